@@ -1,0 +1,90 @@
+# The server, on every control-plane node. `node-authorizer grant` creates its
+# service account; the Secret node-authorizer holds its certificates.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: node-authorizer
+  namespace: kube-system
+  labels:
+    k8s-app: node-authorizer
+spec:
+  selector:
+    matchLabels:
+      k8s-app: node-authorizer
+  template:
+    metadata:
+      labels:
+        k8s-app: node-authorizer
+      annotations:
+        # For kOps' dns-controller. The kustomization fills in CLUSTER_NAME.
+        dns.alpha.kubernetes.io/internal: node-authorizer-internal.CLUSTER_NAME
+        prometheus.io/port: "10443"
+        prometheus.io/scheme: https
+        prometheus.io/scrape: "true"
+    spec:
+      # Machines that have not joined cannot reach the pod network, and verify-ip needs their address.
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      nodeSelector:
+        node-role.kubernetes.io/control-plane: ""
+      tolerations:
+        - key: node-role.kubernetes.io/control-plane
+          operator: Exists
+        # A new cluster needs workers before its network and cloud add-ons can run.
+        - key: node.kubernetes.io/not-ready
+          operator: Exists
+        - key: node.cloudprovider.kubernetes.io/uninitialized
+          operator: Exists
+      priorityClassName: system-node-critical
+      serviceAccountName: node-authorizer
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: node-authorizer
+          image: node-authorizer
+          args:
+            - server
+            - --tls-cert=/certs/server.pem
+            - --tls-private-key=/certs/server-key.pem
+            - --tls-client-ca=/certs/ca.pem
+          env:
+            - name: MACHINES
+              value: /machines/machines
+          envFrom:
+            - configMapRef:
+                name: node-authorizer
+          ports:
+            - name: https
+              containerPort: 10443
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /ready}
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 10m, memory: 10Mi}
+            limits: {cpu: 100m, memory: 64Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: certs, mountPath: /certs, readOnly: true}
+            - {name: machines, mountPath: /machines, readOnly: true}
+      volumes:
+        - name: certs
+          secret:
+            secretName: node-authorizer
+            defaultMode: 0440
+        - name: machines
+          configMap:
+            name: node-authorizer-machines

@@ -1,0 +1,35 @@
+# Copy this folder, edit the image and the settings, then: kubectl apply -k FOLDER
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: kube-system
+resources:
+  - daemonset.yaml
+
+images:
+  - name: node-authorizer
+    newName: localhost/node-authorizer
+    newTag: 0.1.0
+
+configMapGenerator:
+  # Any variable of `node-authorizer server --help`. A change restarts the pods.
+  - name: node-authorizer
+    literals:
+      - AUTHORIZER=x509
+      - CLUSTER_NAME=example
+      # With a proxy, name the API server's service address in no_proxy.
+      - https_proxy=
+      - no_proxy=
+  # The server re-reads this one while it runs.
+  - name: node-authorizer-machines
+    files:
+      - machines
+    options:
+      disableNameSuffixHash: true
+
+replacements:
+  - source: {kind: ConfigMap, name: node-authorizer, fieldPath: data.CLUSTER_NAME}
+    targets:
+      - select: {kind: DaemonSet}
+        fieldPaths:
+          - spec.template.metadata.annotations.[dns.alpha.kubernetes.io/internal]
+        options: {delimiter: ., index: 1}
