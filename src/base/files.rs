@@ -1,0 +1,118 @@
+//! Bounded reads, atomic writes, and noticing that a file has changed.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use zeroize::Zeroizing;
+
+/// The limit for certificates, keys, kubeconfigs and other configuration.
+const MAX_CONFIG_BYTES: u64 = 4 << 20;
+
+pub const PRIVATE: u32 = 0o600;
+pub const PUBLIC: u32 = 0o644;
+
+pub fn read(path: &Path) -> Result<Zeroizing<Vec<u8>>> {
+    read_at_most(path, MAX_CONFIG_BYTES).map(Zeroizing::new)
+}
+
+pub fn read_text(path: &Path) -> Result<Zeroizing<String>> {
+    read_text_at_most(path, MAX_CONFIG_BYTES).map(Zeroizing::new)
+}
+
+pub fn read_text_at_most(path: &Path, limit: u64) -> Result<String> {
+    String::from_utf8(read_at_most(path, limit)?)
+        .map_err(|_| anyhow!("{} is not UTF-8 text; save it as UTF-8", path.display()))
+}
+
+/// The content without a byte-order mark. An empty file is an error.
+fn read_at_most(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| {
+            bytes.reserve(file.metadata()?.len().min(limit) as usize + 1);
+            file.take(limit + 1).read_to_end(&mut bytes)
+        })
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() as u64 <= limit, "{} is over the limit of {} MiB", path.display(), limit >> 20);
+    if bytes.starts_with("\u{feff}".as_bytes()) {
+        bytes.drain(..3);
+    }
+    ensure!(!bytes.trim_ascii().is_empty(), "{} is empty", path.display());
+    Ok(bytes)
+}
+
+/// Whether the error comes from a file that does not exist, which may yet appear.
+pub fn is_missing(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound)
+}
+
+/// Puts `content` at `path` in one step: a crash or a failure leaves the old file whole.
+pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
+    publish(path, content, PRIVATE, |sibling| fs::rename(sibling, path))
+}
+
+/// Like [`replace`], but fails if `path` exists.
+pub fn create(path: &Path, content: &[u8], mode: u32) -> Result<()> {
+    publish(path, content, mode, |sibling| fs::hard_link(sibling, path).and_then(|()| fs::remove_file(sibling)))
+}
+
+fn publish(path: &Path, content: &[u8], mode: u32, commit: impl Fn(&Path) -> io::Result<()>) -> Result<()> {
+    let name = path.file_name().with_context(|| format!("{} does not name a file", path.display()))?;
+    let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    // One fixed name, so that killed runs do not pile up files that hold tokens.
+    let sibling = folder.join(format!(".{}.new", name.display()));
+    let write = || {
+        DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+        let folder = File::open(folder)?;
+        folder.lock()?;
+        let _ = fs::remove_file(&sibling);
+        let written = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(mode)
+            .open(&sibling)
+            .and_then(|mut file| file.write_all(content).and_then(|()| file.sync_all()))
+            .and_then(|()| commit(&sibling));
+        if written.is_err() {
+            let _ = fs::remove_file(&sibling);
+        }
+        written.and_then(|()| folder.sync_all())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Device, inode, size and change time, behind any symlinks.
+type Stamp = Option<(u64, u64, u64, i64, i64)>;
+
+/// Reports a change once the files have stopped changing, so that half a write is not loaded.
+pub struct Changes {
+    paths: Vec<PathBuf>,
+    reported: Vec<Stamp>,
+    last_seen: Vec<Stamp>,
+}
+
+impl Changes {
+    /// Call this before reading the files, so that no change falls in between.
+    pub fn watch(paths: Vec<PathBuf>) -> Self {
+        let now = stamps(&paths);
+        Self { paths, reported: now.clone(), last_seen: now }
+    }
+
+    pub fn settled(&mut self) -> bool {
+        let now = stamps(&self.paths);
+        let settled = now == self.last_seen && now != self.reported;
+        if settled {
+            self.reported.clone_from(&now);
+        }
+        self.last_seen = now;
+        settled
+    }
+}
+
+fn stamps(paths: &[PathBuf]) -> Vec<Stamp> {
+    let stamp = |file: fs::Metadata| (file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+    paths.iter().map(|path| fs::metadata(path).ok().map(stamp)).collect()
+}

@@ -1,0 +1,10 @@
+//! Small pieces that every layer uses.
+
+pub mod exit;
+pub mod files;
+pub mod logging;
+pub mod random;
+pub mod secret;
+pub mod sync;
+pub mod text;
+pub mod time;

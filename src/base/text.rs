@@ -1,0 +1,101 @@
+//! Reading JSON, YAML and base64, and showing foreign text safely.
+
+use std::fmt::Display;
+
+use anyhow::{Result, anyhow};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+/// Escapes whatever could end a line, move a terminal's cursor or reorder text.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            ' '..='~' => shown.push(character),
+            _ => shown.extend(character.escape_debug()),
+        }
+    }
+    shown
+}
+
+/// The start of foreign text, for a message.
+pub fn excerpt(text: &str) -> String {
+    const MAX_CHARACTERS: usize = 400;
+    let text = text.trim();
+    match text.char_indices().nth(MAX_CHARACTERS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+pub fn to_base64(bytes: impl AsRef<[u8]>) -> String {
+    STANDARD.encode(bytes)
+}
+
+/// Standard base64, which may be wrapped over lines.
+pub fn from_base64(text: &str) -> Result<Vec<u8>> {
+    let packed = zeroize::Zeroizing::new(text.split_ascii_whitespace().collect::<String>());
+    STANDARD.decode(&*packed).map_err(|_| anyhow!("not valid base64"))
+}
+
+pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(bytes).map_err(without_values)
+}
+
+pub fn from_value<T: DeserializeOwned>(value: Value) -> Result<T> {
+    serde_json::from_value(value).map_err(without_values)
+}
+
+/// The documents of a YAML or JSON file, without empty ones, and with each List's items in its place.
+pub fn documents(text: &str) -> Result<Vec<Value>> {
+    let mut found = Vec::new();
+    for document in yaml_serde::Deserializer::from_str(text) {
+        let mut value = Value::deserialize(document).map_err(without_values)?;
+        let is_list = value["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+        if is_list && let Some(Value::Array(items)) = value.get_mut("items") {
+            found.append(items);
+        } else if !value.is_null() {
+            found.push(value);
+        }
+    }
+    Ok(found)
+}
+
+/// For `deserialize_with`: Go writes an empty list or map as `null`.
+pub fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+/// serde quotes the string that it could not use, and that may be a secret.
+fn without_values(error: impl Display) -> anyhow::Error {
+    let message = error.to_string();
+    match (message.split_once('"'), message.rsplit_once('"')) {
+        (Some((before, _)), Some((_, after))) => anyhow!("{before}(not shown){after}"),
+        _ => anyhow!(message),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_and_direction_characters_are_escaped() {
+        assert_eq!(printable("a\n\u{1b}[2J\u{202e}\u{2028}\"é\""), r#"a\n\u{1b}[2J\u{202e}\u{2028}"é""#);
+    }
+
+    #[test]
+    fn a_type_error_does_not_quote_the_value() {
+        let error = from_json::<Vec<u8>>(br#""hunter\"2""#).unwrap_err().to_string();
+        assert!(error.contains("invalid type") && !error.contains("hunter"), "{error}");
+    }
+
+    #[test]
+    fn lists_are_flattened_and_empty_documents_skipped() {
+        let found = documents("---\n# nothing\n---\nkind: List\nitems: [{a: 1}, {a: 2}]\n---\n{\"a\": 3}\n---\n");
+        assert_eq!(found.unwrap().iter().map(|value| value["a"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 2, 3]);
+    }
+}

@@ -1,0 +1,96 @@
+//! Rewrites the arguments into what argh takes: it knows no `--flag=value` and no variables.
+
+use std::env::{self, VarError};
+
+use anyhow::{Result, anyhow, bail};
+use argh::{CommandInfoWithArgs, FlagInfo, FlagInfoKind};
+
+pub fn from_process(program: &CommandInfoWithArgs) -> Result<Vec<String>> {
+    let given = env::args_os().skip(1).map(|word| word.into_string().map_err(|word| anyhow!("{word:?} is not UTF-8")));
+    let mut given = given.collect::<Result<Vec<_>>>()?.into_iter();
+    let mut own = Scope::new(program.flags);
+    let mut command: Option<Scope> = None;
+
+    while let Some(word) = given.next() {
+        let (name, attached) = match word.split_once('=') {
+            Some((name, value)) if name.starts_with("--") => (name, Some(value)),
+            _ => (word.as_str(), None),
+        };
+        let name = if name == "-h" { "--help" } else { name };
+        // The program's own flags may stand after the command too.
+        let scope = match &mut command {
+            Some(command) if command.flag(name).is_some() || own.flag(name).is_none() => command,
+            _ => &mut own,
+        };
+        match scope.flag(name) {
+            Some(flag) if flag.kind == FlagInfoKind::Switch => scope.add(flag, attached.unwrap_or("true"))?,
+            Some(flag) => {
+                let value = attached.map(str::to_owned).or_else(|| given.next().filter(|next| !next.starts_with("--")));
+                scope.add(flag, &value.ok_or_else(|| anyhow!("{name} needs a value"))?)?;
+            }
+            None => {
+                scope.words.push(name.to_owned());
+                if command.is_none() {
+                    command = program.commands.iter().find(|it| it.name == name).map(|it| Scope::new(it.command.flags));
+                }
+            }
+        }
+    }
+    let mut words = Vec::new();
+    // The command's name is the last of the program's own words, unless a flag of those followed it.
+    let name = own.words.iter().position(|word| command.is_some() && program.commands.iter().any(|it| it.name == word));
+    let name = name.map(|position| own.words.remove(position));
+    words.extend(own.with_variables()?);
+    words.extend(name);
+    words.extend(command.map(Scope::with_variables).transpose()?.unwrap_or_default());
+    Ok(words)
+}
+
+/// The flags of the program or of one command, and the words for them so far.
+struct Scope<'a> {
+    flags: &'a [FlagInfo<'a>],
+    given: Vec<&'a str>,
+    words: Vec<String>,
+}
+
+impl<'a> Scope<'a> {
+    fn new(flags: &'a [FlagInfo<'a>]) -> Self {
+        Self { flags, given: Vec::new(), words: Vec::new() }
+    }
+
+    fn flag(&self, name: &str) -> Option<&'a FlagInfo<'a>> {
+        self.flags.iter().find(|flag| flag.long == name)
+    }
+
+    /// An empty value leaves the default, as templates and environment files expect.
+    fn add(&mut self, flag: &FlagInfo<'a>, value: &str) -> Result<()> {
+        self.given.push(flag.long);
+        match (&flag.kind, value.trim()) {
+            (_, "") | (FlagInfoKind::Switch, "false" | "0") => {}
+            (FlagInfoKind::Switch, "true" | "1") => self.words.push(flag.long.to_owned()),
+            (FlagInfoKind::Switch, _) => bail!("{} takes true or false, not {value:?}", flag.long),
+            (_, value) => self.words.extend([flag.long.to_owned(), value.to_owned()]),
+        }
+        Ok(())
+    }
+
+    fn with_variables(mut self) -> Result<Vec<String>> {
+        let wants_help = self.given.contains(&"--help");
+        for flag in self.flags {
+            let Some(name) = variable_of(flag).filter(|_| !wants_help && !self.given.contains(&flag.long)) else {
+                continue;
+            };
+            match env::var(name) {
+                Ok(value) => self.add(flag, &value)?,
+                Err(VarError::NotPresent) => {}
+                Err(VarError::NotUnicode(_)) => bail!("${name} is not UTF-8"),
+            }
+        }
+        Ok(self.words)
+    }
+}
+
+/// A flag's help ends with its variable, as `[$NAME]`, so the two cannot disagree.
+fn variable_of<'a>(flag: &FlagInfo<'a>) -> Option<&'a str> {
+    Some(flag.description.strip_suffix(']')?.rsplit_once("[$")?.1)
+}

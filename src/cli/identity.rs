@@ -1,0 +1,64 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use argh::{ArgsInfo, FromArgs};
+
+use super::{parse, print};
+use crate::base::exit::{Failure, OrExit};
+use crate::base::time::Deadline;
+use crate::identity::{Naming, NodeSettings, Source};
+use crate::net::BaseUrl;
+use crate::protocol::NodeName;
+
+pub const DEFAULT_TPM: &str = "/dev/tpmrm0";
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Print what this machine would prove, as the line that enrols it in a server's --machines file.
+#[derive(FromArgs, ArgsInfo)]
+#[argh(subcommand, name = "identity")]
+pub struct Flags {
+    /// how this machine proves who it is: aws, azure, gcp, tpm, x509 or alwaysallow [$AUTHORIZER]
+    #[argh(option, from_str_fn(parse))]
+    authorizer: &'static Source,
+    /// the node name for the line; default: what the source says, or the hostname [$NODE_NAME]
+    #[argh(option, arg_name = "name", from_str_fn(parse))]
+    node_name: Option<NodeName>,
+    /// this machine's client certificate, for x509 [$TLS_CERT]
+    #[argh(option, arg_name = "file")]
+    tls_cert: Option<PathBuf>,
+    /// the cloud's metadata service, if not at its usual address [$METADATA_URL]
+    #[argh(option, arg_name = "url", from_str_fn(parse))]
+    metadata_url: Option<BaseUrl>,
+    /// a TPM device or Unix socket; default: /dev/tpmrm0 [$TPM]
+    #[argh(option, arg_name = "path", default = "DEFAULT_TPM.into()")]
+    tpm: PathBuf,
+}
+
+impl Flags {
+    pub fn run(self) -> Result<(), Failure> {
+        let settings = NodeSettings {
+            node_name: node_name(self.node_name.clone(), self.authorizer).or_misconfigured()?,
+            certificate: self.tls_cert,
+            metadata_url: self.metadata_url,
+            tpm: self.tpm,
+        };
+        let mut enrolment =
+            (self.authorizer.verifier)(&settings).or_misconfigured()?.describe(Deadline::after(TIMEOUT))?;
+        if let Some(name) = self.node_name.filter(|_| self.authorizer.naming == Naming::Server) {
+            enrolment.name = name;
+        }
+        print(enrolment)
+    }
+}
+
+/// A hostname that is no node name matters only to a source that would grant it.
+pub fn node_name(given: Option<NodeName>, source: &Source) -> Result<NodeName> {
+    if let Some(name) = given {
+        return Ok(name);
+    }
+    match nix::unistd::gethostname().context("cannot read the hostname")?.to_string_lossy().parse() {
+        Err(_) if source.naming != Naming::Asked => "unnamed".parse(),
+        outcome => outcome.context("give --node-name, because the hostname will not do"),
+    }
+}

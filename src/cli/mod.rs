@@ -1,0 +1,107 @@
+//! The command line: flags and variables in, typed configuration out.
+
+mod arguments;
+mod certs;
+mod client;
+mod describe;
+mod grant;
+mod identity;
+mod server;
+
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+use std::str::FromStr;
+
+use argh::{ArgsInfo, FromArgs};
+
+use crate::base::exit::{Failure, Status};
+use crate::base::logging;
+
+const NAME: &str = "node-authorizer";
+
+/// Joins a machine to Kubernetes under the one node name that it can prove.
+#[derive(FromArgs, ArgsInfo)]
+#[argh(
+    help_triggers("-h", "--help", "help"),
+    error_code(1, "gave up"),
+    error_code(2, "wrong configuration"),
+    error_code(3, "refused for good"),
+    note = "A flag beats its variable, which the help shows in brackets. Durations are Go's, such as 30s or 1h30m."
+)]
+struct Program {
+    /// log more, but never a token or a key [$VERBOSE]
+    #[argh(switch)]
+    verbose: bool,
+    /// print the version
+    #[argh(switch)]
+    version: bool,
+    #[argh(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(FromArgs, ArgsInfo)]
+#[argh(subcommand)]
+#[expect(clippy::large_enum_variant, reason = "there is one, for the life of the process")]
+enum Command {
+    Client(client::Flags),
+    Server(server::Flags),
+    Grant(grant::Flags),
+    Certs(certs::Flags),
+    Identity(identity::Flags),
+    Describe(describe::Flags),
+}
+
+pub fn main() -> ExitCode {
+    crate::net::confine_name_service();
+    let Err(Failure { status, error }) = run() else { return ExitCode::SUCCESS };
+    logging::start(false);
+    let what = match status {
+        Status::GaveUp => "gave up",
+        Status::WrongConfiguration => "wrong configuration",
+        Status::Refused => "refused",
+    };
+    log::error!("{what}: {error:#}");
+    status.into()
+}
+
+fn run() -> Result<(), Failure> {
+    let misused = |message: &str| {
+        let message = message.split_whitespace().collect::<Vec<_>>().join(" ");
+        Status::WrongConfiguration.because(anyhow::anyhow!("{}; see `{NAME} help`", message.trim_end_matches('.')))
+    };
+    let words = arguments::from_process(&Program::get_args_info()).map_err(|error| misused(&error.to_string()))?;
+    if words.iter().any(|word| word == "--version") {
+        return print(format_args!("{NAME} {}", crate::VERSION));
+    }
+    let program = match Program::from_args(&[NAME], &words.iter().map(String::as_str).collect::<Vec<_>>()) {
+        Ok(program) => program,
+        Err(exit) if exit.status.is_ok() => return print(exit.output.trim_end()),
+        Err(exit) => return Err(misused(&exit.output)),
+    };
+    logging::start(program.verbose && !program.version);
+    match program.command.ok_or_else(|| misused("name a command: client, server, grant, certs or identity"))? {
+        Command::Client(flags) => flags.run(),
+        Command::Server(flags) => flags.run(),
+        Command::Grant(flags) => flags.run(),
+        Command::Certs(flags) => flags.run(),
+        Command::Identity(flags) => flags.run(),
+        Command::Describe(flags) => flags.run(),
+    }
+}
+
+/// Unlike `println!`, this does not panic on a closed pipe.
+fn print(line: impl Display) -> Result<(), Failure> {
+    let written = writeln!(std::io::stdout(), "{line}");
+    written.map_err(|error| Status::GaveUp.because(anyhow::anyhow!("cannot write to standard output: {error}")))
+}
+
+/// For `from_str_fn`: argh alone would show only the outermost cause.
+fn parse<T: FromStr<Err = anyhow::Error>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error| format!("{error:#}"))
+}
+
+/// The items of a flag that can be repeated or hold a comma-separated list.
+fn items(values: &[String]) -> impl Iterator<Item = &str> {
+    values.iter().flat_map(|value| value.split(',')).map(str::trim).filter(|item| !item.is_empty())
+}

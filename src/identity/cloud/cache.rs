@@ -1,0 +1,137 @@
+//! A credential or a key set that is fetched once and refreshed early.
+
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use log::warn;
+
+use crate::base::sync::{contain, lock, wait};
+use crate::base::time::Deadline;
+
+const REFRESH_AHEAD: Duration = Duration::from_secs(300);
+/// How long a failed fetch answers for the callers after it, so that a storm makes one call, not thousands.
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+pub struct Expiring<T> {
+    pub value: T,
+    pub lifetime: Duration,
+}
+
+pub struct Cached<T> {
+    state: Mutex<State<T>>,
+    fetched: Condvar,
+}
+
+struct State<T> {
+    held: Option<Held<T>>,
+    fetching: bool,
+    failure: Option<(Deadline, String)>,
+}
+
+struct Held<T> {
+    value: Arc<T>,
+    since: Instant,
+    lifetime: Duration,
+}
+
+impl<T> Default for Cached<T> {
+    fn default() -> Self {
+        Self { state: Mutex::new(State { held: None, fetching: false, failure: None }), fetched: Condvar::new() }
+    }
+}
+
+impl<T> Cached<T> {
+    /// One caller fetches. The others use the old value while it lasts, and wait only without one.
+    pub fn get(&self, deadline: Deadline, fetch: &dyn Fn() -> Result<Expiring<T>>) -> Result<Arc<T>> {
+        let mut state = lock(&self.state);
+        loop {
+            let failure = state.failure.as_ref().filter(|(until, _)| !until.passed());
+            match (state.held.as_ref().filter(|held| held.is_valid()), failure) {
+                (Some(held), _) if !held.is_due() || state.fetching || failure.is_some() => {
+                    return Ok(held.value.clone());
+                }
+                (None, Some((_, message))) => bail!("{message}"),
+                _ if !state.fetching => break,
+                _ if deadline.passed() => bail!("timed out waiting for the cloud's credentials or keys"),
+                _ => state = wait(&self.fetched, state, deadline.left()),
+            }
+        }
+        state.fetching = true;
+        drop(state);
+        let since = Instant::now();
+        let outcome = contain(fetch).unwrap_or_else(|| Err(anyhow!("internal error")));
+
+        let mut state = lock(&self.state);
+        state.fetching = false;
+        self.fetched.notify_all();
+        match outcome {
+            Ok(Expiring { value, lifetime }) => {
+                Ok(state.held.insert(Held { value: Arc::new(value), since, lifetime }).value.clone())
+            }
+            Err(error) => {
+                state.failure = Some((Deadline::after(AFTER_FAILURE), format!("{error:#}")));
+                let Some(held) = state.held.as_ref().filter(|held| held.is_valid()) else { return Err(error) };
+                warn!("cannot refresh, so what was fetched before stays in use: {error:#}");
+                Ok(held.value.clone())
+            }
+        }
+    }
+
+    /// Drops a value that the cloud no longer accepts, unless it is younger than `min_age`, which
+    /// bounds the rate at which callers can cause fetches.
+    pub fn forget_if_older(&self, min_age: Duration) {
+        lock(&self.state).held.take_if(|held| held.since.elapsed() >= min_age);
+    }
+}
+
+impl<T> Held<T> {
+    fn is_valid(&self) -> bool {
+        self.since.elapsed() < self.lifetime
+    }
+
+    fn is_due(&self) -> bool {
+        self.since.elapsed() + REFRESH_AHEAD.min(self.lifetime / 2) >= self.lifetime
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    #[test]
+    fn concurrent_callers_share_one_fetch() {
+        let (cache, fetches) = (Cached::default(), AtomicU32::new(0));
+        let fetch = || {
+            std::thread::sleep(Duration::from_millis(50));
+            Ok(Expiring { value: fetches.fetch_add(1, Ordering::SeqCst), lifetime: HOUR })
+        };
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| assert_eq!(*cache.get(Deadline::after(HOUR), &fetch).unwrap(), 0));
+            }
+        });
+        cache.forget_if_older(HOUR);
+        assert_eq!(*cache.get(Deadline::after(HOUR), &fetch).unwrap(), 0);
+        cache.forget_if_older(Duration::ZERO);
+        assert_eq!(*cache.get(Deadline::after(HOUR), &fetch).unwrap(), 1);
+    }
+
+    #[test]
+    fn a_value_near_its_end_is_refreshed_and_outlives_a_failed_refresh() {
+        let aged = || {
+            let cache = Cached::default();
+            let (since, lifetime) = (Instant::now() - Duration::from_secs(30), Duration::from_secs(59));
+            lock(&cache.state).held = Some(Held { value: Arc::new("old"), since, lifetime });
+            cache
+        };
+        let deadline = Deadline::after(HOUR);
+        assert_eq!(*aged().get(deadline, &|| Ok(Expiring { value: "new", lifetime: HOUR })).unwrap(), "new");
+        assert_eq!(*aged().get(deadline, &|| bail!("outage")).unwrap(), "old");
+        assert!(Cached::<u8>::default().get(deadline, &|| bail!("outage")).is_err());
+    }
+}

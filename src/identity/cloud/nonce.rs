@@ -1,0 +1,40 @@
+//! The challenge that makes a cloud's proof fresh.
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::base::random;
+use crate::base::text::from_json;
+use crate::identity::{Challenge, Registration};
+use crate::protocol::{Reason, Refusal};
+
+/// The server's answer to `POST /challenge`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Nonce {
+    /// 32 hex digits.
+    pub nonce: String,
+    pub cluster: String,
+}
+
+impl Nonce {
+    pub fn issue(cluster: &str) -> Result<Challenge, Refusal> {
+        let issued = Self { nonce: hex::encode(random::bytes::<16>()?), cluster: cluster.to_owned() };
+        let reply = serde_json::to_vec(&issued).context("cannot encode the challenge")?;
+        Ok(Challenge { reply, kept: issued.nonce.into_bytes().into() })
+    }
+
+    /// The nonce that this connection was given.
+    pub fn issued_for<'a>(registration: &Registration<'a>) -> Result<&'a str, Refusal> {
+        let nonce = registration.challenge.and_then(|kept| str::from_utf8(kept).ok());
+        nonce.ok_or_else(|| Reason::StaleProof.because("this connection has no unused challenge"))
+    }
+
+    /// On the node. Both values are checked, because they go into URLs and headers.
+    pub fn parse(challenge: &[u8]) -> Result<Self> {
+        let parsed: Self = from_json(challenge).context("malformed challenge")?;
+        let is_word = |text: &str| (1..=253).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(is_word(&parsed.nonce) && is_word(&parsed.cluster), "malformed challenge");
+        Ok(parsed)
+    }
+}

@@ -1,0 +1,116 @@
+//! How a machine proves who it is. Each source has both of its halves in one module.
+
+mod alwaysallow;
+pub mod aws;
+pub mod azure;
+pub mod cloud;
+pub mod gcp;
+mod machine;
+pub mod machines;
+mod settings;
+pub mod tpm;
+mod x509;
+
+use std::net::IpAddr;
+use std::str::FromStr;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use zeroize::Zeroizing;
+
+pub use machine::{Enrolment, Identity, Machine, Ownership, Role};
+pub use settings::{AwsSettings, AzureSettings, GcpSettings, NodeSettings, ServerSettings};
+
+use crate::base::exit::Failure;
+use crate::base::time::Deadline;
+use crate::protocol::{NodeName, Refusal};
+use machines::Machines;
+
+const SOURCES: [&Source; 6] =
+    [&aws::SOURCE, &azure::SOURCE, &gcp::SOURCE, &tpm::SOURCE, &x509::SOURCE, &alwaysallow::SOURCE];
+
+pub struct Source {
+    pub name: &'static str,
+    pub naming: Naming,
+    /// Checks the settings, and touches no network or device.
+    pub verifier: fn(&NodeSettings) -> Result<Box<dyn Verifier>>,
+    /// Fails with `GaveUp` for an outage, and `WrongConfiguration` for what an operator must change.
+    pub authorizer: fn(&ServerSettings) -> Result<Box<dyn Authorizer>, Failure>,
+}
+
+/// Where a source's node name comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Naming {
+    Asked,
+    ClientCertificate,
+    Server,
+}
+
+/// The node's half of a source. A `GaveUp` failure is retried; any other ends the run.
+pub trait Verifier {
+    /// The body of `POST /challenge`, or `None` for a source that needs no challenge.
+    fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, Failure>;
+
+    /// The identity document, made from the server's answer to the challenge, if there was one.
+    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure>;
+
+    /// What this machine would prove.
+    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, Failure>;
+}
+
+/// The server's half of a source.
+pub trait Authorizer: Send + Sync {
+    /// Whether the proof is bound to a challenge, so that it is safe without a client certificate.
+    fn proof_is_fresh(&self) -> bool;
+
+    /// Whether a stolen proof would be enough, but for the check of the peer's address.
+    fn proof_is_replayable(&self) -> bool;
+
+    /// Runs on the listener's thread, so it does no I/O.
+    fn challenge(&self, request: &[u8], machines: &Machines) -> Result<Challenge, Refusal>;
+
+    fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal>;
+}
+
+pub struct Challenge {
+    /// JSON for the node.
+    pub reply: Vec<u8>,
+    /// Kept with the connection, and handed back once, with the proof.
+    pub kept: Zeroizing<Vec<u8>>,
+}
+
+/// A node's request, as the server received it.
+pub struct Registration<'a> {
+    pub asked_name: &'a NodeName,
+    pub document: &'a [u8],
+    /// What was kept of this connection's challenge.
+    pub challenge: Option<&'a [u8]>,
+    pub peer: IpAddr,
+    pub certificate: Option<&'a ClientCertificate>,
+    pub machines: &'a Machines,
+    pub now: SystemTime,
+    pub deadline: Deadline,
+}
+
+/// The leaf that a peer proved to hold, from a CA that we trust.
+pub struct ClientCertificate {
+    pub common_name: Option<String>,
+    /// The SHA-256 of the public key in PKIX form, in hex.
+    pub key_hash: String,
+    /// Whether it has the key, the common name or a host name of our serving certificate.
+    pub is_servers: bool,
+}
+
+impl FromStr for &'static Source {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = SOURCES.into_iter().find(|source| source.name.eq_ignore_ascii_case(name.trim()));
+        found.with_context(|| format!("{name:?} is not one of {}", SOURCES.map(|source| source.name).join(", ")))
+    }
+}
+
+fn needs_no_challenge(source: &Source) -> Refusal {
+    crate::protocol::Reason::BadProof
+        .because(format!("the server's --authorizer is {}, which has no challenge", source.name))
+}

@@ -1,0 +1,90 @@
+//! A machine's own client certificate names it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use zeroize::Zeroizing;
+
+use super::machines::Machines;
+use super::{
+    Authorizer, Challenge, Enrolment, Identity, Machine, Naming, Registration, Source, Verifier, needs_no_challenge,
+};
+use crate::base::exit::{Failure, OrExit};
+use crate::base::time::Deadline;
+use crate::pki::{pem, sha256_hex};
+use crate::protocol::{Reason, Refusal};
+
+pub const SOURCE: Source = Source {
+    name: "x509",
+    naming: Naming::ClientCertificate,
+    verifier: |settings| {
+        let path = settings.certificate.clone().context("--authorizer=x509 needs --tls-cert")?;
+        Ok(Box::new(OwnCertificate(path)))
+    },
+    authorizer: |settings| Ok(Box::new(CommonName { shared: settings.client_common_name.clone() })),
+};
+
+/// The TLS handshake is the proof.
+struct OwnCertificate(PathBuf);
+
+impl OwnCertificate {
+    fn enrolment(&self) -> Result<Enrolment> {
+        let leaves = pem::read_certificates(&self.0)?.into_iter().filter(|certificate| !certificate.is_ca());
+        let path = self.0.display();
+        let leaf = leaves.max_by_key(|leaf| leaf.not_after()).with_context(|| format!("{path} holds only CAs"))?;
+        let name = leaf.common_name().with_context(|| format!("{path} does not have one common name"))?;
+        let name = name.parse().with_context(|| format!("the common name in {path}"))?;
+        Ok(Enrolment { identity: Identity::new(&SOURCE, &sha256_hex(&leaf.public_key())), name })
+    }
+}
+
+impl Verifier for OwnCertificate {
+    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, Failure> {
+        Ok(None)
+    }
+
+    fn prove(&mut self, _: &[u8], _: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
+        Ok(Zeroizing::default())
+    }
+
+    fn describe(&mut self, _: Deadline) -> Result<Enrolment, Failure> {
+        self.enrolment().or_misconfigured()
+    }
+}
+
+struct CommonName {
+    /// The name in the certificate that all nodes share under other sources.
+    shared: String,
+}
+
+impl Authorizer for CommonName {
+    fn proof_is_fresh(&self) -> bool {
+        false
+    }
+
+    fn proof_is_replayable(&self) -> bool {
+        false
+    }
+
+    fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
+        Err(needs_no_challenge(&SOURCE))
+    }
+
+    fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal> {
+        let certificate =
+            registration.certificate.ok_or_else(|| Reason::BadClientCert.because("none was presented"))?;
+        let identity = Identity::new(&SOURCE, &certificate.key_hash);
+        let refuse = |detail| Reason::BadClientCert.because(detail).of(&identity);
+        let common_name =
+            certificate.common_name.as_deref().ok_or_else(|| refuse("it does not have one common name"))?;
+        let shared_names = [self.shared.as_str(), crate::protocol::DEFAULT_CLIENT_COMMON_NAME];
+        if shared_names.iter().any(|shared| common_name.trim().eq_ignore_ascii_case(shared)) {
+            return Err(refuse("the shared client certificate names no machine"));
+        }
+        if certificate.is_servers {
+            return Err(refuse("the server's certificate names no machine"));
+        }
+        let name = common_name.parse().map_err(|error| Reason::BadName.because(error).of(&identity))?;
+        Ok(Machine::owning_name(identity, name))
+    }
+}

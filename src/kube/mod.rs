@@ -1,0 +1,9 @@
+//! A small Kubernetes client, and the rights that the server needs.
+
+mod api;
+pub mod grant;
+pub mod kubeconfig;
+pub mod objects;
+pub mod watch;
+
+pub use api::{Api, JSON};

@@ -1,0 +1,286 @@
+//! An HTTP client for one origin. It follows no redirect, and bounds time and size.
+
+use std::io::Read;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use ureq::http::{HeaderMap, Request, Response};
+use ureq::tls::{self, ClientCert, RootCerts, TlsConfig};
+use ureq::unversioned::transport::{ConnectProxyConnector, Connector, RustlsConnector, TcpConnector};
+use ureq::{Agent, Body};
+use zeroize::Zeroizing;
+
+use super::resolver::Dial;
+use super::{BaseUrl, ProxyRules, proxy};
+use crate::base::text::{excerpt, from_json};
+use crate::base::time::{Backoff, Deadline};
+use crate::pki::{self, Certificate, Credential};
+
+const MAX_REPLY_BYTES: u64 = 1 << 20;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Short enough that a connection which died silently leaves time to try another.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(2);
+const MAX_IDLE_CONNECTIONS: usize = 32;
+/// ureq's default of 128 KiB, four times for each connection, would be most of our memory.
+const BUFFER_BYTES: usize = 12 << 10;
+
+/// Whom to trust, and as whom to appear. The default trusts the public web and is anonymous.
+#[derive(Clone, Copy, Default)]
+pub struct Trust<'a> {
+    pub roots: Option<&'a [Certificate]>,
+    pub credential: Option<&'a Credential>,
+}
+
+/// How to reach the origin.
+pub enum Route<'a> {
+    /// By `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`.
+    Environment,
+    /// Never through a proxy.
+    Direct,
+    /// Through this proxy.
+    Proxy(&'a str),
+    /// To this host, whatever name the certificate must carry.
+    Host(&'a BaseUrl),
+    /// To this address only.
+    Address(SocketAddr),
+}
+
+pub struct Http {
+    base: BaseUrl,
+    agent: Agent,
+}
+
+pub struct Call<'a> {
+    http: &'a Http,
+    method: &'a str,
+    path: &'a str,
+    headers: Vec<(&'a str, &'a str)>,
+    body: &'a [u8],
+    limit: u64,
+}
+
+pub struct Reply {
+    pub status: u16,
+    pub body: Zeroizing<Vec<u8>>,
+    headers: HeaderMap,
+}
+
+impl Http {
+    /// A public service, such as a cloud's API.
+    pub fn public(base: BaseUrl) -> Result<Self> {
+        Self::new(base, Trust::default(), Route::Environment)
+    }
+
+    /// A service on this machine or its link, such as cloud metadata.
+    pub fn local(base: BaseUrl) -> Result<Self> {
+        Self::new(base, Trust::default(), Route::Direct)
+    }
+
+    pub fn new(base: BaseUrl, trust: Trust, route: Route) -> Result<Self> {
+        let (proxy, target) = match route {
+            Route::Environment => (ProxyRules::from_environment().proxy_for(&base)?, base.clone()),
+            Route::Direct => (None, base.clone()),
+            Route::Proxy(url) => (Some(proxy::parse("the proxy URL", url)?), base.clone()),
+            Route::Host(host) => (None, host.clone()),
+            Route::Address(address) => (None, format!("https://{address}").parse()?),
+        };
+        let dialled = proxy.as_ref().map_or(Ok(target), |proxy| BaseUrl::origin_of(proxy.uri()))?;
+        let config = Agent::config_builder()
+            .proxy(proxy)
+            .tls_config(tls_config(trust)?)
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .user_agent(concat!("node-authorizer/", env!("CARGO_PKG_VERSION")))
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .max_idle_connections(MAX_IDLE_CONNECTIONS)
+            .max_idle_connections_per_host(MAX_IDLE_CONNECTIONS)
+            .max_idle_age(Duration::from_secs(30))
+            .max_response_header_size(BUFFER_BYTES)
+            .input_buffer_size(BUFFER_BYTES)
+            .output_buffer_size(BUFFER_BYTES)
+            .build();
+        let connector =
+            ().chain(ConnectProxyConnector::default()).chain(TcpConnector::default()).chain(RustlsConnector::default());
+        Ok(Self { base, agent: Agent::with_parts(config, connector, Dial::to(dialled)) })
+    }
+
+    pub fn base(&self) -> &BaseUrl {
+        &self.base
+    }
+
+    /// `path` starts with a slash, and its parts are already [encoded](super::encode).
+    pub fn call<'a>(&'a self, method: &'a str, path: &'a str) -> Call<'a> {
+        Call { http: self, method, path, headers: Vec::new(), body: &[], limit: MAX_REPLY_BYTES }
+    }
+}
+
+impl<'a> Call<'a> {
+    pub fn header(mut self, name: &'a str, value: &'a str) -> Self {
+        self.headers.push((name, value));
+        self
+    }
+
+    pub fn body(self, content_type: &'a str, body: &'a [u8]) -> Self {
+        Self { body, ..self }.header("Content-Type", content_type)
+    }
+
+    /// The largest reply to accept, in place of 1 MiB.
+    pub fn limit(self, limit: u64) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// One attempt. Any status is a reply.
+    pub fn once(&self, deadline: Deadline) -> Result<Reply> {
+        let response = self.start(deadline, None)?;
+        self.finish(response)
+    }
+
+    /// Retries 429 and 5xx, and requests that got no answer.
+    pub fn send(&self, deadline: Deadline) -> Result<Reply> {
+        self.send_retrying(deadline, &Reply::is_transient)
+    }
+
+    /// Retries with backoff while the deadline allows, honouring `Retry-After`, and returns the last
+    /// outcome. A service that does not answer at all gets three attempts, so that an outage is
+    /// reported at once and holds no thread.
+    pub fn send_retrying(&self, deadline: Deadline, again: &dyn Fn(&Reply) -> bool) -> Result<Reply> {
+        let mut backoff = Backoff::up_to(LONGEST_RETRY_PAUSE);
+        let mut unanswered = 0;
+        loop {
+            let outcome = self.once(deadline.within(ATTEMPT_TIMEOUT));
+            let asked = match &outcome {
+                Ok(reply) if again(reply) => reply.retry_after(),
+                Err(_) if unanswered < 2 => {
+                    unanswered += 1;
+                    Duration::ZERO
+                }
+                _ => return outcome,
+            };
+            if !deadline.pause(backoff.next_pause_from(asked)) {
+                return outcome;
+            }
+        }
+    }
+
+    /// The body of a 200 as it arrives, of any size, failing after `silence` without a byte.
+    /// Any other status is the inner error.
+    pub fn stream(&self, deadline: Deadline, silence: Duration) -> Result<Result<impl Read + use<>, Reply>> {
+        let response = self.start(deadline, Some(silence))?;
+        if response.status() != 200 {
+            return self.finish(response).map(Err);
+        }
+        Ok(Ok(response.into_body().into_reader()))
+    }
+
+    fn start(&self, deadline: Deadline, silence: Option<Duration>) -> Result<Response<Body>> {
+        if deadline.passed() {
+            bail!("{}: no time was left to ask", self.http.base);
+        }
+        let mut request = Request::builder().method(self.method).uri(format!("{}{}", self.http.base, self.path));
+        for (name, value) in &self.headers {
+            request = request.header(*name, *value);
+        }
+        let request = request.body(self.body).context("cannot form the request")?;
+        let agent = &self.http.agent;
+        let request = agent.configure_request(request).timeout_global(Some(deadline.left())).timeout_per_read(silence);
+        let request = request.build();
+        // Metadata services refuse a GET that has a Content-Length.
+        let outcome = if self.method == "GET" { agent.run(request.map(drop)) } else { agent.run(request) };
+        outcome.map_err(|error| self.explain(error))
+    }
+
+    fn finish(&self, response: Response<Body>) -> Result<Reply> {
+        let (head, body) = response.into_parts();
+        let body = body.into_with_config().limit(self.limit + 1).read_to_vec().map_err(|error| self.explain(error))?;
+        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body: Zeroizing::new(body) })
+    }
+
+    fn explain(&self, error: ureq::Error) -> anyhow::Error {
+        let explained = match error {
+            ureq::Error::Rustls(error) => pki::explain_to_client(&error),
+            ureq::Error::Io(error) => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+                Some(error) => pki::explain_to_client(error),
+                None => anyhow!("{error}"),
+            },
+            ureq::Error::Timeout(_) => anyhow!(TimedOut),
+            ureq::Error::BodyExceedsLimit(_) => anyhow!("the reply is over the limit of {} bytes", self.limit),
+            ureq::Error::Other(error) => anyhow!("{error}"),
+            error => anyhow!("{error}"),
+        };
+        match self.http.agent.config().proxy() {
+            Some(proxy) => {
+                explained.context(format!("{} through the proxy {}:{}", self.http.base, proxy.host(), proxy.port()))
+            }
+            None => explained.context(self.http.base.to_string()),
+        }
+    }
+}
+
+/// The cause of an error when the peer stayed silent.
+#[derive(Debug)]
+pub struct TimedOut;
+
+impl std::error::Error for TimedOut {}
+
+impl std::fmt::Display for TimedOut {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("timed out")
+    }
+}
+
+impl Reply {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    pub fn is_success(&self) -> bool {
+        (200..300).contains(&self.status)
+    }
+
+    pub fn is_transient(&self) -> bool {
+        self.status == 429 || self.status >= 500
+    }
+
+    pub fn retry_after(&self) -> Duration {
+        let seconds = self.header("Retry-After").and_then(|value| value.trim().parse::<u32>().ok());
+        Duration::from_secs(seconds.unwrap_or(0).into())
+    }
+
+    /// Turns any status but 2xx into an error that says what the service said.
+    pub fn success(self) -> Result<Self> {
+        if self.is_success() { Ok(self) } else { Err(anyhow!("status {}: {}", self.status, self.complaint())) }
+    }
+
+    /// The message of an error reply from Kubernetes, a cloud or an OAuth server.
+    pub fn complaint(&self) -> String {
+        let body: Value = from_json(&self.body).unwrap_or_default();
+        let message = [&body["message"], &body["error"]["message"], &body["error_description"]]
+            .into_iter()
+            .find_map(Value::as_str);
+        excerpt(message.unwrap_or(&String::from_utf8_lossy(&self.body)))
+    }
+
+    pub fn text(&self) -> Result<&str> {
+        str::from_utf8(&self.body).context("the reply is not text")
+    }
+
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        from_json(&self.body).context("malformed reply")
+    }
+}
+
+fn tls_config(trust: Trust) -> Result<TlsConfig> {
+    let convert = |certificate: &Certificate| tls::Certificate::from_der(certificate.der()).to_owned();
+    let roots = trust.roots.map_or(RootCerts::WebPki, |roots| roots.iter().map(convert).into());
+    let mut config = TlsConfig::builder().unversioned_rustls_crypto_provider(pki::provider()).root_certs(roots);
+    if let Some(credential) = trust.credential {
+        let chain: Vec<_> = credential.chain().map(convert).collect();
+        let key = tls::PrivateKey::from_pem(credential.key.to_pem()?.as_bytes())?;
+        config = config.client_cert(Some(ClientCert::new_with_certs(&chain, key)));
+    }
+    Ok(config.build())
+}

@@ -1,0 +1,155 @@
+//! What we read from an X.509 certificate.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+use der::asn1::ObjectIdentifier;
+use der::{Decode, Encode};
+use rustls::pki_types::{CertificateDer, DnsName};
+use x509_cert::certificate::{CertificateInner, Raw, TbsCertificateInner, Version};
+use x509_cert::ext::pkix::name::{DirectoryString, GeneralName};
+use x509_cert::ext::pkix::{BasicConstraints, SubjectAltName};
+use x509_cert::name::Name;
+
+use super::ClockBehind;
+use crate::base::time::rfc3339;
+
+pub(super) const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
+
+#[derive(Clone, Debug)]
+pub struct Certificate {
+    der: CertificateDer<'static>,
+    parsed: CertificateInner<Raw>,
+}
+
+/// A name that a serving certificate can carry, in one spelling.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum HostName {
+    Ip(IpAddr),
+    Dns(String),
+}
+
+impl Certificate {
+    pub fn from_der(der: &[u8]) -> Result<Self> {
+        let parsed = CertificateInner::from_der(der).context("not an X.509 certificate")?;
+        Ok(Self { der: der.to_vec().into(), parsed })
+    }
+
+    pub fn der(&self) -> &CertificateDer<'static> {
+        &self.der
+    }
+
+    pub fn fields(&self) -> &TbsCertificateInner<Raw> {
+        self.parsed.tbs_certificate()
+    }
+
+    /// The subject's common name, unless it has none or several.
+    pub fn common_name(&self) -> Option<String> {
+        common_name(self.fields().subject())
+    }
+
+    /// The public key in PKIX form.
+    pub fn public_key(&self) -> Vec<u8> {
+        self.fields().subject_public_key_info().to_der().unwrap_or_default()
+    }
+
+    pub fn not_before(&self) -> SystemTime {
+        self.fields().validity().not_before.to_system_time()
+    }
+
+    pub fn not_after(&self) -> SystemTime {
+        self.fields().validity().not_after.to_system_time()
+    }
+
+    pub fn is_ca(&self) -> bool {
+        matches!(self.fields().get_extension::<BasicConstraints>(), Ok(Some((_, constraints))) if constraints.ca)
+    }
+
+    /// By name only: this checks no signature.
+    pub fn names_as_issuer(&self, issuer: &Self) -> bool {
+        self.fields().issuer() == issuer.fields().subject()
+    }
+
+    pub fn host_names(&self) -> Vec<HostName> {
+        let Ok(Some((_, SubjectAltName(names)))) = self.fields().get_extension() else {
+            return Vec::new();
+        };
+        let host_name = |name: &GeneralName| match name {
+            GeneralName::DnsName(name) => Some(HostName::Dns(name.as_str().to_ascii_lowercase())),
+            GeneralName::IpAddress(octets) => <[u8; 4]>::try_from(octets.as_bytes())
+                .map(IpAddr::from)
+                .or_else(|_| <[u8; 16]>::try_from(octets.as_bytes()).map(IpAddr::from))
+                .ok()
+                .map(HostName::Ip),
+            _ => None,
+        };
+        names.iter().filter_map(host_name).collect()
+    }
+
+    pub fn check_not_expired(&self, now: SystemTime) -> Result<()> {
+        ensure!(
+            now <= self.not_after(),
+            "the certificate expired at {}, and this machine's clock says {}; replace it, or correct the clock",
+            rfc3339(self.not_after()),
+            rfc3339(now)
+        );
+        Ok(())
+    }
+
+    pub fn check_started(&self, now: SystemTime) -> Result<(), ClockBehind> {
+        let valid_from = self.not_before();
+        if now < valid_from { Err(ClockBehind { now, valid_from }) } else { Ok(()) }
+    }
+
+    /// Go accepts both of these shapes, and plain openssl commands make them, but rustls does not.
+    pub fn check_usable_as_leaf(&self) -> Result<()> {
+        const REMEDY: &str = "issue it again with `node-authorizer certs`, or with openssl and the extension \
+                              basicConstraints=CA:FALSE";
+        if self.fields().version() != Version::V3 {
+            bail!("the certificate is X.509 v1, and TLS here needs v3; {REMEDY}");
+        }
+        ensure!(!self.is_ca(), "the certificate is a CA (CA:TRUE), which cannot be a TLS peer; {REMEDY}");
+        Ok(())
+    }
+}
+
+fn common_name(subject: &Name) -> Option<String> {
+    let mut names = subject.iter().filter(|attribute| attribute.oid == COMMON_NAME);
+    let only = names.next().filter(|_| names.next().is_none())?;
+    DirectoryString::try_from(&only.value).ok().map(String::from)
+}
+
+impl FromStr for HostName {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim();
+        if let Ok(address) = text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
+            return Ok(Self::Ip(address.to_canonical()));
+        }
+        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        ensure!(DnsName::try_from(name.as_str()).is_ok(), "{text:?} is neither a DNS name nor an IP address");
+        Ok(Self::Dns(name))
+    }
+}
+
+impl fmt::Display for HostName {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Ip(address) => address.fmt(formatter),
+            Self::Dns(name) => name.fmt(formatter),
+        }
+    }
+}
+
+impl HostName {
+    pub fn is_loopback(&self) -> bool {
+        match self {
+            Self::Ip(address) => address.is_loopback(),
+            Self::Dns(name) => name == "localhost",
+        }
+    }
+}

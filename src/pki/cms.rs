@@ -1,0 +1,1 @@
+//! CMS signed data, as clouds sign their documents.

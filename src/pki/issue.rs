@@ -1,0 +1,162 @@
+//! Issuing certificates.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use der::asn1::{Any, BitString, Ia5String, ObjectIdentifier, OctetString};
+use der::oid::AssociatedOid;
+use der::{Decode, Encode, Sequence};
+use ring::digest::{SHA256, digest};
+use rustls::SignatureScheme;
+use rustls::pki_types::{AlgorithmIdentifier, alg_id};
+use x509_cert::ext::Extension;
+use x509_cert::ext::pkix::name::GeneralName;
+use x509_cert::ext::pkix::{
+    AuthorityKeyIdentifier, BasicConstraints, ExtendedKeyUsage, KeyUsage, KeyUsages, SubjectAltName,
+    SubjectKeyIdentifier,
+};
+use x509_cert::name::Name;
+use x509_cert::serial_number::SerialNumber;
+use x509_cert::time::{Time, Validity};
+
+use super::{Certificate, Credential, HostName, PrivateKey};
+use crate::base::random;
+
+const SERVER_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.1");
+const CLIENT_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.2");
+
+/// A new certificate must work on a machine whose clock is a little behind.
+const BACKDATING: Duration = Duration::from_secs(3600);
+
+const SCHEMES: [(SignatureScheme, AlgorithmIdentifier); 4] = [
+    (SignatureScheme::ECDSA_NISTP256_SHA256, alg_id::ECDSA_SHA256),
+    (SignatureScheme::ECDSA_NISTP384_SHA384, alg_id::ECDSA_SHA384),
+    (SignatureScheme::RSA_PKCS1_SHA256, alg_id::RSA_PKCS1_SHA256),
+    (SignatureScheme::ED25519, alg_id::ED25519),
+];
+
+pub enum Purpose<'a> {
+    Authority,
+    Server(&'a [HostName]),
+    Client,
+}
+
+/// A CA whose key we hold.
+pub struct Authority(Credential);
+
+// x509-cert's own builder needs RustCrypto's signers, and ours are ring's.
+#[derive(Sequence)]
+struct ToBeSigned {
+    #[asn1(context_specific = "0")]
+    version: u8,
+    serial: SerialNumber,
+    algorithm: Any,
+    issuer: Name,
+    validity: Validity,
+    subject: Name,
+    public_key: Any,
+    #[asn1(context_specific = "3")]
+    extensions: Vec<Extension>,
+}
+
+#[derive(Sequence)]
+struct Signed {
+    content: ToBeSigned,
+    algorithm: Any,
+    signature: BitString,
+}
+
+impl Authority {
+    pub fn new(credential: Credential) -> Result<Self> {
+        ensure!(credential.leaf.is_ca(), "the certificate is not a CA (it lacks CA:TRUE)");
+        credential.leaf.check_not_expired(SystemTime::now())?;
+        Ok(Self(credential))
+    }
+
+    pub fn self_signed(common_name: &str, key: &PrivateKey, lifetime: Duration) -> Result<Certificate> {
+        sign(None, key, common_name, &key.public_key(), &Purpose::Authority, SystemTime::now() + lifetime)
+    }
+
+    pub fn credential(&self) -> &Credential {
+        &self.0
+    }
+
+    /// The certificate never outlasts the CA.
+    pub fn issue(
+        &self,
+        common_name: &str,
+        key: &PrivateKey,
+        purpose: &Purpose,
+        lifetime: Duration,
+    ) -> Result<Certificate> {
+        let not_after = self.0.leaf.not_after().min(SystemTime::now() + lifetime);
+        sign(Some(&self.0.leaf), &self.0.key, common_name, &key.public_key(), purpose, not_after)
+    }
+}
+
+fn sign(
+    issuer: Option<&Certificate>,
+    issuer_key: &PrivateKey,
+    common_name: &str,
+    public_key: &[u8],
+    purpose: &Purpose,
+    not_after: SystemTime,
+) -> Result<Certificate> {
+    let (signer, algorithm) = SCHEMES
+        .iter()
+        .find_map(|(scheme, algorithm)| Some((issuer_key.signer.choose_scheme(&[*scheme])?, algorithm)))
+        .context("the CA's key cannot sign certificates")?;
+    let algorithm = Any::new(der::Tag::Sequence, algorithm.as_ref())?;
+    // Written as hex, a value needs no escaping.
+    let value = Any::new(der::Tag::Utf8String, common_name.as_bytes())?.to_der()?;
+    let subject: Name = format!("2.5.4.3=#{}", hex::encode(value)).parse()?;
+    let content = ToBeSigned {
+        version: 2,
+        serial: SerialNumber::new(&random::bytes::<16>()?)?,
+        algorithm: algorithm.clone(),
+        issuer: issuer.map_or(&subject, |issuer| issuer.fields().subject()).clone(),
+        validity: Validity::new(Time::try_from(SystemTime::now() - BACKDATING)?, Time::try_from(not_after)?),
+        subject,
+        public_key: Any::from_der(public_key)?,
+        extensions: extensions(issuer, public_key, purpose)?,
+    };
+    let signature = BitString::from_bytes(&signer.sign(&content.to_der()?)?)?;
+    Certificate::from_der(&Signed { content, algorithm, signature }.to_der()?)
+}
+
+fn extensions(issuer: Option<&Certificate>, public_key: &[u8], purpose: &Purpose) -> Result<Vec<Extension>> {
+    let ca = matches!(purpose, Purpose::Authority);
+    let usage = if ca { KeyUsages::KeyCertSign | KeyUsages::CRLSign } else { KeyUsages::DigitalSignature.into() };
+    let key_id = OctetString::new(&digest(&SHA256, public_key).as_ref()[..20])?;
+    let mut extensions = vec![
+        extension(true, &BasicConstraints { ca, path_len_constraint: None })?,
+        extension(true, &KeyUsage(usage))?,
+        extension(false, &SubjectKeyIdentifier(key_id))?,
+    ];
+    if let Some(Ok(Some((_, SubjectKeyIdentifier(id))))) = issuer.map(|issuer| issuer.fields().get_extension()) {
+        extensions.push(extension(false, &AuthorityKeyIdentifier { key_identifier: Some(id), ..Default::default() })?);
+    }
+    match purpose {
+        Purpose::Authority => {}
+        Purpose::Client => extensions.push(extension(false, &ExtendedKeyUsage(vec![CLIENT_AUTH]))?),
+        Purpose::Server(names) => {
+            extensions.push(extension(false, &ExtendedKeyUsage(vec![SERVER_AUTH]))?);
+            if !names.is_empty() {
+                let names = names.iter().map(general_name).collect::<Result<_>>()?;
+                extensions.push(extension(false, &SubjectAltName(names))?);
+            }
+        }
+    }
+    Ok(extensions)
+}
+
+fn extension<T: AssociatedOid + Encode>(critical: bool, value: &T) -> Result<Extension> {
+    Ok(Extension { extn_id: T::OID, critical, extn_value: OctetString::new(value.to_der()?)? })
+}
+
+fn general_name(name: &HostName) -> Result<GeneralName> {
+    Ok(match name {
+        HostName::Ip(address) => GeneralName::from(*address),
+        HostName::Dns(name) => GeneralName::DnsName(Ia5String::new(name)?),
+    })
+}

@@ -1,0 +1,66 @@
+//! PEM files as people have them.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use der::pem::LineEnding;
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use zeroize::Zeroizing;
+
+use super::Certificate;
+use crate::base::files;
+
+pub fn read_certificates(path: &Path) -> Result<Vec<Certificate>> {
+    certificates(&files::read(path)?).with_context(|| path.display().to_string())
+}
+
+/// At least one certificate. A damaged one is an error, never skipped.
+pub fn certificates(text: &[u8]) -> Result<Vec<Certificate>> {
+    let found = CertificateDer::pem_slice_iter(&unindented(text))
+        .zip(1..)
+        .map(|(der, position)| {
+            let parsed = der.map_err(damaged).and_then(|der| Certificate::from_der(&der));
+            parsed.with_context(|| format!("certificate {position}"))
+        })
+        .collect::<Result<Vec<_>>>()?;
+    ensure!(!found.is_empty(), "holds no PEM certificate (-----BEGIN CERTIFICATE-----)");
+    Ok(found)
+}
+
+pub fn private_key(text: &[u8]) -> Result<PrivateKeyDer<'static>> {
+    let has = |word: &[u8]| text.windows(word.len()).any(|window| window == word);
+    if has(b"BEGIN ENCRYPTED") || has(b"4,ENCRYPTED") {
+        bail!("the private key is encrypted; decrypt it with `openssl pkey`");
+    }
+    PrivateKeyDer::from_pem_slice(&unindented(text)).map_err(|error| match error {
+        pem::Error::NoItemsFound => anyhow!("holds no PEM private key (PKCS#8, PKCS#1 or SEC1)"),
+        error => damaged(error),
+    })
+}
+
+pub fn encode(label: &str, der: &[u8]) -> Result<String> {
+    der::pem::encode_string(label, LineEnding::LF, der).context("cannot encode PEM")
+}
+
+pub fn encode_certificates(certificates: &[Certificate]) -> Result<String> {
+    certificates.iter().map(|certificate| encode("CERTIFICATE", certificate.der())).collect()
+}
+
+/// The parser would silently skip a block that was pasted with indentation, or that follows the
+/// byte-order mark of a concatenated file.
+fn unindented(text: &[u8]) -> Zeroizing<Vec<u8>> {
+    let lines = text.split(|byte| matches!(byte, b'\n' | b'\r'));
+    let lines = lines.map(|line| line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii());
+    Zeroizing::new(lines.collect::<Vec<_>>().join(&b'\n'))
+}
+
+/// The parser's own errors quote the input, which may be a key.
+fn damaged(error: pem::Error) -> anyhow::Error {
+    match error {
+        pem::Error::MissingSectionEnd { .. } => {
+            anyhow!("a PEM block has no END line of its own; is the file cut short?")
+        }
+        _ => anyhow!("a PEM block is damaged"),
+    }
+}

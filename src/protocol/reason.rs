@@ -1,0 +1,85 @@
+use std::fmt;
+
+macro_rules! reasons {
+    ($($variant:ident $status:literal $code:literal $remedy:literal;)*) => {
+        /// Why a request was not granted. `docs/reasons.md` lists the same codes.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Reason { $($variant),* }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn status(self) -> u16 {
+                match self { $(Self::$variant => $status),* }
+            }
+
+            pub fn code(self) -> &'static str {
+                match self { $(Self::$variant => $code),* }
+            }
+
+            pub fn remedy(self) -> &'static str {
+                match self { $(Self::$variant => $remedy),* }
+            }
+        }
+    };
+}
+
+reasons! {
+    BadClientCert 403 "bad-client-cert" "give the node the right certificate with --tls-cert and --tls-private-key";
+    BadName 403 "bad-name" "give the machine a valid node name of at most 235 characters";
+    BadProof 403 "bad-proof" "run this program on the node, with the same --authorizer as the server";
+    BadSignature 403 "bad-signature" "check that the machine is what it claims, and the certificates that the server trusts for it";
+    ForeignMachine 403 "foreign-machine" "start the machine in the cluster's account and network with the expected role, or correct the server's flags";
+    AddressMismatch 403 "address-mismatch" "let the node reach the server with no NAT or proxy in between, or correct its enrolled addresses";
+    Banned 403 "banned" "remove the ban from the server's --machines file";
+    ControlPlaneName 403 "control-plane-name" "do not run the client on a master, and give a worker a name of its own";
+    BadCsr 403 "bad-csr" "start kubelet under the node name that was granted";
+    NameInUse 409 "name-in-use" "wait until the old kubelet is reported gone, or delete the Node if this machine replaces it";
+    StaleProof 409 "stale-proof" "check both clocks, and that any load balancer passes TCP through";
+    NotInCluster 409 "not-in-cluster" "check that the instance is running and carries the cluster's tag";
+    NotEnrolled 409 "not-enrolled" "add the line that `node-authorizer identity` prints to the server's --machines file";
+    Unavailable 503 "unavailable" "see the server's log and /ready";
+    Overloaded 503 "overloaded" "allow a longer --timeout, or run more replicas";
+    Abandoned 503 "abandoned" "see why the node hung up; it may need a longer --timeout";
+    BadRequest 400 "bad-request" "send a well-formed HTTP/1.1 request with a Content-Length";
+    NotFound 404 "not-found" "check the method and the path of the request";
+    TooLarge 413 "too-large" "keep the request within the limits that the answer states";
+}
+
+impl Reason {
+    pub fn from_code(code: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|reason| reason.code() == code)
+    }
+
+    pub fn because(self, detail: impl fmt::Display) -> Refusal {
+        Refusal { reason: self, detail: format!("{detail:#}"), machine: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub reason: Reason,
+    /// Shown to the node and in the audit line, so it never holds a secret.
+    pub detail: String,
+    /// Which machine asked, if that is known, for the audit line.
+    pub machine: Option<String>,
+}
+
+impl Refusal {
+    pub fn of(self, machine: &impl fmt::Display) -> Self {
+        Self { machine: Some(machine.to_string()), ..self }
+    }
+}
+
+/// An error on our side or the cloud's is never held against the node.
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Reason::Unavailable.because(error)
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}: {}", self.reason.code(), self.detail)
+    }
+}

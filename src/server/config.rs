@@ -1,0 +1,78 @@
+//! The server's configuration.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use crate::identity::{ServerSettings, Source};
+use crate::pki::HostName;
+
+pub struct Config {
+    pub source: &'static Source,
+    pub identity: ServerSettings,
+    pub features: Features,
+    pub listen: String,
+    pub serving: ServingSource,
+    /// `None` only with `verify-client-cert` off.
+    pub client_ca: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
+    pub machines: Option<PathBuf>,
+    pub token_ttl: Duration,
+    pub authorization_timeout: Duration,
+    pub certificate_ttl: Duration,
+}
+
+pub struct ServingSource {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    /// If set, the files are a CA, which issues a certificate for these names and the masters'.
+    pub issue_for: Option<Vec<HostName>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Features {
+    pub verify_registration: bool,
+    pub verify_ip: bool,
+    pub verify_iam_profile: bool,
+    pub verify_client_cert: bool,
+    pub bind_node_name: bool,
+}
+
+impl Default for Features {
+    fn default() -> Self {
+        Self {
+            verify_registration: true,
+            verify_ip: true,
+            verify_iam_profile: false,
+            verify_client_cert: true,
+            bind_node_name: true,
+        }
+    }
+}
+
+impl Features {
+    /// Applies `NAME` or `NAME=BOOL`.
+    pub fn set(&mut self, setting: &str) -> Result<()> {
+        let (name, value) = setting.split_once('=').unwrap_or((setting, "true"));
+        let on = match value.trim().to_ascii_lowercase().as_str() {
+            "true" | "t" | "1" => true,
+            "false" | "f" | "0" => false,
+            _ => bail!("--feature {setting:?}: the value must be true or false"),
+        };
+        match name.trim() {
+            "verify-registration" => self.verify_registration = on,
+            "verify-ip" => self.verify_ip = on,
+            "verify-iam-profile" => self.verify_iam_profile = on,
+            "verify-client-cert" => self.verify_client_cert = on,
+            "bind-node-name" => self.bind_node_name = on,
+            "verify-signature" if on => {}
+            "verify-signature" => bail!("--feature verify-signature cannot be turned off"),
+            _ => bail!(
+                "--feature {name:?} is not one of verify-registration, verify-ip, verify-signature, \
+                 verify-iam-profile, verify-client-cert, bind-node-name"
+            ),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,242 @@
+//! One thread that does all socket I/O without ever waiting on a peer, and shares out the room.
+
+mod connection;
+mod handshake_log;
+mod session;
+mod socket;
+mod workers;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::ErrorKind;
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use log::{debug, info};
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+
+pub use socket::bind;
+
+use super::Server;
+use super::supervisor::Supervisor;
+use crate::base::sync::contain;
+use crate::base::time::Deadline;
+use connection::{Connection, Outcome};
+use handshake_log::HandshakeLog;
+use workers::Workers;
+
+/// Sessions are what takes memory. This leaves room for handshakes beside a full queue of work.
+const MAX_SESSIONS: usize = 640;
+/// Few at a time, so that the sessions under way finish first.
+const HANDSHAKES_PER_TURN: usize = 8;
+const ACCEPTS_PER_TURN: usize = 256;
+const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
+const WAIT_FOR_ROOM_MILLISECONDS: u16 = 20;
+
+const SOCKET: u64 = 0;
+const SIGNALS: u64 = 1;
+const ANSWERS: u64 = 2;
+
+/// Never reused, so a late answer cannot reach another peer.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConnectionId(u64);
+
+pub struct Listener<'a> {
+    server: Arc<Server>,
+    supervisor: &'a Supervisor,
+    workers: Arc<Workers>,
+    epoll: Epoll,
+    /// `None` once we are stopping.
+    socket: Option<TcpListener>,
+    stop_by: Option<Deadline>,
+    may_accept: bool,
+    connections: BTreeMap<ConnectionId, Connection>,
+    connection_limit: usize,
+    last_id: u64,
+    sessions: usize,
+    hellos: VecDeque<ConnectionId>,
+    handshake_log: HandshakeLog,
+    scratch: Vec<u8>,
+}
+
+impl<'a> Listener<'a> {
+    pub fn new(socket: TcpListener, server: Arc<Server>, supervisor: &'a Supervisor) -> Result<Self> {
+        let workers = Workers::new(server.clone())?;
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, SOCKET))?;
+        epoll.add(supervisor.signals(), EpollEvent::new(EpollFlags::EPOLLIN, SIGNALS))?;
+        epoll.add(&workers.answered, EpollEvent::new(EpollFlags::EPOLLIN, ANSWERS))?;
+        Ok(Self {
+            server,
+            supervisor,
+            workers,
+            epoll,
+            socket: Some(socket),
+            stop_by: None,
+            may_accept: false,
+            connections: BTreeMap::new(),
+            connection_limit: socket::connection_limit()?,
+            last_id: ANSWERS,
+            sessions: 0,
+            hellos: VecDeque::new(),
+            handshake_log: HandshakeLog::default(),
+            scratch: vec![0; connection::SCRATCH_BYTES],
+        })
+    }
+
+    /// Returns once a stop signal has come and the requests in flight are answered.
+    pub fn run(mut self) -> Result<()> {
+        self.supervisor.notify("READY=1");
+        let mut events = [EpollEvent::empty(); 256];
+        let mut next_sweep = Deadline::after(SWEEP_INTERVAL);
+        let mut busy = false;
+        while !self.stop_by.is_some_and(|stop_by| self.connections.is_empty() || stop_by.passed()) {
+            let count = match self.epoll.wait(&mut events, self.patience(busy)) {
+                Err(Errno::EINTR) => 0,
+                outcome => outcome?,
+            };
+            events[..count].iter().for_each(|event| self.dispatch(event));
+            // With events still unread, a peer that has answered would look stalled.
+            busy = count == events.len() || (self.accept() | self.start_sessions());
+            if next_sweep.passed() {
+                self.close_where(|connection| connection.deadline.passed());
+                self.handshake_log.summarise();
+                next_sweep = Deadline::after(SWEEP_INTERVAL);
+            }
+        }
+        Ok(())
+    }
+
+    fn patience(&self, busy: bool) -> EpollTimeout {
+        if self.may_accept || !self.hellos.is_empty() {
+            if busy { EpollTimeout::ZERO } else { WAIT_FOR_ROOM_MILLISECONDS.into() }
+        } else if self.connections.is_empty() && !self.handshake_log.is_open() {
+            EpollTimeout::NONE
+        } else {
+            (SWEEP_INTERVAL.as_millis() as u16).into()
+        }
+    }
+
+    fn dispatch(&mut self, event: &EpollEvent) {
+        match event.data() {
+            SOCKET => self.may_accept = self.socket.is_some(),
+            SIGNALS if self.supervisor.wants_stop() => self.start_stopping(),
+            SIGNALS => {}
+            ANSWERS => {
+                for (id, response) in self.workers.take_answers() {
+                    self.connections.entry(id).and_modify(|connection| connection.answer(&response));
+                    self.advance(id);
+                }
+            }
+            id => {
+                let hung_up =
+                    event.events().intersects(EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR);
+                self.connections.entry(ConnectionId(id)).and_modify(|connection| connection.hung_up |= hung_up);
+                self.advance(ConnectionId(id));
+            }
+        }
+    }
+
+    fn start_stopping(&mut self) {
+        info!("stopping, after the requests in flight");
+        self.supervisor.notify("STOPPING=1");
+        (self.socket, self.may_accept) = (None, false);
+        self.stop_by.get_or_insert(Deadline::after(self.server.config.authorization_timeout + Duration::from_secs(5)));
+        self.close_where(Connection::is_silent);
+    }
+
+    /// Returns whether it accepted any.
+    fn accept(&mut self) -> bool {
+        let first_id = self.last_id;
+        for _ in 0..ACCEPTS_PER_TURN {
+            if !self.may_accept || (self.connections.len() >= self.connection_limit && !self.evict(|_| true)) {
+                break;
+            }
+            let Some(listening) = &self.socket else { break };
+            match listening.accept() {
+                Ok((socket, peer)) => {
+                    self.last_id += 1;
+                    let flags =
+                        EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLET;
+                    if socket.set_nonblocking(true).is_ok()
+                        && self.epoll.add(&socket, EpollEvent::new(flags, self.last_id)).is_ok()
+                    {
+                        self.connections
+                            .insert(ConnectionId(self.last_id), Connection::new(socket, peer.ip().to_canonical()));
+                    }
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.may_accept = false,
+                Err(error) => {
+                    debug!("cannot accept a connection: {error}");
+                    if matches!(error.raw_os_error().map(Errno::from_raw), Some(Errno::EMFILE | Errno::ENFILE)) {
+                        self.evict(|_| true);
+                    }
+                    break;
+                }
+            }
+        }
+        self.last_id != first_id
+    }
+
+    /// Returns whether it started any.
+    fn start_sessions(&mut self) -> bool {
+        let mut started = 0;
+        while started < HANDSHAKES_PER_TURN
+            && let Some(&id) = self.hellos.front()
+        {
+            if self.connections.contains_key(&id)
+                && self.sessions >= MAX_SESSIONS
+                && !self.evict(Connection::has_session)
+            {
+                break;
+            }
+            self.hellos.pop_front();
+            if self.connections.get_mut(&id).is_some_and(|connection| connection.start_session(&self.server).is_ok()) {
+                self.sessions += 1;
+                started += 1;
+                self.advance(id);
+            }
+        }
+        started > 0
+    }
+
+    fn advance(&mut self, id: ConnectionId) {
+        while let Some(connection) = self.connections.get_mut(&id) {
+            let had_session = connection.has_session();
+            let outcome = contain(|| connection.advance(&self.server, &mut self.scratch)).unwrap_or(Outcome::Closed);
+            self.sessions -= usize::from(had_session && !connection.has_session());
+            match outcome {
+                Outcome::Waiting => return,
+                Outcome::SaidHello => return self.hellos.push_back(id),
+                Outcome::Closed => return self.close(id),
+                Outcome::Work(join) => match self.workers.submit(id, join) {
+                    Ok(()) => return,
+                    Err(join) => connection.answer(&join.turn_away(&self.server)),
+                },
+                Outcome::HandshakeFailed(cause) => {
+                    self.server.metrics.failed_handshakes.add_one();
+                    self.handshake_log.record(connection.peer, &cause);
+                }
+            }
+        }
+    }
+
+    /// Closes the connection that has kept us waiting longest past its protection, if there is one.
+    fn evict(&mut self, frees_room: fn(&Connection) -> bool) -> bool {
+        let stalled =
+            self.connections.iter().filter(|(_, connection)| connection.waits_on_peer() && frees_room(connection));
+        let stalest = stalled.map(|(id, connection)| (connection.protected_until, *id)).min();
+        stalest.filter(|(protected_until, _)| protected_until.passed()).map(|(_, id)| self.close(id)).is_some()
+    }
+
+    fn close(&mut self, id: ConnectionId) {
+        self.sessions -= usize::from(self.connections.remove(&id).is_some_and(|connection| connection.has_session()));
+    }
+
+    fn close_where(&mut self, condition: fn(&Connection) -> bool) {
+        self.connections.retain(|_, connection| !condition(connection));
+        self.sessions = self.connections.values().filter(|connection| connection.has_session()).count();
+    }
+}

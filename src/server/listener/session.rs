@@ -1,0 +1,166 @@
+//! One TLS session: bytes in, requests out, and answers back. It never waits.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Result, anyhow};
+use rustls::ServerConnection;
+use zeroize::Zeroizing;
+
+use crate::pki::explain_to_server;
+use crate::server::Server;
+use crate::server::http::{self, Parsed, RequestId, Response};
+use crate::server::join::Join;
+use crate::server::routes::{self, Caller, Step};
+
+/// Room for a long chain of RSA certificates. rustls alone would buffer 64 KiB for each stranger.
+const MAX_HANDSHAKE_BYTES: usize = 32 << 10;
+/// Above two requests of the largest size; it ends a peer that sends records with nothing in them.
+const MAX_SESSION_BYTES: usize = 256 << 10;
+
+pub struct Session {
+    tls: ServerConnection,
+    inbox: Zeroizing<Vec<u8>>,
+    received: usize,
+    sent_continue: bool,
+    challenge: Option<Zeroizing<Vec<u8>>>,
+    phase: Phase,
+}
+
+enum Phase {
+    Reading,
+    /// A worker has the request, and this flag.
+    Working(Arc<AtomicBool>),
+    /// The last answer is on its way. The peer may still be sending.
+    Ending {
+        unread_input: bool,
+    },
+}
+
+pub enum Progress {
+    Blocked,
+    Challenged,
+    Work(Box<Join>),
+    /// All is sent. Closing with unread input would reset the connection and could lose the answer.
+    Done {
+        unread_input: bool,
+    },
+    HandshakeFailed(anyhow::Error),
+}
+
+impl Session {
+    pub fn new(server: &Server) -> Result<Box<Self>> {
+        let mut tls = ServerConnection::new(server.tls.get().config.clone())?;
+        // Our own answers are the only thing that is buffered, and they are small.
+        tls.set_buffer_limit(None);
+        let inbox = Zeroizing::default();
+        Ok(Box::new(Self { tls, inbox, received: 0, sent_continue: false, challenge: None, phase: Phase::Reading }))
+    }
+
+    pub fn is_working(&self) -> bool {
+        matches!(self.phase, Phase::Working(_))
+    }
+
+    /// Goes as far as the socket allows. Call it again after anything but `Blocked` or an end.
+    pub fn advance(&mut self, socket: &mut TcpStream, peer: IpAddr, server: &Server) -> Progress {
+        match self.exchange(socket, peer, server) {
+            Ok(progress) => progress,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Progress::Blocked,
+            Err(error) if self.tls.is_handshaking() => Progress::HandshakeFailed(anyhow!("{error}")),
+            Err(_) => Progress::Done { unread_input: false },
+        }
+    }
+
+    fn exchange(&mut self, socket: &mut TcpStream, peer: IpAddr, server: &Server) -> io::Result<Progress> {
+        loop {
+            while self.tls.wants_write() {
+                self.tls.write_tls(socket)?;
+            }
+            match self.phase {
+                Phase::Working(_) => return Ok(Progress::Blocked),
+                Phase::Ending { unread_input } => return Ok(Progress::Done { unread_input }),
+                Phase::Reading => {}
+            }
+            match http::parse(&self.inbox) {
+                Ok(Parsed::Complete { request, length }) => {
+                    self.inbox = self.inbox[length..].to_vec().into();
+                    self.sent_continue = false;
+                    if let Some(progress) = self.serve(request, peer, server) {
+                        return Ok(progress);
+                    }
+                }
+                Ok(Parsed::Incomplete { expects_continue: true }) if !self.sent_continue => {
+                    self.sent_continue = true;
+                    self.tls.writer().write_all(http::CONTINUE)?;
+                }
+                Ok(Parsed::Incomplete { .. }) => {
+                    if let Err(cause) = self.receive(socket)? {
+                        // The alert is how the peer learns the cause.
+                        let _ = self.tls.write_tls(socket);
+                        return Ok(Progress::HandshakeFailed(cause));
+                    }
+                }
+                Err(refusal) => {
+                    self.answer(&routes::refuse_unaudited(RequestId::generate(), peer, &refusal));
+                    self.phase = Phase::Ending { unread_input: true };
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, socket: &mut TcpStream) -> io::Result<Result<()>> {
+        let count = self.tls.read_tls(socket)?;
+        if count == 0 {
+            return Err(io::Error::other("the client hung up"));
+        }
+        self.received += count;
+        let limit = if self.tls.is_handshaking() { MAX_HANDSHAKE_BYTES } else { MAX_SESSION_BYTES };
+        if self.received > limit {
+            return Err(io::Error::other(format!("the client sent over {limit} bytes")));
+        }
+        let plaintext = match self.tls.process_new_packets() {
+            Ok(state) => state.plaintext_bytes_to_read(),
+            Err(error) => return Ok(Err(explain_to_server(&error))),
+        };
+        let start = self.inbox.len();
+        self.inbox.resize(start + plaintext, 0);
+        self.tls.reader().read_exact(&mut self.inbox[start..]).map(Ok)
+    }
+
+    fn serve(&mut self, request: http::Request, address: IpAddr, server: &Server) -> Option<Progress> {
+        let leaf = self.tls.peer_certificates().and_then(<[_]>::first);
+        let certificate = leaf.and_then(|leaf| server.tls.get().describe_client(leaf));
+        match routes::route(server, request, Caller { address, certificate, challenge: self.challenge.take() }) {
+            Step::Answer(response) => {
+                self.answer(&response);
+                None
+            }
+            Step::Challenge(response, kept) => {
+                self.challenge = Some(kept);
+                let _ = self.tls.writer().write_all(&response.to_bytes(true));
+                Some(Progress::Challenged)
+            }
+            Step::Work(join) => {
+                self.phase = Phase::Working(join.abandoned.clone());
+                Some(Progress::Work(join))
+            }
+        }
+    }
+
+    /// Queues the session's last answer.
+    pub fn answer(&mut self, response: &Response) {
+        let _ = self.tls.writer().write_all(&response.to_bytes(false));
+        self.tls.send_close_notify();
+        self.phase = Phase::Ending { unread_input: !self.inbox.is_empty() };
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if let Phase::Working(abandoned) = &self.phase {
+            abandoned.store(true, Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! One test's folder, with certificates from `certs`, and the commands that use them.
+
+use std::ops::{Deref, DerefMut};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::{Answer, Background, Cluster, Run, Value, Wire, binary, until};
+
+pub const CLUSTER_NAME: &str = "test.example";
+
+/// Holds `ca.pem`, `server.pem`, `client.pem` and their keys. The client writes `bootstrap.kubeconfig`.
+pub struct Lab(TempDir);
+
+pub struct Server {
+    process: Background,
+    pub port: u16,
+    pub url: String,
+}
+
+impl Lab {
+    pub const CLUSTER_NAME: &str = CLUSTER_NAME;
+
+    pub fn new() -> Self {
+        let lab = Self(tempfile::tempdir().unwrap());
+        lab.certs(&["--san=127.0.0.1,::1,localhost,authorizer.test"]);
+        lab
+    }
+
+    pub fn certs(&self, arguments: &[&str]) {
+        binary(&["certs", "--dir", &self.file("")]).args(arguments).finish().succeeds();
+    }
+
+    pub fn file(&self, name: &str) -> String {
+        self.0.path().join(name).to_str().unwrap().to_owned()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.path().join(name).exists()
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.file(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
+    }
+
+    /// Replaces the file in one step, and returns its path.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        std::fs::write(self.file("next"), content).unwrap();
+        std::fs::rename(self.file("next"), self.file(name)).unwrap();
+        self.file(name)
+    }
+
+    /// The defaults come as variables, so any flag in `arguments` overrides them.
+    pub fn server_command(&self, cluster: &Cluster, source: &str, arguments: &[&str]) -> Command {
+        let mut command = binary(&["server", "--authorizer", source]);
+        command.args(arguments).envs([
+            ("CLUSTER_NAME", CLUSTER_NAME.to_owned()),
+            ("LISTEN", "127.0.0.1:0".to_owned()),
+            ("KUBECONFIG", cluster.file("server.kubeconfig")),
+            ("TLS_CLIENT_CA", self.file("ca.pem")),
+            ("TLS_CERT", self.file("server.pem")),
+            ("TLS_PRIVATE_KEY", self.file("server-key.pem")),
+        ]);
+        command
+    }
+
+    pub fn server(&self, cluster: &Cluster, source: &str, arguments: &[&str]) -> Server {
+        Server::ready(&mut self.server_command(cluster, source, arguments))
+    }
+
+    /// With the shared client certificate. The defaults come as variables, like the server's.
+    pub fn client(&self, cluster: &Cluster, url: &str, source: &str, arguments: &[&str]) -> Command {
+        let mut command = self.lone_client(url, source, arguments);
+        command.env("KUBEAPI_URL", &cluster.url).env("KUBEAPI_CA", cluster.file("ca.pem"));
+        command
+    }
+
+    /// For tests in which no kubelet will use the result.
+    pub fn lone_client(&self, url: &str, source: &str, arguments: &[&str]) -> Command {
+        let mut command = binary(&["client", "--authorizer", source, "--node-url", url]);
+        command.args(arguments).envs([
+            ("KUBEAPI_URL", "https://127.0.0.1:9".to_owned()),
+            ("TIMEOUT", "100s".to_owned()),
+            ("INTERVAL", "1s".to_owned()),
+            ("TLS_CLIENT_CA", self.file("ca.pem")),
+            ("TLS_CERT", self.file("client.pem")),
+            ("TLS_PRIVATE_KEY", self.file("client-key.pem")),
+            ("KUBECONFIG_BOOTSTRAP", self.file("bootstrap.kubeconfig")),
+            ("KUBELET_KUBECONFIG", self.file("kubelet.kubeconfig")),
+        ]);
+        command
+    }
+
+    /// An `x509` client with a certificate of its own for `name`.
+    pub fn machine(&self, cluster: &Cluster, url: &str, name: &str) -> Command {
+        self.certs(&["--machine", name]);
+        let [certificate, key] = ["", "-key"].map(|suffix| self.file(&format!("machines/{name}{suffix}.pem")));
+        self.client(cluster, url, "x509", &["--tls-cert", &certificate, "--tls-private-key", &key])
+    }
+
+    /// The token that the client wrote.
+    pub fn token(&self) -> String {
+        Self::token_in(&self.read("bootstrap.kubeconfig"))
+    }
+
+    pub fn token_in(kubeconfig: &str) -> String {
+        serde_json::from_str::<Value>(kubeconfig).unwrap()["users"][0]["user"]["token"].as_str().unwrap().to_owned()
+    }
+
+    /// A connection with the certificate `STEM.pem`, such as `client` or `machines/NAME`, or with none.
+    pub fn connect(&self, server: &Server, stem: Option<&str>) -> Wire {
+        Wire::open(server.port, Wire::config(self, stem), "127.0.0.1")
+    }
+
+    pub fn authorize(&self, server: &Server, name: &str) -> Answer {
+        self.connect(server, Some("client")).request("POST", &format!("/authorize/{name}"), b"")
+    }
+
+    pub fn get(&self, server: &Server, path: &str) -> Answer {
+        self.connect(server, None).request("GET", path, b"")
+    }
+
+    #[track_caller]
+    pub fn await_readiness(&self, server: &Server, status: u16) {
+        until(&format!("/ready answers {status}"), || self.get(server, "/ready").status == status);
+    }
+}
+
+impl Server {
+    pub fn listening(command: &mut Command) -> Self {
+        let process = command.start();
+        let line = process.logs("listening on");
+        let address = line.split(' ').skip_while(|word| *word != "on").nth(1).unwrap();
+        let port = address.rsplit(':').next().unwrap().parse().unwrap();
+        Self { process, port, url: format!("https://127.0.0.1:{port}") }
+    }
+
+    pub fn ready(command: &mut Command) -> Self {
+        let server = Self::listening(command);
+        server.logs("] ready");
+        server
+    }
+}
+
+impl Deref for Server {
+    type Target = Background;
+
+    fn deref(&self) -> &Background {
+        &self.process
+    }
+}
+
+impl DerefMut for Server {
+    fn deref_mut(&mut self) -> &mut Background {
+        &mut self.process
+    }
+}

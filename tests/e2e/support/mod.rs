@@ -1,0 +1,92 @@
+//! What the end-to-end tests and the benchmark share.
+#![allow(dead_code, unused_imports, unused_macros, reason = "each of the two uses a part")]
+
+mod cluster;
+mod csr;
+mod lab;
+mod mock;
+mod process;
+mod wire;
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use cluster::{Cluster, Decision};
+pub use csr::CsrShape;
+pub use lab::{Lab, Server};
+pub use mock::{Mock, MockReply, MockRequest};
+pub use process::{Background, Finished, Run, binary, binary_path, tool};
+pub use serde_json::{Value, json};
+pub use wire::{Answer, Wire};
+
+/// Only a broken test waits this long. It is no measure of speed.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Takes the value of a `Result<T, String>`, or reports the test as skipped for that reason.
+macro_rules! need {
+    ($requirement:expr) => {
+        match $requirement {
+            Ok(value) => value,
+            Err(reason) => return $crate::support::skip(&reason),
+        }
+    };
+}
+
+pub fn skip(reason: &str) {
+    let line = format!("{}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
+    let _ = write!(std::io::stderr(), "skipped {line}");
+    if let Some(path) = std::env::var_os("SKIP_LOG") {
+        OpenOptions::new().append(true).create(true).open(path).unwrap().write_all(line.as_bytes()).unwrap();
+    }
+}
+
+pub fn program(name: &str) -> Result<PathBuf, String> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).map(|folder| folder.join(name)).find(|it| it.is_file()).ok_or(format!("needs {name}"))
+}
+
+/// Root, in a network namespace with no way out.
+pub fn isolated_root() -> Result<(), String> {
+    let is_real_root = std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));
+    let allowed = nix::unistd::geteuid().is_root() && is_real_root && std::env::var_os("LAB_ISOLATED").is_some();
+    allowed.then_some(()).ok_or("needs root, under tests/run".into())
+}
+
+/// A path in the recorded and cloud-signed samples, which are not part of the project.
+pub fn samples(path: &str) -> Result<PathBuf, String> {
+    let folder = std::env::var_os("SAMPLE_DATA").map_or(project("../shared/data"), PathBuf::from);
+    folder.is_dir().then(|| folder.join(path)).ok_or("needs the sample data".into())
+}
+
+pub fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+#[track_caller]
+pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(started.elapsed() < PATIENCE, "timed out waiting until {what}");
+        std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(250)));
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually(what, || condition().then_some(()));
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "expected {part:?} in:\n{text}");
+}
+
+/// A node name that no other test in a shared cluster has.
+pub fn unique(prefix: &str) -> String {
+    format!("{prefix}-{:08x}", fastrand::u32(..))
+}
