@@ -49,5 +49,5 @@ fi
 /usr/share/bash-completion/completions/*
 /usr/share/fish/vendor_completions.d/*
 /usr/share/zsh/site-functions/*
-%doc /usr/share/man/man1/*
+%doc /usr/share/man/man8/*
 %license /usr/share/licenses/node-authorizer
