@@ -1,1 +1,3 @@
-//! The aws source.
+//! The `aws` source.
+
+mod cms;
