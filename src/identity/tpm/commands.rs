@@ -1,0 +1,191 @@
+//! One use of the TPM, which leaves nothing loaded in it.
+//!
+//! `/dev/tpmrm0` flushes what a process leaves. `/dev/tpm0` and a socket do not, and a TPM may have
+//! room for only three objects. So we flush on drop, put off stop signals until then, and clear up
+//! after a run that was killed.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use zeroize::Zeroizing;
+
+use super::credential::Credential;
+use super::link::{Link, Response};
+use super::messages::PublicAreas;
+use super::public::{ALG_NULL, ALG_SHA256, Template};
+use super::wire::{self, Handle, ResponseCode, sized};
+use crate::base::exit::{Failure, OrExit};
+use crate::base::random;
+use crate::base::time::{Backoff, Deadline};
+
+/// The least time to finish and to flush, once begun, however near the run's deadline is.
+const TIME_TO_FINISH: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+const NONE: Handle = Handle(0x4000_0007);
+const PASSWORD: Handle = Handle(0x4000_0009);
+const ENDORSEMENT: Handle = Handle(0x4000_000b);
+const FIRST_LOADED_SESSION: Handle = Handle(0x0200_0000);
+const FIRST_POLICY_SESSION: Handle = Handle(0x0300_0000);
+const FIRST_TRANSIENT_OBJECT: Handle = Handle(0x8000_0000);
+
+struct Command(&'static str, u32);
+
+const ACTIVATE_CREDENTIAL: Command = Command("ActivateCredential", 0x147);
+const CREATE_PRIMARY: Command = Command("CreatePrimary", 0x131);
+const FLUSH_CONTEXT: Command = Command("FlushContext", 0x165);
+const GET_CAPABILITY: Command = Command("GetCapability", 0x17a);
+const POLICY_SECRET: Command = Command("PolicySecret", 0x151);
+const READ_PUBLIC: Command = Command("ReadPublic", 0x173);
+const START_AUTH_SESSION: Command = Command("StartAuthSession", 0x176);
+const STARTUP: Command = Command("Startup", 0x144);
+
+type Body = Zeroizing<Vec<u8>>;
+
+pub struct Tpm {
+    /// `None` after a broken exchange, since a late answer would pass for that of the next command.
+    link: Option<Link>,
+    deadline: Deadline,
+    /// Flushed from the end, so that our marked object is there for as long as anything else is.
+    loaded: Vec<Handle>,
+    signals_blocked_before: Option<SigSet>,
+}
+
+pub struct Keys {
+    pub areas: PublicAreas,
+    object: Handle,
+    endorsement_key: Handle,
+}
+
+impl Tpm {
+    pub fn open(path: &Path, deadline: Deadline) -> Result<Self, Failure> {
+        let link = Some(Link::open(path)?);
+        let mut tpm = Self { link, deadline, loaded: Vec::new(), signals_blocked_before: None };
+        // Up to its first answer the TPM may be serving someone else, and the wait can be interrupted.
+        let objects = tpm.list(FIRST_TRANSIENT_OBJECT)?;
+        let stop = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+        tpm.signals_blocked_before = stop.thread_swap_mask(SigmaskHow::SIG_BLOCK).ok();
+        tpm.allow_time_to_finish();
+        tpm.flush_leftovers(&objects)?;
+        Ok(tpm)
+    }
+
+    pub fn create_keys(&mut self) -> Result<Keys, Failure> {
+        let (object, object_area) = self.create_primary(Template::Object)?;
+        let (endorsement_key, key_area) = self.create_primary(Template::Endorsement)?;
+        Ok(Keys { areas: PublicAreas { endorsement_key: key_area, object: object_area }, object, endorsement_key })
+    }
+
+    /// The secret in the credential.
+    pub fn activate(&mut self, keys: &Keys, credential: &Credential) -> Result<Body, Failure> {
+        let session = self.start_endorsement_session()?;
+        let parameters = [sized(&credential.blob), sized(&credential.seed)].concat();
+        let handles = [keys.object, keys.endorsement_key];
+        let body = self.run(ACTIVATE_CREDENTIAL, &handles, &[PASSWORD, session], &parameters)?;
+        Ok(wire::activated_secret(&body).or_give_up()?.to_vec().into())
+    }
+
+    fn create_primary(&mut self, template: Template) -> Result<(Handle, Vec<u8>), Failure> {
+        let (no_password_or_data, no_outside_info, no_pcrs) = (sized(&[0; 4]), sized(&[]), vec![0; 4]);
+        let parameters = [no_password_or_data, sized(&template.to_bytes()), no_outside_info, no_pcrs].concat();
+        let body = self.run(CREATE_PRIMARY, &[ENDORSEMENT], &[PASSWORD], &parameters)?;
+        Ok((self.adopt(&body)?, wire::created_area(&body).or_give_up()?.to_vec()))
+    }
+
+    /// A session that satisfies the endorsement key's policy.
+    fn start_endorsement_session(&mut self) -> Result<Handle, Failure> {
+        const POLICY_SESSION: u8 = 1;
+        let (nonce, no_salt) = (sized(&random::bytes::<32>().or_give_up()?), sized(&[]));
+        let parameters = [&nonce[..], &no_salt, &[POLICY_SESSION], &ALG_NULL, &ALG_SHA256].concat();
+        let body = self.run(START_AUTH_SESSION, &[NONE, NONE], &[], &parameters)?;
+        let session = self.adopt(&body)?;
+        let no_nonce_hash_reference_or_expiry = [0; 10];
+        self.run(POLICY_SECRET, &[ENDORSEMENT, session], &[PASSWORD], &no_nonce_hash_reference_or_expiry)?;
+        Ok(session)
+    }
+
+    fn adopt(&mut self, body: &[u8]) -> Result<Handle, Failure> {
+        wire::loaded_handle(body).or_give_up().inspect(|handle| self.loaded.push(*handle))
+    }
+
+    /// Only our marked object shows that a run of ours was killed. Without it, nothing is touched.
+    fn flush_leftovers(&mut self, objects: &[Handle]) -> Result<(), Failure> {
+        let (mut marked, mut endorsement_keys) = (Vec::new(), Vec::new());
+        for object in objects {
+            // A hash sequence has no public area.
+            let Ok(body) = self.run(READ_PUBLIC, &[*object], &[], &[]) else { continue };
+            match wire::read_area(&body).or_give_up()? {
+                area if Template::Object.made(area) => marked.push(*object),
+                area if Template::Endorsement.made(area) => endorsement_keys.push(*object),
+                _ => {}
+            }
+        }
+        if !marked.is_empty() {
+            let mut sessions = self.list(FIRST_LOADED_SESSION)?;
+            sessions.retain(|session| session.0 >= FIRST_POLICY_SESSION.0);
+            self.loaded = [marked, endorsement_keys, sessions].concat();
+            self.flush();
+        }
+        Ok(())
+    }
+
+    fn list(&mut self, first: Handle) -> Result<Vec<Handle>, Failure> {
+        const HANDLES: u32 = 1;
+        const AT_MOST: u32 = 64;
+        let parameters = [HANDLES, first.0, AT_MOST].map(u32::to_be_bytes);
+        wire::listed_handles(&self.run(GET_CAPABILITY, &[], &[], parameters.as_flattened())?).or_give_up()
+    }
+
+    fn flush(&mut self) {
+        self.allow_time_to_finish();
+        while let Some(handle) = self.loaded.pop() {
+            if let Err(Failure { error, .. }) = self.run(FLUSH_CONTEXT, &[], &[], &handle.0.to_be_bytes()) {
+                log::debug!("the TPM handle {:#x} was not flushed: {error:#}", handle.0);
+            }
+        }
+    }
+
+    fn allow_time_to_finish(&mut self) {
+        self.deadline = self.deadline.max(Deadline::after(TIME_TO_FINISH));
+    }
+
+    fn run(
+        &mut self,
+        Command(name, code): Command,
+        handles: &[Handle],
+        sessions: &[Handle],
+        parameters: &[u8],
+    ) -> Result<Body, Failure> {
+        let command = wire::command(code, handles, sessions, parameters);
+        let mut backoff = Backoff::up_to(LONGEST_PAUSE);
+        let mut response = self.exchange(&command)?;
+        // Firmware starts a real TPM. An emulator may have nobody to do it.
+        if response.code == ResponseCode::NOT_STARTED {
+            const CLEAR: [u8; 2] = [0, 0];
+            self.exchange(&wire::command(STARTUP.1, &[], &[], &CLEAR))?;
+            response = self.exchange(&command)?;
+        }
+        while response.code.asks_to_repeat() && self.deadline.pause(backoff.next_pause()) {
+            response = self.exchange(&command)?;
+        }
+        if response.code == ResponseCode::SUCCESS { Ok(response.body) } else { Err(response.code.into_failure(name)) }
+    }
+
+    fn exchange(&mut self, command: &[u8]) -> Result<Response, Failure> {
+        let mut link = self.link.take().context("it stopped answering").or_give_up()?;
+        let response = link.exchange(command, self.deadline).or_give_up()?;
+        self.link = Some(link);
+        Ok(response)
+    }
+}
+
+impl Drop for Tpm {
+    fn drop(&mut self) {
+        self.flush();
+        if let Some(before) = self.signals_blocked_before {
+            let _ = before.thread_set_mask();
+        }
+    }
+}

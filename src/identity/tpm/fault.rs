@@ -1,0 +1,59 @@
+//! What the TPM's response codes mean to an operator.
+
+use anyhow::anyhow;
+
+use super::wire::ResponseCode;
+use crate::base::exit::{Failure, Status};
+
+/// A code with this bit also numbers the handle, session or parameter at fault.
+const FORMAT_ONE: u32 = 0x080;
+const FORMAT_ONE_ERROR: u32 = FORMAT_ONE | 0x03f;
+
+const HIERARCHY: u32 = 0x085;
+const AUTH_FAIL: u32 = 0x08e;
+const INTEGRITY: u32 = 0x09f;
+const BAD_AUTH: u32 = 0x0a2;
+const CURVE: u32 = 0x0a6;
+const FAILURE: u32 = 0x101;
+const OBJECT_MEMORY: u32 = 0x902;
+const OBJECT_HANDLES: u32 = 0x906;
+const YIELDED: u32 = 0x908;
+const TESTING: u32 = 0x90a;
+const LOCKOUT: u32 = 0x921;
+const RETRY: u32 = 0x922;
+
+impl ResponseCode {
+    pub(super) const SUCCESS: Self = Self(0);
+    pub(super) const NOT_STARTED: Self = Self(0x100);
+
+    pub(super) fn asks_to_repeat(self) -> bool {
+        matches!(self.0, YIELDED | TESTING | RETRY)
+    }
+
+    pub(super) fn into_failure(self, command: &str) -> Failure {
+        use Status::{GaveUp, WrongConfiguration};
+        let error = if self.0 & FORMAT_ONE == 0 { self.0 } else { self.0 & FORMAT_ONE_ERROR };
+        let (status, meaning) = match error {
+            AUTH_FAIL | BAD_AUTH => (
+                WrongConfiguration,
+                "it has an endorsement password; remove that with `tpm2_changeauth -c endorsement -p PASSWORD`",
+            ),
+            HIERARCHY => {
+                (WrongConfiguration, "its endorsement hierarchy is off; switch it on in the firmware's settings")
+            }
+            CURVE => (WrongConfiguration, "it lacks the P-256 curve"),
+            LOCKOUT => (
+                GaveUp,
+                "it is locked after too many wrong passwords; wait, or run `tpm2_dictionarylockout --clear-lockout`",
+            ),
+            OBJECT_MEMORY..=OBJECT_HANDLES => {
+                (GaveUp, "it is busy: other programs' objects or sessions fill it; `tpm2_flushcontext` removes them")
+            }
+            YIELDED | TESTING | RETRY => (GaveUp, "it is busy"),
+            FAILURE => (GaveUp, "it reports a failure; if that lasts, power the machine off and on"),
+            INTEGRITY => (GaveUp, "the credential was not made for it"),
+            _ => (GaveUp, "it refused a command; `tpm2_rc_decode` explains the code"),
+        };
+        status.because(anyhow!("{meaning} (TPM2_{command} answered {:#x})", self.0))
+    }
+}

@@ -1,0 +1,75 @@
+//! The node's half. The TPM holds nothing of ours while we wait for the network: both keys are
+//! derived from its seed, so each step makes them again.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use zeroize::Zeroizing;
+
+use super::commands::Tpm;
+use super::credential::Credential;
+use super::messages::{Proof, PublicAreas};
+use super::public::EndorsementKey;
+use crate::base::exit::{Failure, OrExit};
+use crate::base::time::Deadline;
+use crate::identity::{Enrolment, NodeSettings, Verifier};
+use crate::protocol::NodeName;
+
+pub struct OwnTpm {
+    path: PathBuf,
+    name: NodeName,
+    /// Remembered, so that a machine that waits to be enrolled leaves its TPM alone.
+    areas: Option<PublicAreas>,
+}
+
+impl OwnTpm {
+    pub fn new(settings: &NodeSettings) -> Self {
+        Self { path: settings.tpm.clone(), name: settings.node_name.clone(), areas: None }
+    }
+
+    fn areas(&mut self, deadline: Deadline) -> Result<&PublicAreas, Failure> {
+        let areas = match self.areas.take() {
+            Some(areas) => areas,
+            None => {
+                let keys = Tpm::open(&self.path, deadline).and_then(|mut tpm| tpm.create_keys());
+                keys.map_err(|failure| self.name_the_tpm(failure))?.areas
+            }
+        };
+        Ok(self.areas.insert(areas))
+    }
+
+    fn activate(&self, credential: &Credential, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
+        let mut tpm = Tpm::open(&self.path, deadline)?;
+        let keys = tpm.create_keys()?;
+        tpm.activate(&keys, credential)
+    }
+
+    fn name_the_tpm(&self, failure: Failure) -> Failure {
+        failure.status.because(failure.error.context(format!("the TPM at {}", self.path.display())))
+    }
+}
+
+impl Verifier for OwnTpm {
+    fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, Failure> {
+        Ok(Some(self.areas(deadline)?.to_json()))
+    }
+
+    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
+        let credential = Credential::parse(challenge);
+        let credential =
+            credential.context("malformed challenge; check that the server's --authorizer is tpm").or_give_up()?;
+        match self.activate(&credential, deadline) {
+            Ok(secret) => Ok(Proof::of(&secret).to_json().into()),
+            Err(failure) => {
+                // The TPM may no longer be the one whose keys we sent.
+                self.areas = None;
+                Err(self.name_the_tpm(failure))
+            }
+        }
+    }
+
+    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, Failure> {
+        let identity = EndorsementKey::parse(&self.areas(deadline)?.endorsement_key).or_give_up()?.identity();
+        Ok(Enrolment { identity, name: self.name.clone() })
+    }
+}

@@ -1,0 +1,136 @@
+//! The public areas (`TPMT_PUBLIC`) of the two keys. No I/O.
+
+use anyhow::{Context, Result, ensure};
+use ring::digest::{SHA256, digest};
+
+use super::SOURCE;
+use super::wire::{Reader, sized};
+use crate::identity::Identity;
+use crate::pki::sha256_hex;
+
+pub(super) const ALG_SHA256: [u8; 2] = [0x00, 0x0b];
+pub(super) const ALG_NULL: [u8; 2] = [0x00, 0x10];
+const ALG_AES: [u8; 2] = [0x00, 0x06];
+const ALG_CFB: [u8; 2] = [0x00, 0x43];
+const ALG_ECC: [u8; 2] = [0x00, 0x23];
+const ALG_ECDSA: [u8; 2] = [0x00, 0x18];
+const CURVE_P256: [u8; 2] = [0x00, 0x03];
+pub(super) const COORDINATE_BYTES: usize = 32;
+
+/// fixedTPM, fixedParent and sensitiveDataOrigin.
+const BORN_IN_THE_TPM: u32 = 1 << 1 | 1 << 4 | 1 << 5;
+const USER_WITH_AUTH: u32 = 1 << 6;
+const ADMIN_WITH_POLICY: u32 = 1 << 7;
+const NO_LOCKOUT: u32 = 1 << 10;
+const RESTRICTED: u32 = 1 << 16;
+const DECRYPT: u32 = 1 << 17;
+const SIGN: u32 = 1 << 18;
+
+/// The digest of `PolicySecret(TPM_RH_ENDORSEMENT)`.
+const ENDORSEMENT_POLICY: &[u8; 32] = b"\x83\x71\x97\x67\x44\x84\xb3\xf8\x1a\x90\xcc\x8d\x46\xa5\xd7\x24\
+    \xfd\x52\xd7\x6e\x06\x52\x0b\x64\xf2\xa1\xda\x1b\x33\x14\x69\xaa";
+/// In the place of a policy, which the object does not use: it tells ours from other programs'.
+const OUR_MARK: &[u8; 32] = b"node-authorizer transient object";
+/// A P-256 `SubjectPublicKeyInfo`, up to its point.
+const PKIX_PREFIX: &[u8] =
+    b"\x30\x59\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\x03\x42\x00";
+
+#[derive(Clone, Copy)]
+pub enum Template {
+    /// The TCG's default for a P-256 endorsement key.
+    Endorsement,
+    /// What the credential is made out to. It has the shape of an attestation key, and signs nothing.
+    Object,
+}
+
+impl Template {
+    /// The public area up to the point, which the TPM replaces.
+    fn fixed_part(self) -> Vec<u8> {
+        let (attributes, policy, cipher_and_scheme): (_, _, &[[u8; 2]]) = match self {
+            Self::Endorsement => {
+                (ADMIN_WITH_POLICY | DECRYPT, ENDORSEMENT_POLICY, &[ALG_AES, [0, 128], ALG_CFB, ALG_NULL])
+            }
+            Self::Object => (USER_WITH_AUTH | NO_LOCKOUT | SIGN, OUR_MARK, &[ALG_NULL, ALG_ECDSA, ALG_SHA256]),
+        };
+        let attributes = (BORN_IN_THE_TPM | RESTRICTED | attributes).to_be_bytes();
+        let parameters = [cipher_and_scheme.as_flattened(), &CURVE_P256, &ALG_NULL].concat();
+        [&ALG_ECC[..], &ALG_SHA256, &attributes, &sized(policy), &parameters].concat()
+    }
+
+    pub fn to_bytes(self) -> Vec<u8> {
+        let zero = sized(&[0; COORDINATE_BYTES]);
+        [&self.fixed_part()[..], &zero, &zero].concat()
+    }
+
+    pub fn made(self, area: &[u8]) -> bool {
+        area.starts_with(&self.fixed_part())
+    }
+}
+
+pub struct EndorsementKey<'a> {
+    /// As the TPM gave it, with or without leading zeros, because it enters the key derivation so.
+    pub(super) x: &'a [u8],
+    /// Uncompressed, as in SEC 1.
+    pub(super) point: Vec<u8>,
+}
+
+impl<'a> EndorsementKey<'a> {
+    /// Only the point is enrolled, so all the rest must be the template's.
+    pub fn parse(area: &'a [u8]) -> Result<Self> {
+        let rest = area.strip_prefix(&Template::Endorsement.fixed_part()[..]);
+        let mut reader = Reader(rest.context("the endorsement key is not from the TCG's default P-256 template")?);
+        let (x, y) = (reader.sized()?, reader.sized()?);
+        ensure!(reader.0.is_empty(), "bytes follow the endorsement key");
+        let mut point = vec![4];
+        for coordinate in [x, y] {
+            let padding = COORDINATE_BYTES.checked_sub(coordinate.len());
+            point.resize(point.len() + padding.context("the endorsement key is too long for P-256")?, 0);
+            point.extend(coordinate);
+        }
+        Ok(Self { x, point })
+    }
+
+    pub fn identity(&self) -> Identity {
+        Identity::new(&SOURCE, &sha256_hex(&[PKIX_PREFIX, &self.point].concat()))
+    }
+}
+
+/// How a TPM refers to an object: the hash of its public area, after the hash's algorithm.
+pub struct ObjectName(pub(super) Vec<u8>);
+
+impl ObjectName {
+    /// Nothing is granted to the object, so it may be of any kind.
+    pub fn of(area: &[u8]) -> Result<Self> {
+        ensure!(area.get(2..4) == Some(&ALG_SHA256), "the object's name algorithm is not SHA-256");
+        Ok(Self([&ALG_SHA256, digest(&SHA256, area).as_ref()].concat()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn area(x: &[u8], y: &[u8]) -> Vec<u8> {
+        [Template::Endorsement.fixed_part(), sized(x), sized(y)].concat()
+    }
+
+    #[test]
+    fn leading_zeros_do_not_change_the_identity() {
+        let identity = |x: &[u8]| EndorsementKey::parse(&area(x, &[9; 32])).unwrap().identity();
+        assert_eq!(identity(&[7; 31]), identity(&[&[0][..], &[7; 31]].concat()));
+        assert_ne!(identity(&[7; 31]), identity(&[7; 32]));
+    }
+
+    #[test]
+    fn nothing_but_the_point_may_differ_from_the_template() {
+        let good = area(&[7; 32], &[9; 32]);
+        for position in 0..Template::Endorsement.fixed_part().len() {
+            let mut altered = good.clone();
+            altered[position] ^= 1;
+            assert!(EndorsementKey::parse(&altered).is_err(), "{position}");
+        }
+        assert!((0..good.len()).all(|length| EndorsementKey::parse(&good[..length]).is_err()));
+        assert!(EndorsementKey::parse(&[&good[..], &[0]].concat()).is_err());
+        assert!(EndorsementKey::parse(&area(&[7; 33], &[9; 31])).is_err());
+    }
+}
