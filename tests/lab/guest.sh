@@ -88,7 +88,7 @@ stop_guest() {
 
 in_guest() { # SCRIPT: passes on its output and its success
   local reply shell
-  exec {shell}<>"/dev/tcp/127.0.0.1/$shell_port"
+  exec {shell}<>"/dev/tcp/127.0.0.1/$shell_port" || return
   printf 'bash -ec %q </dev/null; echo "status=$?"; exit\n' "$1" >&"$shell"
   reply=$(timeout "${GUEST_TIMEOUT:-180}" cat <&"$shell") || true
   exec {shell}>&-
