@@ -55,7 +55,7 @@ impl Flags {
             object.apply(&api).or_give_up()?;
             print(format_args!("applied {}", printable(&object.title)))?;
         }
-        print(format_args!("{} objects applied", grant.0.len()))
+        print(format_args!("{} object{} applied", grant.0.len(), if grant.0.len() == 1 { "" } else { "s" }))
     }
 
     fn read(&self) -> Result<Grant> {

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use log::{info, warn};
+use log::{debug, info, warn};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -137,7 +137,10 @@ impl Watch {
                 "DELETED" => deliver(Event::Gone(from_json(object)?)),
                 "BOOKMARK" => {}
                 _ => match from_json::<Value>(object)? {
-                    status if status["code"] == 410 => return Ok(()),
+                    status if status["code"] == 410 => {
+                        debug!("the watch of {} has expired, so it is listed again", self.collection);
+                        return Ok(());
+                    }
                     status => bail!("{}", status["message"]),
                 },
             }

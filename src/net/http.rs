@@ -207,7 +207,7 @@ impl<'a> Call<'a> {
                 None => anyhow!("{error}"),
             },
             ureq::Error::Timeout(_) => anyhow!(TimedOut),
-            ureq::Error::BodyExceedsLimit(_) => anyhow!("the reply is over the limit of {} bytes", self.limit),
+            ureq::Error::BodyExceedsLimit(_) => anyhow!(TooLarge(self.limit)),
             ureq::Error::Other(error) => anyhow!("{error}"),
             error => anyhow!("{error}"),
         };
@@ -229,6 +229,18 @@ impl std::error::Error for TimedOut {}
 impl std::fmt::Display for TimedOut {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         formatter.write_str("timed out")
+    }
+}
+
+/// The cause of an error when the reply was over this many bytes.
+#[derive(Debug)]
+pub struct TooLarge(pub u64);
+
+impl std::error::Error for TooLarge {}
+
+impl std::fmt::Display for TooLarge {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "the reply is over the limit of {} bytes", self.0)
     }
 }
 

@@ -5,7 +5,7 @@ mod proxy;
 mod resolver;
 mod url;
 
-pub use http::{Call, Http, Reply, Route, TimedOut, Trust};
+pub use http::{Call, Http, Reply, Route, TimedOut, TooLarge, Trust};
 pub use proxy::ProxyRules;
 pub use resolver::{confine_name_service, resolve};
 pub use url::{BaseUrl, encode, form};
