@@ -1,0 +1,114 @@
+//! The chain from a document's signer to a root. Azure sends no intermediates, and changes them unannounced.
+
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
+use webpki::{EndEntityCert, KeyUsage};
+
+use super::issuers::Issuers;
+use crate::base::sync::lock;
+use crate::base::text::excerpt;
+use crate::base::time::{Deadline, rfc3339, unix_seconds};
+use crate::identity::AzureSettings;
+use crate::pki::{self, Certificate, pem};
+use crate::protocol::{Reason, Refusal};
+
+const MAX_HOPS: usize = 4;
+const MAX_PROVEN: usize = 32;
+
+type Der = CertificateDer<'static>;
+
+pub struct Chains {
+    /// `None` for the public web's.
+    roots: Option<Vec<TrustAnchor<'static>>>,
+    intermediates_file: Option<PathBuf>,
+    issuers: Issuers,
+    /// Intermediates that have led to a root, newest last. A forged document cannot displace them.
+    proven: Mutex<Vec<Der>>,
+}
+
+impl Chains {
+    pub fn new(settings: &AzureSettings, issuers: Issuers) -> Result<Self> {
+        let read_roots = |path: &PathBuf| -> Result<Vec<_>> {
+            let anchor = |root: &Certificate| Ok(webpki::anchor_from_trusted_cert(root.der())?.to_owned());
+            pem::read_certificates(path)?.iter().map(anchor).collect()
+        };
+        let roots = settings.roots.as_ref().map(read_roots).transpose().context("--azure-roots")?;
+        let chains = Self { roots, intermediates_file: settings.certs.clone(), issuers, proven: Mutex::default() };
+        chains.configured()?;
+        Ok(chains)
+    }
+
+    pub(super) fn verify(
+        &self,
+        signer: &Certificate,
+        sent: &[Certificate],
+        now: SystemTime,
+        deadline: Deadline,
+    ) -> Result<(), Refusal> {
+        check_valid_at(signer, now)?;
+        let mut known = lock(&self.proven).clone();
+        if self.find_path(signer, &known, now).is_ok() {
+            return Ok(());
+        }
+        known.extend(self.configured()?.iter().chain(sent).map(|certificate| certificate.der().clone()));
+        let (mut last, mut hops) = (signer.clone(), 0);
+        loop {
+            let Err(flaw) = self.find_path(signer, &known, now) else { return Ok(()) };
+            let issuer = || excerpt(&last.fields().issuer().to_string());
+            let next = if hops < MAX_HOPS { self.issuers.issuer_of(&last, deadline) } else { Ok(None) };
+            let next = next.with_context(|| {
+                format!(
+                    "cannot complete the signer's chain; add all of its intermediates to --azure-certs ({})",
+                    issuer()
+                )
+            })?;
+            last = next.ok_or_else(|| {
+                let detail = format!("the signer's chain ends at {}, with no path to a trusted root: {flaw}", issuer());
+                Reason::BadSignature.because(detail)
+            })?;
+            known.push(last.der().clone());
+            hops += 1;
+        }
+    }
+
+    /// Read whenever a chain is new, so that an operator's addition needs no restart.
+    fn configured(&self) -> Result<Vec<Certificate>> {
+        self.intermediates_file.as_deref().map_or(Ok(Vec::new()), pem::read_certificates).context("--azure-certs")
+    }
+
+    fn find_path(&self, signer: &Certificate, intermediates: &[Der], now: SystemTime) -> Result<(), webpki::Error> {
+        let signer = EndEntityCert::try_from(signer.der())?;
+        let path = signer.verify_for_usage(
+            pki::provider().signature_verification_algorithms.all,
+            self.roots.as_deref().unwrap_or(webpki_roots::TLS_SERVER_ROOTS),
+            intermediates,
+            UnixTime::since_unix_epoch(Duration::from_secs(unix_seconds(now))),
+            KeyUsage::server_auth(),
+            None,
+            None,
+        )?;
+        let mut proven = lock(&self.proven);
+        for used in path.intermediate_certificates().map(|certificate| certificate.der()) {
+            if !proven.iter().any(|held| **held == *used) {
+                proven.push(used.into_owned());
+            }
+        }
+        let excess = proven.len().saturating_sub(MAX_PROVEN);
+        proven.drain(..excess);
+        Ok(())
+    }
+}
+
+/// Our own clock may be the wrong one, so this is no refusal for good.
+fn check_valid_at(signer: &Certificate, now: SystemTime) -> Result<(), Refusal> {
+    if (signer.not_before()..=signer.not_after()).contains(&now) {
+        return Ok(());
+    }
+    let [start, end, now] = [signer.not_before(), signer.not_after(), now].map(rfc3339);
+    let detail = format!("the signer's certificate is valid from {start} to {end}, and our clock says {now}");
+    Err(Reason::StaleProof.because(detail))
+}

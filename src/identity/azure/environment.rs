@@ -1,0 +1,110 @@
+//! The Azure clouds, and where their services are.
+
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::base::text::excerpt;
+use crate::identity::cloud::variable;
+use crate::net::BaseUrl;
+use crate::pki::HostName;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Environment {
+    pub name: &'static str,
+    /// As the metadata service and an AzureCluster spell it.
+    long_name: &'static str,
+    authority: &'static str,
+    resource_manager: &'static str,
+    pub audience: &'static str,
+    pub signer_domain: &'static str,
+}
+
+static ENVIRONMENTS: [Environment; 3] = [
+    Environment {
+        name: "public",
+        long_name: "AzurePublicCloud",
+        authority: "https://login.microsoftonline.com",
+        resource_manager: "https://management.azure.com",
+        audience: "https://management.core.windows.net/",
+        signer_domain: "metadata.azure.com",
+    },
+    Environment {
+        name: "usgovernment",
+        long_name: "AzureUSGovernmentCloud",
+        authority: "https://login.microsoftonline.us",
+        resource_manager: "https://management.usgovcloudapi.net",
+        audience: "https://management.core.usgovcloudapi.net/",
+        signer_domain: "metadata.azure.us",
+    },
+    Environment {
+        name: "china",
+        long_name: "AzureChinaCloud",
+        authority: "https://login.chinacloudapi.cn",
+        resource_manager: "https://management.chinacloudapi.cn",
+        audience: "https://management.core.chinacloudapi.cn/",
+        signer_domain: "metadata.azure.cn",
+    },
+];
+
+impl Environment {
+    pub(super) fn authority(&self) -> Result<BaseUrl> {
+        endpoint("AZURE_AUTHORITY_HOST", self.authority)
+    }
+
+    pub(super) fn resource_manager(&self) -> Result<BaseUrl> {
+        endpoint("AZURE_RESOURCE_MANAGER_ENDPOINT", self.resource_manager)
+    }
+}
+
+impl FromStr for &'static Environment {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        // Azure's own tools also write the long names without "Cloud".
+        let is_named = |cloud: &Self| {
+            let names = [cloud.name, cloud.long_name, cloud.long_name.trim_end_matches("Cloud")];
+            names.iter().any(|name| name.eq_ignore_ascii_case(text.trim()))
+        };
+        let found = ENVIRONMENTS.iter().find(is_named);
+        found.with_context(|| format!("the cloud {:?} is not one of public, usgovernment, china", excerpt(text)))
+    }
+}
+
+fn endpoint(name: &'static str, default: &str) -> Result<BaseUrl> {
+    confidential_url(variable(name).as_deref().unwrap_or(default)).context(name)
+}
+
+/// For a service that receives credentials.
+pub(super) fn confidential_url(text: &str) -> Result<BaseUrl> {
+    let url: BaseUrl = text.parse()?;
+    let is_loopback = url.host.parse().is_ok_and(|host: HostName| host.is_loopback());
+    ensure!(url.https || is_loopback, "{url} must start with https://, because credentials travel over it");
+    Ok(url)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_cloud_is_found_by_any_of_its_names() {
+        for (names, authority, resource_manager) in [
+            (["Public", "AZUREPUBLICCLOUD"], "login.microsoftonline.com", "management.azure.com"),
+            (["usgovernment", "AzureUSGovernment"], "login.microsoftonline.us", "management.usgovcloudapi.net"),
+            ([" china ", "AzureChinaCloud"], "login.chinacloudapi.cn", "management.chinacloudapi.cn"),
+        ] {
+            for cloud in names.map(|name| name.parse::<&Environment>().unwrap()) {
+                assert_eq!(confidential_url(cloud.authority).unwrap().host, authority);
+                assert_eq!(confidential_url(cloud.resource_manager).unwrap().host, resource_manager);
+            }
+        }
+        assert!("AzureGermanCloud".parse::<&Environment>().is_err());
+    }
+
+    #[test]
+    fn credentials_leave_the_machine_only_over_tls() {
+        assert!(confidential_url("http://login.example").is_err());
+        assert!(confidential_url("http://[::1]:8080").is_ok());
+    }
+}

@@ -1,0 +1,166 @@
+//! Fetching the certificate that another names as its issuer. That URL is untrusted, so it picks no
+//! more than a file name in a folder on our list.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use der::asn1::ObjectIdentifier;
+use percent_encoding::percent_decode_str;
+use x509_cert::ext::pkix::AuthorityInfoAccessSyntax;
+use x509_cert::ext::pkix::name::GeneralName;
+
+use crate::base::sync::lock;
+use crate::base::text::excerpt;
+use crate::base::time::Deadline;
+use crate::identity::cloud::{Cached, Expiring, variable};
+use crate::net::{BaseUrl, Http, encode};
+use crate::pki::{Certificate, pem};
+
+const FOLDERS_VARIABLE: &str = "AZURE_ISSUER_URLS";
+pub const DEFAULT_FOLDERS: &str = "https://www.microsoft.com/pkiops/certs,https://www.microsoft.com/pki/mscorp,\
+                                   http://caissuers.microsoft.com/pkiops/certs,https://cacerts.digicert.com";
+const CA_ISSUERS: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.48.2");
+const MAX_CERTIFICATE_BYTES: u64 = 16 << 10;
+const MAX_URLS_PER_CERTIFICATE: usize = 3;
+/// Leaves time for a certificate's second URL.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+/// No more than this many different files are asked for in one `WINDOW`.
+const MAX_RECENT: usize = 16;
+const WINDOW: Duration = Duration::from_secs(30);
+
+pub struct Issuers {
+    folders: Vec<BaseUrl>,
+    recent: Mutex<Vec<Download>>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Location {
+    pub folder: BaseUrl,
+    /// Encoded, with a leading slash.
+    pub file: String,
+}
+
+struct Download {
+    location: Location,
+    kept_until: Deadline,
+    certificate: Arc<Cached<Certificate>>,
+}
+
+impl Issuers {
+    pub(super) fn from_environment() -> Result<Self> {
+        Self::new(variable(FOLDERS_VARIABLE).as_deref().unwrap_or(DEFAULT_FOLDERS)).context(FOLDERS_VARIABLE)
+    }
+
+    /// `folders` are URLs with commas between them.
+    pub fn new(folders: &str) -> Result<Self> {
+        let folders = folders.split(',').filter(|folder| !folder.trim().is_empty()).map(str::parse);
+        Ok(Self { folders: folders.collect::<Result<_>>()?, recent: Mutex::default() })
+    }
+
+    /// `None` if the certificate gives no URL. The result is only a candidate: nothing here trusts it.
+    pub(super) fn issuer_of(&self, certificate: &Certificate, deadline: Deadline) -> Result<Option<Certificate>> {
+        let mut first_failure = None;
+        for url in issuer_urls(certificate).iter().take(MAX_URLS_PER_CERTIFICATE) {
+            let location = self.locate(url).ok_or_else(|| anyhow!("it is not in a folder of ${FOLDERS_VARIABLE}"));
+            match location.and_then(|location| self.download(location, deadline.within(FETCH_TIMEOUT))) {
+                Ok(issuer) if certificate.names_as_issuer(&issuer) => return Ok(Some((*issuer).clone())),
+                outcome => {
+                    let error = outcome.err().unwrap_or_else(|| anyhow!("it holds another CA's certificate"));
+                    first_failure.get_or_insert(error.context(format!("cannot fetch {:?}", excerpt(url))));
+                }
+            }
+        }
+        first_failure.map_or(Ok(None), Err)
+    }
+
+    /// The scheme, too, is our list's.
+    pub fn locate(&self, url: &str) -> Option<Location> {
+        let (folder, file) = url.rsplit_once('/')?;
+        let named: BaseUrl = folder.parse().ok()?;
+        let is_named = |ours: &&BaseUrl| ours.authority() == named.authority() && ours.path == named.path;
+        let folder = self.folders.iter().find(is_named)?.clone();
+        let file = percent_decode_str(file).decode_utf8().ok()?;
+        let is_plain = file.bytes().all(|byte| byte.is_ascii_alphanumeric() || b" -_.()".contains(&byte));
+        let is_name = file.len() <= 200 && file.starts_with(|first: char| first.is_ascii_alphanumeric());
+        (is_plain && is_name).then(|| Location { folder, file: format!("/{}", encode(&file)) })
+    }
+
+    fn download(&self, location: Location, deadline: Deadline) -> Result<Arc<Certificate>> {
+        self.slot_for(&location)?.get(deadline, &|| {
+            let http = Http::public(location.folder.clone())?;
+            let reply = http.call("GET", &location.file).limit(MAX_CERTIFICATE_BYTES).once(deadline)?;
+            ensure!(reply.is_success(), "status {}", reply.status);
+            let as_pem = || pem::certificates(&reply.body).ok()?.into_iter().next();
+            let value = Certificate::from_der(&reply.body).or_else(|error| as_pem().ok_or(error))?;
+            Ok(Expiring { value, lifetime: WINDOW * 2 })
+        })
+    }
+
+    fn slot_for(&self, location: &Location) -> Result<Arc<Cached<Certificate>>> {
+        let mut recent = lock(&self.recent);
+        recent.retain(|download| !download.kept_until.passed());
+        if let Some(download) = recent.iter().find(|download| download.location == *location) {
+            return Ok(download.certificate.clone());
+        }
+        ensure!(recent.len() < MAX_RECENT, "too many different issuers were asked for just now");
+        let certificate = Arc::<Cached<_>>::default();
+        let kept_until = Deadline::after(WINDOW);
+        recent.push(Download { location: location.clone(), kept_until, certificate: certificate.clone() });
+        Ok(certificate)
+    }
+}
+
+pub fn issuer_urls(certificate: &Certificate) -> Vec<String> {
+    let Ok(Some((_, AuthorityInfoAccessSyntax(entries)))) = certificate.fields().get_extension() else {
+        return Vec::new();
+    };
+    let urls = entries.iter().filter_map(|entry| match &entry.access_location {
+        GeneralName::UniformResourceIdentifier(url) if entry.access_method == CA_ISSUERS => Some(url.as_str().into()),
+        _ => None,
+    });
+    urls.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn located(url: &str) -> Option<String> {
+        Issuers::new(DEFAULT_FOLDERS).unwrap().locate(url).map(|found| format!("{}{}", found.folder, found.file))
+    }
+
+    #[test]
+    fn a_url_picks_only_a_file_in_a_listed_folder() {
+        assert_eq!(
+            located("http://WWW.microsoft.com/pkiops/certs/A%20B - xsign.crt").unwrap(),
+            "https://www.microsoft.com/pkiops/certs/A%20B%20-%20xsign.crt"
+        );
+        assert_eq!(located("http://cacerts.digicert.com/G2.crt").unwrap(), "https://cacerts.digicert.com/G2.crt");
+        for outside in [
+            "http://www.microsoft.com.example/pkiops/certs/a.crt",
+            "http://www.microsoft.com@example.com/pkiops/certs/a.crt",
+            "http://www.microsoft.com:8080/pkiops/certs/a.crt",
+            "http://www.microsoft.com/a.crt",
+            "http://www.microsoft.com/pkiops/certs/../a.crt",
+            "http://www.microsoft.com/pkiops/certs/..",
+            "http://www.microsoft.com/pkiops/certs/a%2f..%2fb.crt",
+            "http://www.microsoft.com/pkiops/certs/a.crt?b",
+            "http://www.microsoft.com/pkiops/certs/a%0d%0aHost",
+            "http://www.microsoft.com/pkiops/certs/",
+            "ldap://cacerts.digicert.com/a.crt",
+        ] {
+            assert_eq!(located(outside), None, "{outside}");
+        }
+    }
+
+    #[test]
+    fn only_so_many_files_are_asked_for_at_a_time() {
+        let issuers = Issuers::new("http://127.0.0.1:9").unwrap();
+        let slot = |number| issuers.slot_for(&issuers.locate(&format!("http://127.0.0.1:9/{number}.crt")).unwrap());
+        assert!((0..MAX_RECENT).all(|number| slot(number).is_ok()));
+        assert!(slot(MAX_RECENT).is_err() && slot(0).is_ok());
+        lock(&issuers.recent)[3].kept_until = Deadline::after(Duration::ZERO);
+        assert!(slot(MAX_RECENT).is_ok());
+    }
+}

@@ -1,0 +1,101 @@
+//! The server's own identity, and its access tokens for Resource Manager.
+
+mod certificate;
+mod cluster_identity;
+mod namespaces;
+mod principal;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use log::info;
+
+use super::environment::Environment;
+use super::metadata::Metadata;
+use crate::base::secret::Secret;
+use crate::base::sync::lock;
+use crate::base::time::Deadline;
+use crate::identity::AzureSettings;
+use crate::identity::cloud::{Cached, variable};
+use crate::net::BaseUrl;
+use principal::Principal;
+
+/// A token that Azure rejects is replaced no more often than this.
+const MIN_TOKEN_AGE: Duration = Duration::from_secs(2);
+
+/// Where the identity is described.
+pub enum Origin {
+    ThisMachine,
+    File { path: PathBuf, cluster_namespace: String },
+}
+
+pub struct Login {
+    origin: Origin,
+    cloud: &'static Environment,
+    authority: BaseUrl,
+    metadata: Metadata,
+    session: Mutex<Arc<Session>>,
+}
+
+struct Session {
+    principal: Principal,
+    token: Cached<Secret>,
+}
+
+impl Origin {
+    pub fn new(settings: &AzureSettings) -> Result<Self> {
+        match (settings.identity.clone(), &settings.cluster_namespace) {
+            (None, None) => Ok(Self::ThisMachine),
+            (Some(path), Some(namespace)) => Ok(Self::File { path, cluster_namespace: namespace.trim().to_owned() }),
+            (Some(_), None) => bail!("--azure-identity needs --cluster-namespace, which the identity must allow"),
+            (None, Some(_)) => bail!("--cluster-namespace has no effect without --azure-identity"),
+        }
+    }
+
+    pub fn read(&self) -> Result<Principal> {
+        match self {
+            Self::ThisMachine => Ok(Principal::Managed { client_id: variable("AZURE_CLIENT_ID") }),
+            Self::File { path, cluster_namespace } => {
+                cluster_identity::read(path, cluster_namespace).context("--azure-identity")
+            }
+        }
+    }
+}
+
+impl Login {
+    pub fn new(origin: Origin, principal: Principal, cloud: &'static Environment, metadata: Metadata) -> Result<Self> {
+        let session = Mutex::new(Session::start(principal, cloud)?);
+        Ok(Self { origin, cloud, authority: cloud.authority()?, metadata, session })
+    }
+
+    pub fn token(&self, deadline: Deadline) -> Result<Arc<Secret>> {
+        let session = self.current_session()?;
+        let fetch = || session.principal.sign_in(self.cloud.audience, &self.authority, &self.metadata, deadline);
+        session.token.get(deadline, &fetch).context("the server cannot sign in")
+    }
+
+    pub fn doubt_token(&self) {
+        lock(&self.session).token.forget_if_older(MIN_TOKEN_AGE);
+    }
+
+    /// Reads the files each time, which costs far less than the call that follows. So a rotation or
+    /// a withdrawn permission counts at once, and not when the token ends.
+    fn current_session(&self) -> Result<Arc<Session>> {
+        let mut session = lock(&self.session);
+        let principal = self.origin.read()?;
+        if principal.replaces(&session.principal) {
+            *session = Session::start(principal, self.cloud)?;
+            info!("the Azure identity has changed, and the new one is in use");
+        }
+        Ok(session.clone())
+    }
+}
+
+impl Session {
+    fn start(principal: Principal, cloud: &Environment) -> Result<Arc<Self>> {
+        principal.check(cloud).context("--azure-identity")?;
+        Ok(Arc::new(Self { principal, token: Cached::default() }))
+    }
+}

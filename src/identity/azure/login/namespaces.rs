@@ -1,0 +1,218 @@
+//! An identity's `allowedNamespaces`, decided as Cluster API's `IsClusterNamespaceAllowed` decides it.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use crate::identity::azure::{items, required};
+
+/// The API server gives every Namespace this label.
+const NAME_LABEL: &str = "kubernetes.io/metadata.name";
+
+/// One condition of a label selector.
+struct Requirement<'a> {
+    key: &'a str,
+    /// Empty for any value.
+    values: Vec<&'a str>,
+    is_negated: bool,
+}
+
+/// `namespace` is the Namespace called `name`, if we have it. An error says why it is not allowed.
+pub fn check(allowed: &Value, name: &str, namespace: Option<&Value>) -> Result<()> {
+    ensure!(!allowed.is_null(), "spec.allowedNamespaces is absent, which allows no namespace");
+    check_fields(allowed, "spec.allowedNamespaces", &["list", "selector"])?;
+    let (list, selector) = (&allowed["list"], &allowed["selector"]);
+    if (list.is_null() && selector.is_null()) || strings(list, "spec.allowedNamespaces.list")?.contains(&name) {
+        return Ok(());
+    }
+    check_selected(selector, name, namespace).context("it is not in spec.allowedNamespaces.list")
+}
+
+fn check_selected(selector: &Value, name: &str, namespace: Option<&Value>) -> Result<()> {
+    let requirements = requirements(selector).context("the selector is invalid")?;
+    ensure!(!requirements.is_empty(), "an absent or empty selector selects nothing");
+    let labels =
+        &namespace.context("the selector needs its Namespace, which is not in the file")?["metadata"]["labels"];
+    for Requirement { key, values, is_negated } in requirements {
+        let label = if key == NAME_LABEL { Some(name) } else { labels[key].as_str() };
+        ensure!(label.is_some() || labels[key].is_null(), "the Namespace's label {key} must be a string");
+        let is_present = label.is_some_and(|label| values.is_empty() || values.contains(&label));
+        ensure!(is_present != is_negated, "it fails the selector's condition on the label {key}");
+    }
+    Ok(())
+}
+
+fn requirements(selector: &Value) -> Result<Vec<Requirement<'_>>> {
+    check_fields(selector, "it", &["matchLabels", "matchExpressions"])?;
+    let (labels, expressions) = (&selector["matchLabels"], &selector["matchExpressions"]);
+    ensure!(labels.is_null() || labels.is_object(), "matchLabels must be a map");
+    ensure!(expressions.is_null() || expressions.is_array(), "matchExpressions must be a list");
+    let mut found = Vec::new();
+    for (key, value) in labels.as_object().into_iter().flatten() {
+        let value = value.as_str().with_context(|| format!("the value of {key} must be a string"))?;
+        found.push(Requirement { key, values: vec![value], is_negated: false });
+    }
+    for expression in items(expressions) {
+        let operator = required(expression, "operator")?;
+        let (takes_values, is_negated) = match operator {
+            "In" => (true, false),
+            "NotIn" => (true, true),
+            "Exists" => (false, false),
+            "DoesNotExist" => (false, true),
+            _ => bail!("{operator:?} is not one of In, NotIn, Exists, DoesNotExist"),
+        };
+        let values = strings(&expression["values"], "values")?;
+        ensure!(values.is_empty() != takes_values, "{operator} takes {}values", if takes_values { "" } else { "no " });
+        found.push(Requirement { key: required(expression, "key")?, values, is_negated });
+    }
+    for Requirement { key, values, .. } in &found {
+        ensure!(is_label_key(key), "{key:?} is not a label's name");
+        ensure!(values.iter().all(|value| value.is_empty() || is_label_word(value)), "{key} has an invalid value");
+    }
+    Ok(found)
+}
+
+/// A misspelt field would leave an empty object, and that allows every namespace.
+fn check_fields(object: &Value, what: &str, known: &[&str; 2]) -> Result<()> {
+    let has_only_known = |fields: &serde_json::Map<_, _>| fields.keys().all(|field| known.contains(&field.as_str()));
+    let is_sound = object.is_null() || object.as_object().is_some_and(has_only_known);
+    ensure!(is_sound, "{what} may have only the fields {} and {}", known[0], known[1]);
+    Ok(())
+}
+
+fn strings<'a>(list: &'a Value, what: &str) -> Result<Vec<&'a str>> {
+    let strings = items(list).iter().map(Value::as_str).collect::<Option<_>>();
+    strings.filter(|_| list.is_null() || list.is_array()).with_context(|| format!("{what} must be a list of strings"))
+}
+
+fn is_label_key(key: &str) -> bool {
+    let is_dns_label = |part: &str| is_word(part, "-") && !part.bytes().any(|byte| byte.is_ascii_uppercase());
+    match key.split_once('/') {
+        Some((prefix, name)) => prefix.len() <= 253 && prefix.split('.').all(is_dns_label) && is_label_word(name),
+        None => is_label_word(key),
+    }
+}
+
+fn is_label_word(text: &str) -> bool {
+    text.len() <= 63 && is_word(text, "-_.")
+}
+
+/// Letters and digits, with `inner` characters between them.
+fn is_word(text: &str, inner: &str) -> bool {
+    let is_plain = |character: char| character.is_ascii_alphanumeric();
+    text.starts_with(is_plain) && text.ends_with(is_plain) && text.chars().all(|it| is_plain(it) || inner.contains(it))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// For the namespace `team`, which has the label `env=prod`.
+    fn allows(allowed: Value) -> bool {
+        check(&allowed, "team", Some(&json!({"metadata": {"labels": {"env": "prod"}}}))).is_ok()
+    }
+
+    fn expression(key: &str, operator: &str, values: &[&str]) -> Value {
+        json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]})
+    }
+
+    #[test]
+    fn absent_allows_nothing() {
+        assert!(!allows(Value::Null));
+    }
+
+    #[test]
+    fn empty_allows_everything() {
+        assert!(allows(json!({})) && allows(json!({"list": null, "selector": null})));
+    }
+
+    #[test]
+    fn an_empty_list_allows_nothing() {
+        assert!(!allows(json!({"list": []})));
+    }
+
+    #[test]
+    fn an_empty_selector_allows_nothing() {
+        assert!(!allows(json!({"selector": {}})));
+        assert!(!allows(json!({"selector": {"matchLabels": {}, "matchExpressions": []}})));
+    }
+
+    #[test]
+    fn a_list_allows_its_names() {
+        for selector in [Value::Null, json!({})] {
+            assert!(allows(json!({"list": ["other", "team"], "selector": selector})));
+            assert!(!allows(json!({"list": ["other", "Team"], "selector": selector})));
+        }
+    }
+
+    #[test]
+    fn a_list_and_a_selector_allow_their_union() {
+        let both = |name, env| allows(json!({"list": [name], "selector": {"matchLabels": {"env": env}}}));
+        assert!(both("team", "dev") && both("other", "prod") && !both("other", "dev"));
+    }
+
+    #[test]
+    fn each_operator_selects_as_in_kubernetes() {
+        for (key, operator, values, selected) in [
+            ("env", "In", &["dev", "prod"][..], true),
+            ("env", "In", &["dev"], false),
+            ("tier", "In", &[""], false),
+            ("env", "NotIn", &["dev"], true),
+            ("env", "NotIn", &["prod"], false),
+            ("tier", "NotIn", &["prod"], true),
+            ("env", "Exists", &[], true),
+            ("tier", "Exists", &[], false),
+            ("env", "DoesNotExist", &[], false),
+            ("tier", "DoesNotExist", &[], true),
+            (NAME_LABEL, "In", &["team"], true),
+            (NAME_LABEL, "NotIn", &["team"], false),
+        ] {
+            assert_eq!(allows(json!({"selector": expression(key, operator, values)})), selected, "{key} {operator}");
+        }
+    }
+
+    #[test]
+    fn all_of_a_selectors_conditions_must_hold() {
+        for (env, operator, selected) in
+            [("prod", "Exists", true), ("dev", "Exists", false), ("prod", "DoesNotExist", false)]
+        {
+            let mut selector = expression("env", operator, &[]);
+            selector["matchLabels"] = json!({"env": env});
+            assert_eq!(allows(json!({"selector": selector})), selected);
+        }
+    }
+
+    #[test]
+    fn an_invalid_selector_leaves_only_the_list() {
+        for selector in [
+            expression("env", "Equals", &["prod"]),
+            expression("env", "In", &[]),
+            expression("tier", "NotIn", &[]),
+            expression("env", "Exists", &["prod"]),
+            expression("not a key", "DoesNotExist", &[]),
+            expression("Example.com/a", "DoesNotExist", &[]),
+            expression("env", "NotIn", &["not a value"]),
+            json!({"matchLabels": {"env": "prod"}, "matchExpression": []}),
+        ] {
+            assert!(!allows(json!({"selector": selector})), "{selector}");
+            assert!(allows(json!({"list": ["team"], "selector": selector})), "{selector}");
+        }
+    }
+
+    #[test]
+    fn without_the_namespace_only_the_list_counts() {
+        let selector = expression("tier", "DoesNotExist", &[]);
+        assert!(check(&json!({"selector": selector}), "team", None).is_err());
+        assert!(check(&json!({"list": ["team"], "selector": selector}), "team", None).is_ok());
+    }
+
+    #[test]
+    fn a_misspelt_rule_is_not_an_empty_one() {
+        for allowed in
+            [json!({"lists": ["other"]}), json!(["other"]), json!([]), json!("team"), json!({"list": "team"})]
+        {
+            assert!(!allows(allowed.clone()), "{allowed}");
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Who the server is to Microsoft Entra ID, and how it signs in.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::Value;
+
+use super::certificate::CertificateBundle;
+use crate::base::files;
+use crate::base::secret::Secret;
+use crate::base::text::excerpt;
+use crate::base::time::{Deadline, unix_seconds};
+use crate::identity::azure::environment::Environment;
+use crate::identity::azure::metadata::Metadata;
+use crate::identity::azure::required;
+use crate::identity::azure::resource_id::Name;
+use crate::identity::cloud::Expiring;
+use crate::net::{BaseUrl, Http, Reply, encode, form};
+
+const JWT_BEARER: &str = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer";
+const LONGEST_TOKEN_LIFETIME: u64 = 24 * 3600;
+
+#[derive(PartialEq, Eq)]
+pub enum Principal {
+    /// With no id, the machine's default identity.
+    Managed {
+        client_id: Option<String>,
+    },
+    Application(Box<Application>),
+}
+
+#[derive(PartialEq, Eq)]
+pub struct Application {
+    pub tenant: Name,
+    pub client_id: String,
+    pub evidence: Evidence,
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Evidence {
+    Password(Secret),
+    Certificate(CertificateBundle),
+    FederatedToken(PathBuf),
+    CredentialsFile(CredentialsFile),
+}
+
+/// A managed identity's certificate, which something else keeps fresh on disk.
+#[derive(PartialEq, Eq)]
+pub struct CredentialsFile {
+    pub path: PathBuf,
+    pub cloud: Option<&'static Environment>,
+    pub authority: BaseUrl,
+    pub not_before: SystemTime,
+    pub bundle: CertificateBundle,
+}
+
+impl Principal {
+    /// The cloud, if the identity names one.
+    pub fn cloud(&self) -> Option<&'static Environment> {
+        self.credentials_file()?.cloud
+    }
+
+    /// Fails on what could never sign in.
+    pub fn check(&self, cloud: &Environment) -> Result<()> {
+        let named = self.cloud().unwrap_or(cloud).name;
+        ensure!(named == cloud.name, "its credentials are for the {named} cloud, not the {} cloud", cloud.name);
+        let Self::Application(application) = self else { return Ok(()) };
+        match &application.evidence {
+            Evidence::Password(_) => Ok(()),
+            Evidence::Certificate(bundle) | Evidence::CredentialsFile(CredentialsFile { bundle, .. }) => bundle.check(),
+            Evidence::FederatedToken(path) => read_federated_token(path).map(drop),
+        }
+    }
+
+    /// As in Cluster API, a credentials file never goes back to an older certificate.
+    pub fn replaces(&self, held: &Self) -> bool {
+        match (self.credentials_file(), held.credentials_file()) {
+            (Some(new), Some(old)) if new.path == old.path => new.not_before > old.not_before,
+            _ => self != held,
+        }
+    }
+
+    pub fn sign_in(
+        &self,
+        audience: &str,
+        authority: &BaseUrl,
+        metadata: &Metadata,
+        deadline: Deadline,
+    ) -> Result<Expiring<Secret>> {
+        let reply = match self {
+            Self::Managed { client_id } => {
+                metadata.token(audience, client_id.as_deref(), deadline).context("this machine's managed identity")?
+            }
+            Self::Application(application) => {
+                let authority = self.credentials_file().map_or(authority, |file| &file.authority);
+                application.request_token(audience, authority, deadline)?
+            }
+        };
+        access_token(&reply.json()?, SystemTime::now()).context("malformed token reply")
+    }
+
+    fn credentials_file(&self) -> Option<&CredentialsFile> {
+        let Self::Application(application) = self else { return None };
+        let Evidence::CredentialsFile(file) = &application.evidence else { return None };
+        Some(file)
+    }
+}
+
+impl Application {
+    fn request_token(&self, audience: &str, authority: &BaseUrl, deadline: Deadline) -> Result<Reply> {
+        let path = format!("/{}/oauth2/v2.0/token", encode(self.tenant.as_str()));
+        let (url, scope) = (format!("{authority}{path}"), format!("{audience}/.default"));
+        let secret = match &self.evidence {
+            Evidence::Password(password) => password.clone(),
+            Evidence::Certificate(bundle) => bundle.assertion(&self.client_id, &url, false)?,
+            Evidence::CredentialsFile(file) => file.bundle.assertion(&self.client_id, &url, true)?,
+            Evidence::FederatedToken(path) => read_federated_token(path)?,
+        };
+        let mut fields = vec![("grant_type", "client_credentials"), ("client_id", &self.client_id), ("scope", &scope)];
+        match self.evidence {
+            Evidence::Password(_) => fields.push(("client_secret", secret.expose())),
+            _ => fields.extend([("client_assertion_type", JWT_BEARER), ("client_assertion", secret.expose())]),
+        }
+        let body = Secret::new(form(&fields));
+        let http = Http::public(authority.clone())?;
+        let call = http.call("POST", &path).body("application/x-www-form-urlencoded", body.expose().as_bytes());
+        let reply = call.send(deadline)?;
+        if reply.is_success() { Ok(reply) } else { Err(rejection(&reply, &secret).context(url)) }
+    }
+}
+
+/// Nodes see this. Only OAuth's own description is passed on, since a gateway's page may quote the request.
+fn rejection(reply: &Reply, sent: &Secret) -> anyhow::Error {
+    let body: Value = reply.json().unwrap_or_default();
+    let description = body["error_description"].as_str().and_then(|text| text.lines().next()).unwrap_or("no reason");
+    let spellings = [sent.clone(), Secret::new(encode(sent.expose()).to_string())];
+    let shown = spellings.iter().fold(description.to_owned(), |text, sent| text.replace(sent.expose(), "(secret)"));
+    anyhow!("status {}: {}", reply.status, excerpt(&shown))
+}
+
+fn read_federated_token(path: &Path) -> Result<Secret> {
+    files::read_text(path).map(|token| Secret::new(token.trim())).context("$AZURE_FEDERATED_TOKEN_FILE")
+}
+
+/// The metadata service writes numbers as strings, and hands out tokens that it has cached.
+fn access_token(reply: &Value, now: SystemTime) -> Result<Expiring<Secret>> {
+    let number = |name: &str| reply[name].as_u64().or_else(|| reply[name].as_str()?.parse().ok());
+    let until_expiry = number("expires_on").map(|end| end.saturating_sub(unix_seconds(now))).filter(|left| *left > 0);
+    let seconds = number("expires_in").into_iter().chain(until_expiry).min().context("expires_in is missing")?;
+    let lifetime = Duration::from_secs(seconds.min(LONGEST_TOKEN_LIFETIME));
+    Ok(Expiring { value: Secret::new(required(reply, "access_token")?), lifetime })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::base::time::from_unix_seconds;
+
+    #[test]
+    fn a_token_lasts_until_the_earlier_of_its_two_ends() {
+        let lifetime = |expires_in: Value, expires_on: Value| {
+            let reply = json!({"access_token": "a", "expires_in": expires_in, "expires_on": expires_on});
+            access_token(&reply, from_unix_seconds(1000)).ok().map(|token| token.lifetime.as_secs())
+        };
+        assert_eq!(lifetime(json!(3599), Value::Null), Some(3599));
+        assert_eq!(lifetime(json!("86399"), json!("1600")), Some(600));
+        assert_eq!(lifetime(json!("3599"), json!("900")), Some(3599));
+        assert_eq!(lifetime(json!(u64::MAX), Value::Null), Some(LONGEST_TOKEN_LIFETIME));
+        assert_eq!(lifetime(json!("soon"), Value::Null), None);
+    }
+}
