@@ -1,1 +1,10 @@
-//! The azure source.
+//! The `azure` source.
+
+mod chain;
+mod cloud;
+mod identity;
+mod lookup;
+mod node;
+mod proof;
+mod recorded;
+mod rig;

@@ -55,7 +55,7 @@ impl CertificateBundle {
             ensure!(
                 !is_pkcs12,
                 "this is PKCS#12, and only PEM is read; convert it with \
-                 `openssl pkcs12 -in identity.pfx -nodes -out identity.pem`"
+                 `openssl pkcs12 -in identity.pfx -passin pass: -nodes -out identity.pem`"
             );
             let credential = Credential::new(pem::certificates(&self.pem)?, PrivateKey::from_pem(&self.pem)?)?;
             credential.leaf.check_not_expired(SystemTime::now())?;
