@@ -18,8 +18,10 @@ use crate::net::{BaseUrl, Http, encode};
 use crate::pki::{Certificate, pem};
 
 const FOLDERS_VARIABLE: &str = "AZURE_ISSUER_URLS";
+/// The hosts are those that Microsoft lists for the issuers of Azure's certificates.
 pub const DEFAULT_FOLDERS: &str = "https://www.microsoft.com/pkiops/certs,https://www.microsoft.com/pki/mscorp,\
-                                   http://caissuers.microsoft.com/pkiops/certs,https://cacerts.digicert.com";
+                                   http://caissuers.microsoft.com/pkiops/certs,https://cacerts.digicert.com,\
+                                   http://cacerts.digicert.cn,http://cacerts.geotrust.com";
 const CA_ISSUERS: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.48.2");
 const MAX_CERTIFICATE_BYTES: u64 = 16 << 10;
 const MAX_URLS_PER_CERTIFICATE: usize = 3;

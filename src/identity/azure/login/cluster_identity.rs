@@ -1,6 +1,7 @@
 //! Reading Cluster API's AzureClusterIdentity, and what it refers to.
 
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
@@ -57,13 +58,13 @@ fn from_objects(objects: &[Value], cluster_namespace: &str) -> Result<Principal>
 fn from_credentials(json: &str, path: &Path, cloud: Option<&'static Environment>) -> Result<Principal> {
     let content: Value = from_json(json.as_bytes()).context("malformed JSON")?;
     let pem = from_base64(required(&content, "client_secret")?).context("client_secret")?.into();
-    let not_before = humantime::parse_rfc3339(required(&content, "not_before")?);
+    let not_before = parse_time(required(&content, "not_before")?);
     let file = CredentialsFile {
         path: path.to_owned(),
         cloud,
         authority: confidential_url(required(&content, "authentication_endpoint")?)
             .context("authentication_endpoint")?,
-        not_before: not_before.ok().context("not_before must be a time in UTC, such as 2026-01-31T12:00:00Z")?,
+        not_before: not_before.context("not_before must be an RFC 3339 time, such as 2026-01-31T12:00:00Z")?,
         bundle: CertificateBundle { source: format!("client_secret in {}", path.display()), pem },
     };
     application(&content, "tenant_id", "client_id", Evidence::CredentialsFile(file))
@@ -121,4 +122,33 @@ fn only<'a>(objects: &'a [Value], kind: &str, is_wanted: &dyn Fn(&Value) -> bool
     let first = found.next();
     ensure!(found.next().is_none(), "it holds more than one {kind} that could be meant; keep one");
     Ok(first)
+}
+
+/// RFC 3339. humantime knows only UTC.
+fn parse_time(text: &str) -> Option<SystemTime> {
+    let utc = |clock: &str| humantime::parse_rfc3339_weak(clock).ok();
+    if text.ends_with('Z') {
+        return utc(text);
+    }
+    let (clock, offset) = text.split_at_checked(text.len().checked_sub("+00:00".len())?)?;
+    let (hours, minutes) = offset.strip_prefix(['+', '-'])?.split_once(':')?;
+    let minutes = u64::from(hours.parse::<u8>().ok()?) * 60 + u64::from(minutes.parse::<u8>().ok()?);
+    let distance = Duration::from_secs(minutes * 60);
+    if offset.starts_with('+') { utc(clock)?.checked_sub(distance) } else { utc(clock)?.checked_add(distance) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_may_have_an_offset() {
+        let noon = humantime::parse_rfc3339("2026-01-31T12:00:00Z").ok();
+        for text in ["2026-01-31 12:00:00Z", "2026-01-31T17:30:00+05:30", "2026-01-31T05:00:00.000-07:00"] {
+            assert_eq!(parse_time(text), noon, "{text}");
+        }
+        for text in ["", "Z", "2026-01-31", "2026-01-31T12:00:00", "2026-01-31T12:00:00+0530", "ééééé"] {
+            assert_eq!(parse_time(text), None, "{text}");
+        }
+    }
 }
