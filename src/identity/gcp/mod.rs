@@ -1,11 +1,20 @@
-//! Not built yet.
+//! Google Cloud: an instance identity token made out to the server's nonce, then `instances.get`.
+
+mod abridge;
+mod compute;
+mod endpoints;
+mod keys;
+mod membership;
+mod metadata;
+mod node;
+mod server;
+pub mod token;
 
 use super::{Naming, Source};
-use crate::base::exit::Status;
 
 pub const SOURCE: Source = Source {
     name: "gcp",
     naming: Naming::Server,
-    verifier: |_| anyhow::bail!("the gcp source is not built yet"),
-    authorizer: |_| Err(Status::WrongConfiguration.because(anyhow::anyhow!("the gcp source is not built yet"))),
+    verifier: |settings| Ok(Box::new(node::OwnInstance::new(settings)?)),
+    authorizer: |settings| Ok(Box::new(server::Project::new(settings)?)),
 };

@@ -1,0 +1,48 @@
+//! Google's signing keys, which rotate.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::endpoints;
+use super::token::{Claims, IdentityToken, KeySet};
+use crate::base::time::Deadline;
+use crate::identity::cloud::{Cached, Expiring};
+use crate::net::Http;
+use crate::protocol::{Reason, Refusal};
+
+const MAX_REPLY_BYTES: u64 = 64 << 10;
+const LIFETIME: Duration = Duration::from_secs(3600);
+/// The least time between two fetches that unknown key ids cause.
+const RECHECK_AFTER: Duration = Duration::from_secs(10);
+
+pub struct GoogleKeys {
+    http: Http,
+    known: Cached<KeySet>,
+    /// Asked about unknown ids. It is apart, so that a made-up id cannot evict the keys that work.
+    latest: Cached<KeySet>,
+}
+
+impl GoogleKeys {
+    pub fn new() -> Result<Self> {
+        Ok(Self { http: Http::public(endpoints::keys()?)?, known: Cached::default(), latest: Cached::default() })
+    }
+
+    pub fn verify(&self, token: &IdentityToken, deadline: Deadline) -> Result<Claims, Refusal> {
+        if let Some(key) = self.known.get(deadline, &|| self.fetch(LIFETIME, deadline))?.find(token.key_id()) {
+            return token.verify(key);
+        }
+        // The cache refreshes a short-lived value halfway through its life.
+        let latest = self.latest.get(deadline, &|| self.fetch(2 * RECHECK_AFTER, deadline))?;
+        let unknown = || Reason::Unavailable.because("the identity token's key is not among Google's, or not yet");
+        let key = latest.find(token.key_id()).ok_or_else(unknown)?;
+        self.known.forget_if_older(RECHECK_AFTER);
+        token.verify(key)
+    }
+
+    fn fetch(&self, lifetime: Duration, deadline: Deadline) -> Result<Expiring<KeySet>> {
+        let reply = self.http.call("GET", "").limit(MAX_REPLY_BYTES).send(deadline);
+        let keys = reply.and_then(|reply| KeySet::parse(&reply.success()?.body));
+        Ok(Expiring { value: keys.context("cannot fetch Google's signing keys")?, lifetime })
+    }
+}

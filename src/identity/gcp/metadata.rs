@@ -1,0 +1,57 @@
+//! This machine's metadata server.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::endpoints;
+use crate::base::secret::Secret;
+use crate::base::time::Deadline;
+use crate::identity::cloud::Expiring;
+use crate::net::{BaseUrl, Http, Reply, form};
+
+const MAX_REPLY_BYTES: u64 = 16 << 10;
+
+pub struct Metadata(Http);
+
+#[derive(Deserialize)]
+struct AccessToken {
+    access_token: Secret,
+    expires_in: u64,
+}
+
+impl Metadata {
+    pub fn new(flag: Option<&BaseUrl>) -> Result<Self> {
+        Http::local(endpoints::metadata(flag)?).map(Self)
+    }
+
+    pub fn project(&self, deadline: Deadline) -> Result<String> {
+        Ok(self.get("project/project-id", deadline)?.success()?.text()?.trim().to_owned())
+    }
+
+    /// Only the full format names the instance.
+    pub fn identity_token(&self, audience: &str, deadline: Deadline) -> Result<Reply> {
+        let query = form(&[("audience", audience), ("format", "full")]);
+        self.of_service_account(&format!("identity?{query}"), deadline).context("cannot get an identity token")
+    }
+
+    pub fn access_token(&self, deadline: Deadline) -> Result<Expiring<Secret>> {
+        let reply = self.of_service_account("token", deadline).and_then(|reply| reply.json());
+        let AccessToken { access_token, expires_in } = reply.context("the server cannot get an access token")?;
+        ensure!(!access_token.expose().is_empty(), "the metadata server gave the server an empty access token");
+        Ok(Expiring { value: access_token, lifetime: Duration::from_secs(expires_in) })
+    }
+
+    fn of_service_account(&self, entry: &str, deadline: Deadline) -> Result<Reply> {
+        let reply = self.get(&format!("instance/service-accounts/default/{entry}"), deadline)?;
+        ensure!(reply.status != 404, "{} shows no service account; attach one to the instance", self.0.base());
+        reply.success().with_context(|| format!("the metadata server at {}", self.0.base()))
+    }
+
+    fn get(&self, entry: &str, deadline: Deadline) -> Result<Reply> {
+        let path = format!("/computeMetadata/v1/{entry}");
+        let call = self.0.call("GET", &path).header("Metadata-Flavor", "Google").limit(MAX_REPLY_BYTES);
+        call.send(deadline).context("no answer from Google Cloud's metadata server")
+    }
+}

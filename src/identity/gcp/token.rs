@@ -1,0 +1,162 @@
+//! Google's instance identity token, and the keys that sign it. No I/O.
+
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use ring::signature::{RSA_PKCS1_2048_8192_SHA256, RsaPublicKeyComponents};
+use serde_json::Value;
+
+use super::SOURCE;
+use crate::base::text::from_json;
+use crate::base::time::{from_unix_seconds, rfc3339, unix_seconds};
+use crate::identity::Identity;
+use crate::protocol::{Reason, Refusal};
+
+const ISSUERS: [&str; 2] = ["https://accounts.google.com", "accounts.google.com"];
+const CLOCK_SKEW_SECONDS: u64 = 300;
+
+pub fn audience(cluster: &str, nonce: &str) -> String {
+    format!("node-authorizer/{cluster}/{nonce}")
+}
+
+/// A JSON Web Token whose signature has not been checked.
+pub struct IdentityToken<'a> {
+    key_id: String,
+    signed: &'a str,
+    payload: Vec<u8>,
+    signature: Vec<u8>,
+}
+
+/// What Google signed.
+pub struct Claims {
+    pub instance: NamedInstance,
+    pub service_account: Option<String>,
+    audience: String,
+    issued: u64,
+    expires: u64,
+}
+
+/// The `compute_engine` block. The id, the zone and the name are each a DNS label.
+pub struct NamedInstance {
+    pub id: String,
+    pub project: String,
+    pub zone: String,
+    pub name: String,
+}
+
+pub struct KeySet(Vec<Key>);
+
+pub struct Key {
+    id: String,
+    public: RsaPublicKeyComponents<Vec<u8>>,
+}
+
+impl<'a> IdentityToken<'a> {
+    pub fn parse(document: &'a [u8]) -> Result<Self> {
+        let text = str::from_utf8(document.trim_ascii()).unwrap_or_default();
+        let parts = text.rsplit_once('.').and_then(|(signed, last)| Some((signed, signed.split_once('.')?, last)));
+        let (signed, (header, payload), signature) = parts.context("it is not a JSON Web Token")?;
+        let header: Value = from_json(&decode(header)?)?;
+        ensure!(header["alg"] == "RS256", "its algorithm is not RS256");
+        Ok(Self { key_id: text_of(&header, "kid")?, signed, payload: decode(payload)?, signature: decode(signature)? })
+    }
+
+    pub fn key_id(&self) -> &str {
+        &self.key_id
+    }
+
+    pub fn verify(&self, key: &Key) -> Result<Claims, Refusal> {
+        let outcome = key.public.verify(&RSA_PKCS1_2048_8192_SHA256, self.signed.as_bytes(), &self.signature);
+        outcome.map_err(|_| Reason::BadSignature.because("the identity token does not bear Google's signature"))?;
+        Claims::parse(&self.payload).map_err(|error| Reason::BadProof.because(error.context("the identity token")))
+    }
+
+    /// For the node, which has no reason to doubt its own token.
+    pub(super) fn unverified_instance(&self) -> Result<NamedInstance> {
+        Ok(Claims::parse(&self.payload)?.instance)
+    }
+}
+
+impl Claims {
+    fn parse(payload: &[u8]) -> Result<Self> {
+        let claims: Value = from_json(payload)?;
+        ensure!(ISSUERS.iter().any(|issuer| claims["iss"] == *issuer), "its issuer is not Google");
+        let time = |name: &str| claims[name].as_u64().with_context(|| format!("it has no {name}"));
+        Ok(Self {
+            instance: NamedInstance::parse(&claims["google"]["compute_engine"])?,
+            service_account: text_of(&claims, "email").ok().filter(|_| claims["email_verified"] == true),
+            audience: text_of(&claims, "aud")?,
+            issued: time("iat")?,
+            expires: time("exp")?,
+        })
+    }
+
+    pub fn check_fresh(&self, audience: &str, now: SystemTime) -> Result<(), Refusal> {
+        if self.audience != audience {
+            return Err(Reason::StaleProof.because("the identity token is for another challenge or another cluster"));
+        }
+        let valid = self.issued.saturating_sub(CLOCK_SKEW_SECONDS)..self.expires.saturating_add(CLOCK_SKEW_SECONDS);
+        if !valid.contains(&unix_seconds(now)) {
+            let [from, to] = [self.issued, self.expires].map(|seconds| rfc3339(from_unix_seconds(seconds)));
+            let detail =
+                format!("the identity token is valid from {from} to {to}, and the server has {}", rfc3339(now));
+            return Err(Reason::StaleProof.because(detail));
+        }
+        Ok(())
+    }
+}
+
+impl NamedInstance {
+    fn parse(block: &Value) -> Result<Self> {
+        // Whoever may use a service account can get its token, but only an instance gets this block.
+        ensure!(block.is_object(), "it has no compute_engine block, so it names no instance");
+        let label = |name: &str| {
+            let text = text_of(block, name)?;
+            let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+            if is_plain && (1..=63).contains(&text.len()) { Ok(text) } else { bail!("its {name} is malformed") }
+        };
+        Ok(Self {
+            id: label("instance_id")?,
+            project: text_of(block, "project_id")?,
+            zone: label("zone")?,
+            name: label("instance_name")?,
+        })
+    }
+
+    pub fn identity(&self) -> Identity {
+        Identity::new(&SOURCE, &self.id)
+    }
+}
+
+impl KeySet {
+    /// A JSON Web Key Set. Keys of other kinds are passed over.
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        let set: Value = from_json(json)?;
+        let keys: Vec<_> =
+            set["keys"].as_array().into_iter().flatten().filter_map(|key| Key::parse(key).ok()).collect();
+        ensure!(!keys.is_empty(), "the reply holds no RSA key");
+        Ok(Self(keys))
+    }
+
+    pub fn find(&self, id: &str) -> Option<&Key> {
+        self.0.iter().find(|key| key.id == id)
+    }
+}
+
+impl Key {
+    fn parse(key: &Value) -> Result<Self> {
+        ensure!(key["kty"] == "RSA", "not an RSA key");
+        let number = |name| decode(text_of(key, name)?.trim_end_matches('='));
+        Ok(Self { id: text_of(key, "kid")?, public: RsaPublicKeyComponents { n: number("n")?, e: number("e")? } })
+    }
+}
+
+fn text_of(object: &Value, name: &str) -> Result<String> {
+    object[name].as_str().map(str::to_owned).with_context(|| format!("it has no {name}"))
+}
+
+fn decode(text: &str) -> Result<Vec<u8>> {
+    URL_SAFE_NO_PAD.decode(text).map_err(|_| anyhow!("it is not valid base64url"))
+}
