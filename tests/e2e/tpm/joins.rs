@@ -75,6 +75,16 @@ fn enrolled_addresses_are_checked() {
 }
 
 #[test]
+fn a_machine_is_found_among_100_000_and_a_broken_file_changes_nothing() {
+    let site = need!(Site::new());
+    let others: String = (1..100_000).map(|n| format!("tpm:{n:064x} other-{n}\n")).collect();
+    site.replace_machines(&(others + &site.tpm.enrolment(&site.name)), "100000 enrolled");
+    site.joins();
+    site.replace_machines("tpm:too-short edge\n", "line 1");
+    site.joins();
+}
+
+#[test]
 fn a_dry_run_shows_the_key_and_the_name_and_writes_nothing() {
     let site = need!(Site::new());
     let checklist = site.client(&site.tpm.socket).arg("--dry-run").finish().succeeds().stdout;

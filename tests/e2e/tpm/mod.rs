@@ -40,7 +40,7 @@ impl Site {
         self.client(&self.tpm.socket).finish().ends(0, &format!("authorized as {}", self.name))
     }
 
-    /// Returns once the server has loaded the new file, which it sums up as `summary`.
+    /// Returns once the server has read the new file, and has logged `summary` about it.
     fn replace_machines(&self, text: &str, summary: &str) {
         let before = self.server.log().lines().filter(|line| line.contains(summary)).count();
         self.lab.write("machines", text);
