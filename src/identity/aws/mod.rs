@@ -1,11 +1,25 @@
-//! Not built yet.
+//! EC2 instances. `docs/aws.md` describes the exchange.
+
+mod api;
+mod batch;
+mod credentials;
+mod document;
+mod ec2;
+mod ids;
+mod imds;
+mod node;
+mod policy;
+mod proof;
+mod server;
+pub mod sigv4;
+mod sts;
+mod xml;
 
 use super::{Naming, Source};
-use crate::base::exit::Status;
 
 pub const SOURCE: Source = Source {
     name: "aws",
     naming: Naming::Server,
-    verifier: |_| anyhow::bail!("the aws source is not built yet"),
-    authorizer: |_| Err(Status::WrongConfiguration.because(anyhow::anyhow!("the aws source is not built yet"))),
+    verifier: |settings| Ok(Box::new(node::Node::new(settings)?)),
+    authorizer: |settings| Ok(Box::new(server::Server::new(settings)?)),
 };

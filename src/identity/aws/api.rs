@@ -1,0 +1,159 @@
+//! AWS's Query protocol: where a service is, a form POST to it, and its errors.
+
+use std::fmt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use log::warn;
+
+use super::ids::Region;
+use super::{sigv4, xml};
+use crate::base::text::excerpt;
+use crate::base::time::Deadline;
+use crate::identity::cloud::variable;
+use crate::net::{BaseUrl, Http, Reply, Route, Trust};
+use crate::pki::{HostName, pem};
+
+const FORM: &str = "application/x-www-form-urlencoded; charset=utf-8";
+/// Parsing takes a few times as much again.
+const MAX_REPLY_BYTES: u64 = 512 << 10;
+/// STS throttles with status 400.
+const THROTTLED: [&str; 4] = ["Throttling", "ThrottlingException", "RequestLimitExceeded", "EC2ThrottledException"];
+/// Longer than an ARN, and shorter than any token.
+const LONGEST_SHOWN_WORD: usize = 200;
+
+/// One service in one region: what a signature needs to know of it.
+pub struct Endpoint {
+    service: &'static str,
+    region: Region,
+    host: String,
+    path: String,
+}
+
+pub struct Api {
+    pub endpoint: Endpoint,
+    http: Http,
+}
+
+/// What a service said in place of an answer.
+pub struct Fault {
+    status: u16,
+    pub code: String,
+    pub message: String,
+}
+
+impl Endpoint {
+    pub fn new(service: &'static str, region: &Region, url: &BaseUrl) -> Self {
+        Self { service, region: region.clone(), host: url.authority(), path: format!("{}/", url.path) }
+    }
+
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// What [`Api::post`] sends for these headers and this form.
+    pub fn request<'a>(&'a self, headers: &[(&'a str, &'a str)], form: &'a str) -> sigv4::Request<'a> {
+        sigv4::Request {
+            service: self.service,
+            region: self.region.as_str(),
+            method: "POST",
+            path: &self.path,
+            query: &[],
+            headers: [&[("Host", self.host.as_str()), ("Content-Type", FORM)], headers].concat(),
+            body: form.as_bytes(),
+        }
+    }
+}
+
+impl Api {
+    pub fn new(service: &'static str, region: &Region) -> Result<Self> {
+        let url = url_of(service, region, &variable)?;
+        if !url.https && !url.host.parse().is_ok_and(|host: HostName| host.is_loopback()) {
+            warn!("{url} is not https, so whoever is on the way to it can vouch for any machine");
+        }
+        let roots = variable("AWS_CA_BUNDLE").map(|file| pem::read_certificates(Path::new(&file)));
+        let roots = roots.transpose().context("$AWS_CA_BUNDLE")?;
+        let trust = Trust { roots: roots.as_deref(), credential: None };
+        Ok(Self { endpoint: Endpoint::new(service, region, &url), http: Http::new(url, trust, Route::Environment)? })
+    }
+
+    pub fn url(&self) -> &BaseUrl {
+        self.http.base()
+    }
+
+    /// Throttling and server errors are retried until the deadline.
+    pub fn post(&self, headers: &[(&str, &str)], form: &str, deadline: Deadline) -> Result<Result<Reply, Fault>> {
+        let call = self.http.call("POST", "/").header("Host", &self.endpoint.host).body(FORM, form.as_bytes());
+        let call = headers.iter().fold(call.limit(MAX_REPLY_BYTES), |call, (name, value)| call.header(name, value));
+        let is_throttled = |reply: &Reply| !reply.is_success() && THROTTLED.contains(&Fault::of(reply).code.as_str());
+        let reply = call.send_retrying(deadline, &|reply| reply.is_transient() || is_throttled(reply))?;
+        Ok(if reply.is_success() { Ok(reply) } else { Err(Fault::of(&reply)) })
+    }
+}
+
+fn url_of(service: &str, region: &Region, variable: &dyn Fn(&str) -> Option<String>) -> Result<BaseUrl> {
+    for name in [&format!("AWS_ENDPOINT_URL_{}", service.to_ascii_uppercase()), "AWS_ENDPOINT_URL"] {
+        if let Some(url) = variable(name) {
+            return url.parse().with_context(|| format!("${name}"));
+        }
+    }
+    format!("https://{service}.{region}.{}", region.partition().dns_suffix).parse()
+}
+
+impl Fault {
+    fn of(reply: &Reply) -> Self {
+        let document = xml::parse(reply).ok();
+        let error = document.as_ref().and_then(|document| {
+            ["Errors/Error", "Error"].iter().find_map(|path| xml::all(document.root_element(), path).pop())
+        });
+        let field = |name| error.map_or("", |error| xml::text(error, name));
+        // A message may go on to quote the request, with its token.
+        let first_line = field("Message").trim().lines().next().unwrap_or_default();
+        let words: Vec<_> = first_line.split(' ').filter(|word| word.len() <= LONGEST_SHOWN_WORD).collect();
+        Self { status: reply.status, code: excerpt(field("Code")), message: excerpt(&words.join(" ")) }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.code.as_str() {
+            "" => write!(formatter, "status {}, with no error code of AWS's", self.status),
+            code => write!(formatter, "{code} (status {}): {}", self.status, self.message),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn url(service: &str, region: &str, variables: &[(&str, &str)]) -> String {
+        let variable = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
+        url_of(service, &Region::parse(region).unwrap(), &variable).unwrap().to_string()
+    }
+
+    #[test]
+    fn each_partition_has_its_own_hosts() {
+        for (region, partition, suffix) in [
+            ("us-east-1", "aws", "amazonaws.com"),
+            ("xx-new-9", "aws", "amazonaws.com"),
+            ("us-gov-west-1", "aws-us-gov", "amazonaws.com"),
+            ("cn-northwest-1", "aws-cn", "amazonaws.com.cn"),
+            ("eusc-de-east-1", "aws-eusc", "amazonaws.eu"),
+            ("us-iso-east-1", "aws-iso", "c2s.ic.gov"),
+            ("us-isob-east-1", "aws-iso-b", "sc2s.sgov.gov"),
+            ("eu-isoe-west-1", "aws-iso-e", "cloud.adc-e.uk"),
+            ("us-isof-south-1", "aws-iso-f", "csp.hci.ic.gov"),
+        ] {
+            assert_eq!(url("sts", region, &[]), format!("https://sts.{region}.{suffix}"));
+            assert_eq!(Region::parse(region).unwrap().partition().name, partition);
+        }
+    }
+
+    #[test]
+    fn a_services_own_variable_beats_the_common_one() {
+        let variables = [("AWS_ENDPOINT_URL", "https://all.test"), ("AWS_ENDPOINT_URL_EC2", "https://ec2.test/")];
+        assert_eq!(url("ec2", "eu-west-1", &variables), "https://ec2.test");
+        assert_eq!(url("sts", "eu-west-1", &variables), "https://all.test");
+    }
+}

@@ -1,0 +1,191 @@
+//! Where the server's own credentials come from, in the SDKs' order.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Deserialize;
+use zeroize::Zeroizing;
+
+use super::api::Api;
+use super::ids::Region;
+use super::imds::Imds;
+use super::xml;
+use crate::base::files;
+use crate::base::secret::Secret;
+use crate::base::time::Deadline;
+use crate::identity::cloud::{Cached, Expiring, variable};
+use crate::net::{BaseUrl, Http, form};
+
+const ECS_AGENT: Ipv4Addr = Ipv4Addr::new(169, 254, 170, 2);
+const CONTAINER_AGENTS: [IpAddr; 3] = [
+    IpAddr::V4(ECS_AGENT),
+    IpAddr::V4(Ipv4Addr::new(169, 254, 170, 23)),
+    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x23)),
+];
+/// For credentials with no end, or with one that has passed: in an outage, EC2 extends those.
+const UNKNOWN_LIFETIME: Duration = Duration::from_secs(120);
+/// Refused credentials are fetched again, but no more often than this.
+const SHORTEST_USE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Credentials {
+    pub access_key_id: String,
+    pub secret_access_key: Secret,
+    pub token: Option<Secret>,
+    expiration: Option<String>,
+}
+
+pub struct Provider {
+    origin: Origin,
+    cached: Cached<Credentials>,
+}
+
+enum Origin {
+    Environment(Credentials),
+    WebIdentity { sts: Api, role: String, session: String, token_file: PathBuf },
+    Container { agent: Http, path: String },
+    InstanceProfile(Imds),
+}
+
+impl Provider {
+    pub fn from_environment(region: &Region, metadata_url: Option<&BaseUrl>) -> Result<Self> {
+        let required = |name: &str, with: &str| variable(name).with_context(|| format!("${with} needs ${name}"));
+        let origin = if let Some(access_key_id) = variable("AWS_ACCESS_KEY_ID") {
+            Origin::Environment(Credentials {
+                access_key_id,
+                secret_access_key: Secret::new(required("AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID")?),
+                token: variable("AWS_SESSION_TOKEN").map(Secret::new),
+                expiration: None,
+            })
+        } else if let Some(token_file) = variable("AWS_WEB_IDENTITY_TOKEN_FILE") {
+            Origin::WebIdentity {
+                sts: Api::new("sts", region)?,
+                role: required("AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE")?,
+                session: variable("AWS_ROLE_SESSION_NAME").unwrap_or("node-authorizer".to_owned()),
+                token_file: token_file.into(),
+            }
+        } else if let Some((url, path)) = container_agent(&variable)? {
+            Origin::Container { agent: if url.https { Http::public(url) } else { Http::local(url) }?, path }
+        } else {
+            Origin::InstanceProfile(Imds::new(metadata_url)?)
+        };
+        Ok(Self { origin, cached: Cached::default() })
+    }
+
+    pub fn origin(&self) -> &'static str {
+        match self.origin {
+            Origin::Environment(_) => "the environment",
+            Origin::WebIdentity { .. } => "the web identity",
+            Origin::Container { .. } => "the container agent",
+            Origin::InstanceProfile(_) => "the instance profile",
+        }
+    }
+
+    pub fn get(&self, deadline: Deadline) -> Result<Arc<Credentials>> {
+        self.cached.get(deadline, &|| {
+            let value = self.fetch(deadline).with_context(|| format!("no AWS credentials from {}", self.origin()))?;
+            let end = value.expiration.as_deref().and_then(|end| humantime::parse_rfc3339(end).ok());
+            let lifetime = end.and_then(|end| end.duration_since(SystemTime::now()).ok());
+            Ok(Expiring { value, lifetime: lifetime.unwrap_or(UNKNOWN_LIFETIME) })
+        })
+    }
+
+    pub fn forget(&self) {
+        self.cached.forget_if_older(SHORTEST_USE);
+    }
+
+    /// Token files rotate, so each is read anew.
+    fn fetch(&self, deadline: Deadline) -> Result<Credentials> {
+        match &self.origin {
+            Origin::Environment(credentials) => Ok(credentials.clone()),
+            Origin::WebIdentity { sts, role, session, token_file } => {
+                assume_role(sts, role, session, files::read_text(token_file)?.trim(), deadline)
+            }
+            Origin::Container { agent, path } => {
+                let token = match variable("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE") {
+                    Some(file) => Some(files::read_text(file.as_ref())?),
+                    None => variable("AWS_CONTAINER_AUTHORIZATION_TOKEN").map(Zeroizing::new),
+                };
+                let call =
+                    token.iter().fold(agent.call("GET", path), |call, it| call.header("Authorization", it.trim()));
+                let reply = call.send(deadline)?;
+                ensure!(reply.is_success(), "{} answered {}", agent.base(), reply.status);
+                reply.json()
+            }
+            Origin::InstanceProfile(imds) => {
+                let folder = "meta-data/iam/security-credentials/";
+                let roles = imds.text(folder, deadline)?;
+                let role = roles.lines().next().context("it has no role")?;
+                imds.get(&format!("{folder}{role}"), deadline)?.json()
+            }
+        }
+    }
+}
+
+fn assume_role(sts: &Api, role: &str, session: &str, token: &str, deadline: Deadline) -> Result<Credentials> {
+    let request = Zeroizing::new(form(&[
+        ("Action", "AssumeRoleWithWebIdentity"),
+        ("Version", "2011-06-15"),
+        ("RoleArn", role),
+        ("RoleSessionName", session),
+        ("WebIdentityToken", token),
+    ]));
+    let reply = sts.post(&[], &request, deadline)?.map_err(|fault| anyhow!("STS answered {fault}"))?;
+    let document = xml::parse(&reply)?;
+    let field = |name: &str| match xml::text(
+        document.root_element(),
+        &format!("AssumeRoleWithWebIdentityResult/Credentials/{name}"),
+    ) {
+        "" => bail!("STS's reply has no {name}"),
+        value => Ok(value.trim().to_owned()),
+    };
+    Ok(Credentials {
+        access_key_id: field("AccessKeyId")?,
+        secret_access_key: Secret::new(field("SecretAccessKey")?),
+        token: Some(Secret::new(field("SessionToken")?)),
+        expiration: Some(field("Expiration")?),
+    })
+}
+
+/// The origin, and the path with its query, of ECS's or EKS Pod Identity's agent.
+fn container_agent(variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<(BaseUrl, String)>> {
+    const FULL: &str = "AWS_CONTAINER_CREDENTIALS_FULL_URI";
+    let relative = variable("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI");
+    let relative = relative.map(|path| format!("http://{ECS_AGENT}/{}", path.trim_start_matches('/')));
+    let Some(url) = relative.or_else(|| variable(FULL)) else { return Ok(None) };
+    let (origin, path) = url.match_indices('/').nth(2).map_or((url.as_str(), "/"), |(index, _)| url.split_at(index));
+    let origin: BaseUrl = origin.parse().with_context(|| format!("${FULL}"))?;
+    let is_near =
+        origin.ip().map_or(origin.host == "localhost", |ip| ip.is_loopback() || CONTAINER_AGENTS.contains(&ip));
+    ensure!(origin.https || is_near, "${FULL} must be https, or on loopback or a container agent's address");
+    Ok(Some((origin, path.to_owned())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_http_is_for_the_container_agents_alone() {
+        let agent = |kind: &str, value: &str| {
+            let found = container_agent(&|name| name.ends_with(kind).then(|| value.to_owned()));
+            found.ok().flatten().map(|(origin, path)| format!("{origin}{path}"))
+        };
+        assert_eq!(agent("RELATIVE_URI", "/v2/credentials/1").unwrap(), "http://169.254.170.2/v2/credentials/1");
+        for url in [
+            "http://169.254.170.23/v1/credentials",
+            "http://[fd00:ec2::23]/v1/credentials",
+            "http://localhost:81/role/?id=1",
+            "https://agent.test/",
+        ] {
+            assert_eq!(agent("FULL_URI", url).unwrap(), url);
+        }
+        for url in ["http://agent.test/", "http://10.0.0.1/", "http://localhost@agent.test/", "agent"] {
+            assert_eq!(agent("FULL_URI", url), None);
+        }
+    }
+}

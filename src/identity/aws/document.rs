@@ -1,0 +1,70 @@
+//! The instance identity document, and the certificates that vouch for its signed form.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use der::asn1::ObjectIdentifier;
+use serde_json::Value;
+
+use super::ids::{Account, InstanceId, Region};
+use crate::base::text::from_json;
+use crate::pki::cms::SignedData;
+use crate::pki::{Certificate, pem};
+use crate::protocol::{Reason, Refusal};
+
+const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
+
+/// Which instance this is: what either kind of proof establishes.
+pub struct Document {
+    pub account: Account,
+    pub region: Region,
+    pub instance: InstanceId,
+}
+
+/// The certificates in `--aws-identity-cert`.
+pub struct Signers(Vec<Certificate>);
+
+impl Document {
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        let read = || {
+            let fields: Value = from_json(json)?;
+            let field = |name: &str| fields[name].as_str().unwrap_or_default();
+            anyhow::Ok(Self {
+                account: Account::parse(field("accountId"))?,
+                region: Region::parse(field("region"))?,
+                instance: InstanceId::parse(field("instanceId"))?,
+            })
+        };
+        read().context("malformed instance identity document")
+    }
+}
+
+impl Signers {
+    pub fn read(path: &Path) -> Result<Self> {
+        let certificates = pem::read_certificates(path)?;
+        ensure!(
+            certificates.iter().all(has_rsa_2048_key),
+            "{} has a key that is not RSA-2048; of a region's three certificates, take the one for RSA-2048",
+            path.display()
+        );
+        Ok(Self(certificates))
+    }
+
+    pub fn verify(&self, signed: &SignedData) -> Result<Document, Refusal> {
+        let mut complaint = String::new();
+        for certificate in &self.0 {
+            match signed.verify(certificate) {
+                Ok(content) => return Document::parse(content).map_err(|error| Reason::BadProof.because(error)),
+                Err(error) => complaint = error.to_string(),
+            }
+        }
+        Err(Reason::BadSignature.because(format!(
+            "the identity document does not verify with --aws-identity-cert, which differs by region: {complaint}"
+        )))
+    }
+}
+
+fn has_rsa_2048_key(certificate: &Certificate) -> bool {
+    let key = certificate.fields().subject_public_key_info();
+    key.algorithm.oid == RSA && key.subject_public_key.bit_len() > 2048
+}

@@ -1,0 +1,175 @@
+//! The fresh proof: a GetCallerIdentity request that the node signs and the server sends.
+
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use zeroize::Zeroize;
+
+use super::api::{Api, Endpoint, Fault};
+use super::credentials::Credentials;
+use super::document::Document;
+use super::ids::{Account, InstanceId, Region};
+use super::sigv4::{self, DATE_HEADER, TOKEN_HEADER};
+use super::xml;
+use crate::base::text::{excerpt, from_json};
+use crate::base::time::Deadline;
+use crate::identity::cloud::Nonce;
+use crate::identity::{Challenge, Registration};
+use crate::net::BaseUrl;
+use crate::protocol::{Reason, Refusal};
+
+const GET_CALLER_IDENTITY: &str = "Action=GetCallerIdentity&Version=2011-06-15";
+const NONCE_HEADER: &str = "X-Node-Authorizer-Nonce";
+const CLUSTER_HEADER: &str = "X-Node-Authorizer-Cluster";
+/// A signature covers the host, so the challenge says which one the server calls.
+const URL_FIELD: &str = "StsUrl";
+/// No role that a person can create has a colon in its name, so only EC2 names these sessions.
+const INSTANCE_IDENTITY_ROLE: &str = "assumed-role/aws:ec2-instance/";
+const MAX_TOKEN_BYTES: usize = 8 << 10;
+
+/// Only values travel. The server supplies the URL, the body and the list of signed headers, so a
+/// signature that leaves out the nonce or the cluster cannot hold.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct SignedRequest {
+    nonce: String,
+    cluster: String,
+    region: String,
+    date: String,
+    access_key_id: String,
+    session_token: String,
+    signature: String,
+}
+
+/// The server's half.
+pub struct Sts {
+    api: Api,
+    cluster: String,
+}
+
+impl SignedRequest {
+    /// On the node, which never calls the URL in the challenge.
+    pub fn answering(challenge: &[u8], region: &Region, credentials: &Credentials, now: SystemTime) -> Result<Self> {
+        let Nonce { nonce, cluster } = Nonce::parse(challenge)?;
+        let fields: Value = from_json(challenge)?;
+        let url =
+            fields[URL_FIELD].as_str().context("the challenge is not for AWS; is the server's --authorizer aws?")?;
+        let url: BaseUrl = url.parse().ok().context("malformed challenge")?;
+        let token = credentials.token.as_ref().context("the instance identity credentials have no token")?;
+        let mut request = Self {
+            nonce,
+            cluster,
+            region: region.to_string(),
+            date: sigv4::timestamp(now),
+            access_key_id: credentials.access_key_id.clone(),
+            session_token: token.expose().to_owned(),
+            signature: String::new(),
+        };
+        let endpoint = Endpoint::new("sts", region, &url);
+        request.signature =
+            endpoint.request(&request.headers(), GET_CALLER_IDENTITY).signature(&credentials.secret_access_key);
+        Ok(request)
+    }
+
+    fn headers(&self) -> [(&str, &str); 4] {
+        [
+            (NONCE_HEADER, &self.nonce),
+            (CLUSTER_HEADER, &self.cluster),
+            (DATE_HEADER, &self.date),
+            (TOKEN_HEADER, &self.session_token),
+        ]
+    }
+
+    /// None of these can end its own part of a header and start another.
+    fn is_well_formed(&self) -> bool {
+        let is_word = |text: &str| (1..=128).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_alphanumeric());
+        [&self.date, &self.access_key_id, &self.signature].into_iter().all(|text| is_word(text))
+            && (1..=MAX_TOKEN_BYTES).contains(&self.session_token.len())
+            && self.session_token.bytes().all(|byte| byte.is_ascii_graphic())
+    }
+}
+
+impl Drop for SignedRequest {
+    fn drop(&mut self) {
+        self.session_token.zeroize();
+    }
+}
+
+impl Sts {
+    pub fn new(region: &Region, cluster: &str) -> Result<Self> {
+        Ok(Self { api: Api::new("sts", region)?, cluster: cluster.to_owned() })
+    }
+
+    pub fn challenge(&self) -> Result<Challenge, Refusal> {
+        let challenge = Nonce::issue(&self.cluster)?;
+        let mut reply: Value = from_json(&challenge.reply)?;
+        reply[URL_FIELD] = self.api.url().to_string().into();
+        Ok(Challenge { reply: reply.to_string().into_bytes(), ..challenge })
+    }
+
+    pub fn verify(&self, request: &SignedRequest, registration: &Registration) -> Result<Document, Refusal> {
+        let region = self.api.endpoint.region();
+        if request.nonce != Nonce::issued_for(registration)? {
+            return Err(Reason::StaleProof.because("the proof answers another challenge than this connection's"));
+        }
+        if request.cluster != self.cluster {
+            let cluster = excerpt(&request.cluster);
+            return Err(Reason::ForeignMachine.because(format!("the proof is for another cluster, {cluster:?}")));
+        }
+        // Only a claim, but STS would call it a bad signature. An instance that lies is not found later.
+        if request.region != region.as_str() {
+            let claimed = excerpt(&request.region);
+            return Err(Reason::ForeignMachine.because(format!("the instance is in region {claimed}, not {region}")));
+        }
+        if !request.is_well_formed() {
+            return Err(Reason::BadProof.because("the signed STS request is malformed"));
+        }
+        instance_of(&self.caller(request, registration.deadline)?, region)
+    }
+
+    /// The ARN of whoever signed.
+    fn caller(&self, request: &SignedRequest, deadline: Deadline) -> Result<String, Refusal> {
+        let signed = request.headers();
+        let authorization = self.api.endpoint.request(&signed, GET_CALLER_IDENTITY);
+        let authorization = authorization.authorization(&request.access_key_id, &request.signature);
+        let headers = [&signed[..], &[("Authorization", &authorization)]].concat();
+        let reply = self.api.post(&headers, GET_CALLER_IDENTITY, deadline);
+        let reply = reply.context("cannot reach STS (for a VPC with no way to it, see --aws-identity-cert)")?;
+        let reply = reply.map_err(refusal_for)?;
+        let document = xml::parse(&reply).context("STS")?;
+        match xml::text(document.root_element(), "GetCallerIdentityResult/Arn").trim() {
+            "" => Err(anyhow!("STS's reply names no caller").into()),
+            arn => Ok(arn.to_owned()),
+        }
+    }
+}
+
+/// Only STS's own verdict on the signature is final. A proxy's or an endpoint policy's 403 is not.
+fn refusal_for(fault: Fault) -> Refusal {
+    let is_about_time =
+        ["Signature expired", "Signature not yet current"].iter().any(|it| fault.message.starts_with(it));
+    let reason = match fault.code.as_str() {
+        "ExpiredToken" | "RequestExpired" => Reason::StaleProof,
+        _ if is_about_time => Reason::StaleProof,
+        "SignatureDoesNotMatch" | "IncompleteSignature" | "InvalidClientTokenId" => Reason::BadSignature,
+        _ => Reason::Unavailable,
+    };
+    reason.because(format!("STS answered {fault}"))
+}
+
+/// Replies have `sts` as the ARN's service, and the EC2 guide prints `iam`.
+fn instance_of(arn: &str, region: &Region) -> Result<Document, Refusal> {
+    let parse = || {
+        let ["arn", partition, "sts" | "iam", "", account, role] = arn.splitn(6, ':').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let instance = InstanceId::parse(role.strip_prefix(INSTANCE_IDENTITY_ROLE)?).ok()?;
+        let document = Document { account: Account::parse(account).ok()?, region: region.clone(), instance };
+        (partition == region.partition().name).then_some(document)
+    };
+    parse().ok_or_else(|| {
+        Reason::ForeignMachine.because(format!("{} signed, which is not an instance identity role", excerpt(arn)))
+    })
+}

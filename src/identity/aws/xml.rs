@@ -1,0 +1,36 @@
+//! Reading the replies of EC2 and STS. Names recur at different depths, so paths are matched whole.
+
+use anyhow::{Context, Result, ensure};
+use roxmltree::{Document, Node};
+
+use crate::net::Reply;
+
+/// The parser recurses. A real reply is about a dozen deep.
+const MAX_DEPTH: usize = 40;
+
+pub fn parse(reply: &Reply) -> Result<Document<'_>> {
+    let text = reply.text()?;
+    ensure!(depth(text) <= MAX_DEPTH, "the reply is nested too deeply");
+    Document::parse(text).context("the reply is not XML")
+}
+
+/// Every element at a path such as `tagSet/item`.
+pub fn all<'a, 'input>(from: Node<'a, 'input>, path: &str) -> Vec<Node<'a, 'input>> {
+    path.split('/').fold(vec![from], |parents, name| {
+        parents.iter().flat_map(Node::children).filter(|child| child.tag_name().name() == name).collect()
+    })
+}
+
+/// The text of the first element at a path, which is empty if there is none.
+pub fn text<'a>(from: Node<'a, '_>, path: &str) -> &'a str {
+    all(from, path).first().and_then(Node::text).unwrap_or_default()
+}
+
+fn depth(text: &str) -> usize {
+    let (mut open, mut deepest) = (0_usize, 0);
+    for tag in text.split('<').skip(1).map(|rest| rest.split_once('>').map_or(rest, |(tag, _)| tag)) {
+        open = if tag.starts_with('/') { open.saturating_sub(1) } else { open + usize::from(!tag.ends_with('/')) };
+        deepest = deepest.max(open);
+    }
+    deepest
+}
