@@ -1,0 +1,96 @@
+//! Many joins against EC2's rate limit.
+
+use std::ops::Range;
+use std::sync::Barrier;
+use std::thread;
+use std::time::Duration;
+
+use super::cloud::{self, Instance};
+use super::rig::*;
+use crate::support::*;
+
+const MAX_ATTEMPTS: usize = 100;
+
+/// All at once. Like the client, each comes back after a 503.
+fn join_all(rig: &Rig, server: &Server, numbers: Range<u32>) -> Vec<Answer> {
+    let (config, start) = (Wire::config(&rig.lab, Some("client")), Barrier::new(numbers.len()));
+    let join = |node| {
+        start.wait();
+        for _ in 0..MAX_ATTEMPTS {
+            let mut wire = Wire::open(server.port, config.clone(), "127.0.0.1");
+            let answer = wire.try_request("POST", "/challenge", b"").and_then(|challenge| {
+                wire.try_request("POST", "/authorize/asked", proof(node, &challenge.json(), &[]).to_string().as_bytes())
+            });
+            match answer {
+                Ok(answer) if answer.status != 503 => return answer,
+                Ok(answer) => drop(answer.is_refused(503, "overloaded")),
+                Err(_) => {}
+            }
+            thread::sleep(Duration::from_millis(fastrand::u64(1000..2000)));
+        }
+        panic!("{} was never served", node.id());
+    };
+    thread::scope(|scope| {
+        let joins: Vec<_> = numbers.map(|number| scope.spawn(move || join(Instance(number)))).collect();
+        joins.into_iter().map(|join| join.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn a_thousand_joins_at_once_make_at_most_a_hundred_calls() {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+
+    let mut rig = need!(Rig::new());
+    // A thousand tokens would get in the way of other tests.
+    let cluster = need!(Cluster::own());
+    let mut command = rig.lab.server_command(&cluster, "aws", &["--authorization-timeout=100s"]);
+    let server = Server::ready(command.envs(rig.cloud.server_environment()));
+    for (answer, number) in join_all(&rig, &server, 0..1000).iter().zip(0..) {
+        answer.token();
+        assert_eq!(answer.json()["Spec"]["NodeName"], Instance(number).name());
+    }
+    let calls = rig.cloud.calls(EC2);
+    println!("1000 joins made {calls} calls to EC2");
+    assert!(calls <= 100, "{calls} calls");
+    assert_eq!(rig.requests_for(cloud::ROLE_PATH).len(), 1);
+
+    rig.node = Instance(1000);
+    rig.join(&server).token();
+    assert_eq!(Instance::asked_for(rig.requests_for(EC2).last().unwrap()).len(), 1);
+}
+
+#[test]
+fn an_unknown_instance_does_not_fail_the_others_in_its_batch() {
+    let rig = need!(Rig::new());
+    let server = rig.server(&["--authorization-timeout=100s"]);
+    rig.alter(EC2, |request, _| {
+        thread::sleep(Duration::from_millis(200));
+        let known = Instance::asked_for(request).into_iter().filter(|instance| instance.0 % 2 == 0);
+        cloud::instances(&known.collect::<Vec<_>>(), "")
+    });
+    let numbers = rig.node.0..rig.node.0 + 20;
+    for (answer, number) in join_all(&rig, &server, numbers.clone()).iter().zip(numbers) {
+        if number % 2 == 0 {
+            answer.token();
+        } else {
+            answer.is_refused(409, "not-in-cluster");
+        }
+    }
+    assert!(rig.cloud.calls(EC2) < 20);
+}
+
+#[test]
+fn a_batch_whose_reply_is_too_large_is_split() {
+    let rig = need!(Rig::new());
+    let server = rig.server(&["--authorization-timeout=100s"]);
+    rig.alter(EC2, |_, usual| {
+        thread::sleep(Duration::from_millis(100));
+        MockReply::new(200, body_of(&usual).replace("<vpcId>", &format!("{}<vpcId>", " ".repeat(200 << 10))))
+    });
+    for answer in join_all(&rig, &server, rig.node.0..rig.node.0 + 8) {
+        answer.token();
+    }
+    assert!(rig.requests_for(EC2).iter().any(|request| Instance::asked_for(request).len() > 2));
+}

@@ -1,0 +1,44 @@
+//! The signer against AWS's own test vectors.
+
+use std::fs;
+
+use node_authorizer::base::secret::Secret;
+use node_authorizer::identity::aws::sigv4::{Request, timestamp};
+use percent_encoding::percent_decode_str;
+
+use crate::support::*;
+
+/// The `Authorization` header that a request has, and the one that we would give it.
+fn authorizations(request: &str, context: &Value) -> (String, String) {
+    let (head, body) = request.split_once("\n\n").unwrap();
+    let (start, headers) = head.split_once('\n').unwrap();
+    let (method, target) = start.trim_end_matches(" HTTP/1.1").split_once(' ').unwrap();
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
+    let query = percent_decode_str(query).decode_utf8().unwrap();
+    let query: Vec<_> = query.split('&').filter_map(|pair| pair.split_once('=')).collect();
+    let (given, headers): (Vec<_>, Vec<_>) =
+        headers.lines().filter_map(|line| line.split_once(':')).partition(|(name, _)| *name == "Authorization");
+
+    let text = |pointer| context.pointer(pointer).unwrap().as_str().unwrap();
+    assert_has(head, &timestamp(humantime::parse_rfc3339(text("/timestamp")).unwrap()));
+    let (service, region, body) = (text("/service"), text("/region"), body.as_bytes());
+    let request = Request { service, region, method, path, query: &query, headers, body };
+    let signature = request.signature(&Secret::new(text("/credentials/secret_access_key")));
+    (given[0].1.to_owned(), request.authorization(text("/credentials/access_key_id"), &signature))
+}
+
+#[test]
+fn every_vector_matches_until_it_is_altered() {
+    let cases = fs::read_dir(need!(samples("sigv4"))).unwrap().map(|entry| entry.unwrap().path());
+    let cases: Vec<_> = cases.filter(|path| path.is_dir()).collect();
+    assert!(!cases.is_empty());
+    for case in cases {
+        let request = fs::read_to_string(case.join("header-signed-request.txt")).unwrap();
+        let context = serde_json::from_slice(&fs::read(case.join("context.json")).unwrap()).unwrap();
+        let (given, ours) = authorizations(&request, &context);
+        assert_eq!(ours, given, "{}", case.display());
+        for altered in [format!("{request}x"), format!("X{request}"), request.replace("Host:", "Host:x")] {
+            assert_ne!(authorizations(&altered, &context).1, given, "{}", case.display());
+        }
+    }
+}
