@@ -64,7 +64,7 @@ impl Flags {
 fn machine_name(text: &str) -> Result<NodeName> {
     let name: NodeName = text.parse()?;
     ensure!(![DEFAULT_CLIENT_COMMON_NAME, SERVER_COMMON_NAME].contains(&name.as_str()), "the name {name} is reserved");
-    ensure!(!name.as_str().ends_with("-key"), "{name}.pem would be taken for another machine's key");
+    ensure!(!name.as_str().ends_with("-key"), "a name cannot end in -key: {name}.pem is the place of another's key");
     ensure!(name.as_str().len() <= 235, "a token cannot be bound to a name of over 235 characters");
     Ok(name)
 }

@@ -12,7 +12,7 @@ use super::trust::TlsFiles;
 use crate::base::exit::{Failure, OrExit, Status};
 use crate::base::time::{Backoff, Deadline};
 use crate::identity::Verifier;
-use crate::net::{BaseUrl, ProxyRules, resolve};
+use crate::net::{BaseUrl, HandshakeFailed, ProxyRules, resolve};
 
 const DNS_TIMEOUT: Duration = Duration::from_secs(12);
 /// What is kept back for one last round.
@@ -123,7 +123,7 @@ fn targets(server: &BaseUrl, deadline: Deadline) -> Result<anyhow::Result<Vec<Ta
 /// A refusal is for good only if every server that answered said so.
 pub fn verdict(outcomes: Vec<Outcome>) -> Result<Granted, Failure> {
     let (mut answers, mut silences) = (Vec::new(), Vec::new());
-    let mut all_refused = true;
+    let (mut all_refused, mut any_reached) = (true, false);
     for (target, outcome) in outcomes {
         let setback = match outcome {
             Ok(granted) => return Ok(granted),
@@ -131,12 +131,15 @@ pub fn verdict(outcomes: Vec<Outcome>) -> Result<Granted, Failure> {
         };
         let at = target.resolved().map(|address| format!(" [at {}]", address.ip())).unwrap_or_default();
         let message = format!("{:#}{at}", setback.error());
+        any_reached |= setback.error().is::<HandshakeFailed>();
         all_refused &= !matches!(setback, Setback::NotNow { .. });
         if matches!(setback, Setback::NoAnswer(_)) { &mut silences } else { &mut answers }.push(message);
     }
     if answers.is_empty() {
-        let advice = "no server answered, so check --node-url, the network and the server's log";
-        return Err(Status::GaveUp.because(anyhow!("{}; {advice}", silences.join(" | "))));
+        // A failed handshake comes with advice of its own.
+        let advice =
+            if any_reached { "" } else { "; no server answered, so check --node-url, the network and the server" };
+        return Err(Status::GaveUp.because(anyhow!("{}{advice}", silences.join(" | "))));
     }
     answers.append(&mut silences);
     Err(if all_refused { Status::Refused } else { Status::GaveUp }.because(anyhow!(answers.join(" | "))))

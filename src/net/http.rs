@@ -1,23 +1,20 @@
 //! An HTTP client for one origin. It follows no redirect, and bounds time and size.
 
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use serde::de::DeserializeOwned;
-use serde_json::Value;
-use ureq::http::{HeaderMap, Request, Response};
-use ureq::tls::{self, ClientCert, RootCerts, TlsConfig};
-use ureq::unversioned::transport::{ConnectProxyConnector, Connector, RustlsConnector, TcpConnector};
+use ureq::http::{Request, Response};
+use ureq::unversioned::transport::{ConnectProxyConnector, Connector, TcpConnector};
 use ureq::{Agent, Body};
 use zeroize::Zeroizing;
 
 use super::resolver::Dial;
-use super::{BaseUrl, ProxyRules, proxy};
-use crate::base::text::{excerpt, from_json};
+use super::tls::{Tls, Trust};
+use super::{BaseUrl, HandshakeFailed, ProxyRules, Reply, TimedOut, TooLarge, proxy};
 use crate::base::time::{Backoff, Deadline};
-use crate::pki::{self, Certificate, Credential};
+use crate::pki;
 
 const MAX_REPLY_BYTES: u64 = 1 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -27,13 +24,6 @@ const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(2);
 const MAX_IDLE_CONNECTIONS: usize = 32;
 /// ureq's default of 128 KiB, four times for each connection, would be most of our memory.
 const BUFFER_BYTES: usize = 12 << 10;
-
-/// Whom to trust, and as whom to appear. The default trusts the public web and is anonymous.
-#[derive(Clone, Copy, Default)]
-pub struct Trust<'a> {
-    pub roots: Option<&'a [Certificate]>,
-    pub credential: Option<&'a Credential>,
-}
 
 /// How to reach the origin.
 pub enum Route<'a> {
@@ -63,12 +53,6 @@ pub struct Call<'a> {
     limit: u64,
 }
 
-pub struct Reply {
-    pub status: u16,
-    pub body: Zeroizing<Vec<u8>>,
-    headers: HeaderMap,
-}
-
 impl Http {
     /// A public service, such as a cloud's API.
     pub fn public(base: BaseUrl) -> Result<Self> {
@@ -91,7 +75,6 @@ impl Http {
         let dialled = proxy.as_ref().map_or(Ok(target), |proxy| BaseUrl::origin_of(proxy.uri()))?;
         let config = Agent::config_builder()
             .proxy(proxy)
-            .tls_config(tls_config(trust)?)
             .http_status_as_error(false)
             .max_redirects(0)
             .user_agent(concat!("node-authorizer/", env!("CARGO_PKG_VERSION")))
@@ -104,7 +87,7 @@ impl Http {
             .output_buffer_size(BUFFER_BYTES)
             .build();
         let connector =
-            ().chain(ConnectProxyConnector::default()).chain(TcpConnector::default()).chain(RustlsConnector::default());
+            ().chain(ConnectProxyConnector::default()).chain(TcpConnector::default()).chain(Tls::new(trust)?);
         Ok(Self { base, agent: Agent::with_parts(config, connector, Dial::to(dialled)) })
     }
 
@@ -201,9 +184,9 @@ impl<'a> Call<'a> {
 
     fn explain(&self, error: ureq::Error) -> anyhow::Error {
         let explained = match error {
-            ureq::Error::Rustls(error) => pki::explain_to_client(&error),
             ureq::Error::Io(error) => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-                Some(error) => pki::explain_to_client(error),
+                Some(error) => pki::explain_to_client(error).context(HandshakeFailed),
+                None if error.kind() == ErrorKind::UnexpectedEof => anyhow!("the connection closed before the answer"),
                 None => anyhow!("{error}"),
             },
             ureq::Error::Timeout(_) => anyhow!(TimedOut),
@@ -218,81 +201,4 @@ impl<'a> Call<'a> {
             None => explained.context(self.http.base.to_string()),
         }
     }
-}
-
-/// The cause of an error when the peer stayed silent.
-#[derive(Debug)]
-pub struct TimedOut;
-
-impl std::error::Error for TimedOut {}
-
-impl std::fmt::Display for TimedOut {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str("timed out")
-    }
-}
-
-/// The cause of an error when the reply was over this many bytes.
-#[derive(Debug)]
-pub struct TooLarge(pub u64);
-
-impl std::error::Error for TooLarge {}
-
-impl std::fmt::Display for TooLarge {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "the reply is over the limit of {} bytes", self.0)
-    }
-}
-
-impl Reply {
-    pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.get(name)?.to_str().ok()
-    }
-
-    pub fn is_success(&self) -> bool {
-        (200..300).contains(&self.status)
-    }
-
-    pub fn is_transient(&self) -> bool {
-        self.status == 429 || self.status >= 500
-    }
-
-    pub fn retry_after(&self) -> Duration {
-        let seconds = self.header("Retry-After").and_then(|value| value.trim().parse::<u32>().ok());
-        Duration::from_secs(seconds.unwrap_or(0).into())
-    }
-
-    /// Turns any status but 2xx into an error that says what the service said.
-    pub fn success(self) -> Result<Self> {
-        if self.is_success() { Ok(self) } else { Err(anyhow!("status {}: {}", self.status, self.complaint())) }
-    }
-
-    /// The message of an error reply from Kubernetes, a cloud or an OAuth server.
-    pub fn complaint(&self) -> String {
-        let body: Value = from_json(&self.body).unwrap_or_default();
-        let message = [&body["message"], &body["error"]["message"], &body["error_description"]]
-            .into_iter()
-            .find_map(Value::as_str);
-        excerpt(message.unwrap_or(&String::from_utf8_lossy(&self.body)))
-    }
-
-    pub fn text(&self) -> Result<&str> {
-        str::from_utf8(&self.body).context("the reply is not text")
-    }
-
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
-        from_json(&self.body).context("malformed reply")
-    }
-}
-
-fn tls_config(trust: Trust) -> Result<TlsConfig> {
-    let convert = |certificate: &Certificate| tls::Certificate::from_der(certificate.der()).to_owned();
-    let roots = trust.roots.map_or(RootCerts::WebPki, |roots| roots.iter().map(convert).into());
-    let mut config = TlsConfig::builder().unversioned_rustls_crypto_provider(pki::provider()).root_certs(roots);
-    if let Some(credential) = trust.credential {
-        let chain: Vec<_> = credential.chain().map(convert).collect();
-        let key = tls::PrivateKey::from_pem(credential.key.to_pem()?.as_bytes())?;
-        config = config.client_cert(Some(ClientCert::new_with_certs(&chain, key)));
-    }
-    Ok(config.build())
 }

@@ -1,11 +1,17 @@
 //! Outgoing HTTP: how every agent is built, and how calls are retried.
 
+mod fault;
 mod http;
 mod proxy;
+mod reply;
 mod resolver;
+mod tls;
 mod url;
 
-pub use http::{Call, Http, Reply, Route, TimedOut, TooLarge, Trust};
+pub use fault::{HandshakeFailed, TimedOut, TooLarge};
+pub use http::{Call, Http, Route};
 pub use proxy::ProxyRules;
+pub use reply::Reply;
 pub use resolver::{confine_name_service, resolve};
+pub use tls::Trust;
 pub use url::{BaseUrl, encode, form};

@@ -51,6 +51,10 @@ impl Certificate {
         common_name(self.fields().subject())
     }
 
+    pub fn issuer_common_name(&self) -> Option<String> {
+        common_name(self.fields().issuer())
+    }
+
     /// The public key in PKIX form.
     pub fn public_key(&self) -> Vec<u8> {
         self.fields().subject_public_key_info().to_der().unwrap_or_default()

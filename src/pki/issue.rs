@@ -5,10 +5,11 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use der::asn1::{Any, BitString, Ia5String, ObjectIdentifier, OctetString};
 use der::oid::AssociatedOid;
-use der::{Decode, Encode, Sequence};
+use der::{Decode, Encode, Sequence, Tag};
 use ring::digest::{SHA256, digest};
 use rustls::SignatureScheme;
 use rustls::pki_types::{AlgorithmIdentifier, alg_id};
+use x509_cert::attr::AttributeTypeAndValue;
 use x509_cert::ext::Extension;
 use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::ext::pkix::{
@@ -19,6 +20,7 @@ use x509_cert::name::Name;
 use x509_cert::serial_number::SerialNumber;
 use x509_cert::time::{Time, Validity};
 
+use super::certificate::COMMON_NAME;
 use super::{Certificate, Credential, HostName, PrivateKey};
 use crate::base::random;
 
@@ -106,10 +108,11 @@ fn sign(
         .iter()
         .find_map(|(scheme, algorithm)| Some((issuer_key.signer.choose_scheme(&[*scheme])?, algorithm)))
         .context("the CA's key cannot sign certificates")?;
-    let algorithm = Any::new(der::Tag::Sequence, algorithm.as_ref())?;
-    // Written as hex, a value needs no escaping.
-    let value = Any::new(der::Tag::Utf8String, common_name.as_bytes())?.to_der()?;
-    let subject: Name = format!("2.5.4.3=#{}", hex::encode(value)).parse()?;
+    let algorithm = Any::new(Tag::Sequence, algorithm.as_ref())?;
+    // Parsing a name from text would link a table of every known OID.
+    let attribute =
+        AttributeTypeAndValue { oid: COMMON_NAME, value: Any::new(Tag::Utf8String, common_name.as_bytes())? };
+    let subject = Name::from_der(&[Any::new(Tag::Set, attribute.to_der()?)?].to_der()?)?;
     let content = ToBeSigned {
         version: 2,
         serial: SerialNumber::new(&random::bytes::<16>()?)?,

@@ -30,3 +30,14 @@ pub fn provider() -> Arc<CryptoProvider> {
 pub fn sha256_hex(bytes: &[u8]) -> String {
     hex::encode(digest(&SHA256, bytes))
 }
+
+/// A CA that cannot be used is an error, never skipped.
+pub fn root_store(authorities: &[Certificate]) -> anyhow::Result<rustls::RootCertStore> {
+    let mut roots = rustls::RootCertStore::empty();
+    for (authority, position) in authorities.iter().zip(1..) {
+        roots
+            .add(authority.der().clone())
+            .map_err(|error| anyhow::anyhow!("certificate {position} is unusable: {error}"))?;
+    }
+    Ok(roots)
+}

@@ -54,8 +54,10 @@ impl CertificateRequest {
         self.0.subject.iter().count() == 2 && has(ORGANIZATION, organization) && has(COMMON_NAME, common_name)
     }
 
+    /// The values of the subject's attributes, for a message.
     pub fn subject(&self) -> String {
-        self.0.subject.to_string()
+        let values = self.0.subject.iter().map(|attribute| String::from_utf8_lossy(attribute.value.value()));
+        values.collect::<Vec<_>>().join(", ")
     }
 
     /// Alternative names and other extensions travel as attributes.

@@ -79,6 +79,9 @@ pub fn run(config: Config) -> Result<(), Failure> {
         readiness: Readiness::default(),
         metrics: Metrics::default(),
     });
+    if cfg!(panic = "abort") {
+        supervisor::start_afresh_on_panic();
+    }
     let serve = || {
         serving.follow_masters(&server)?;
         start_reloading(server.clone(), serving, api_changes, machines_changes)?;

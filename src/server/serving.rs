@@ -7,10 +7,10 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use log::{info, warn};
+use rustls::ServerConfig;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
-use rustls::{RootCertStore, ServerConfig};
 
 use super::masters::Masters;
 use super::{Config, Server, ServingSource};
@@ -141,13 +141,10 @@ impl Files {
             return Ok(Self { own, clients: WebPkiClientVerifier::no_client_auth(), client_ca_expires: None });
         };
         let authorities = pem::read_certificates(path)?;
-        let mut roots = RootCertStore::empty();
-        for authority in &authorities {
-            if config.source.naming == Naming::ClientCertificate {
-                check_not_the_clusters(authority, path, api, "with x509, whoever it signs for could become any node")?;
-            }
-            roots.add(authority.der().clone()).with_context(|| format!("{} holds an unusable CA", path.display()))?;
+        for authority in authorities.iter().filter(|_| config.source.naming == Naming::ClientCertificate) {
+            check_not_the_clusters(authority, path, api, "with x509, whoever it signs for could become any node")?;
         }
+        let roots = pki::root_store(&authorities).with_context(|| path.display().to_string())?;
         // Probes and scrapers have no certificate. The routes that need one ask for it.
         let clients =
             WebPkiClientVerifier::builder_with_provider(roots.into(), pki::provider()).allow_unauthenticated();

@@ -23,3 +23,57 @@ fn a_machine_gets_a_certificate_for_its_own_name_and_the_token_is_deleted() {
         assert!(!client.stderr.contains(secret) && !server.log().contains(secret));
     }
 }
+
+#[test]
+fn two_replicas_share_the_work_and_each_csr_is_decided_once() {
+    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let replicas = [(); 2].map(|()| lab.server(&cluster, "alwaysallow", &[]));
+    std::thread::scope(|scope| {
+        for number in 0..10 {
+            let (cluster, lab, replica) = (&cluster, &lab, &replicas[number % 2]);
+            scope.spawn(move || {
+                let name = format!("node-{number}");
+                cluster.redeem(&lab.authorize(replica, &name).token(), &name);
+            });
+        }
+    });
+    let approvals = || replicas.iter().map(|replica| replica.log().matches("outcome=approved").count()).sum::<usize>();
+    until("every approval is logged", || approvals() >= 10);
+    assert_eq!((approvals(), cluster.token_count()), (10, 0));
+}
+
+#[test]
+fn a_csr_that_waited_out_a_restart_is_approved() {
+    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let token = lab.authorize(&lab.server(&cluster, "alwaysallow", &[]), "patient").token();
+    let csr = cluster.submit_csr(&token, &CsrShape::kubelet("patient"));
+    assert!(Cluster::decision_in(&cluster.csr(&csr)).is_none());
+
+    let _restarted = lab.server(&cluster, "alwaysallow", &[]);
+    cluster.decision(&csr).is_issued_to("patient");
+    until("the token is deleted", || cluster.token_count() == 0);
+}
+
+#[test]
+fn a_token_authenticates_only_expires_and_is_deleted_unused() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let server = lab.server(cluster, "alwaysallow", &[]);
+    let secret = cluster.token_secret(&lab.authorize(&server, &unique("idle")).token()).unwrap();
+    let keys: Vec<_> = secret["data"].as_object().unwrap().keys().collect();
+    assert_eq!(keys, ["auth-extra-groups", "expiration", "token-id", "token-secret", "usage-bootstrap-authentication"]);
+
+    let server = lab.server(cluster, "alwaysallow", &["--token-ttl=2s", "--verbose"]);
+    let token = lab.authorize(&server, &unique("idle")).token();
+    server.logs(&format!("deleted the token {}", &token[..6]));
+    assert!(cluster.token_secret(&token).is_none());
+}
+
+#[test]
+fn the_longest_name_that_a_group_can_hold_joins() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let server = lab.server(cluster, "alwaysallow", &[]);
+    let name = format!("{}.{}", unique("long"), "a".repeat(221));
+    assert_eq!(name.len(), 235);
+    cluster.redeem(&lab.authorize(&server, &name).token(), &name);
+    assert_has(&lab.authorize(&server, &format!("{name}a")).is_refused(403, "bad-name"), "235");
+}

@@ -58,7 +58,7 @@ impl Chains {
         let (mut last, mut hops) = (signer.clone(), 0);
         loop {
             let Err(flaw) = self.find_path(signer, &known, now) else { return Ok(()) };
-            let issuer = || excerpt(&last.fields().issuer().to_string());
+            let issuer = || excerpt(&last.issuer_common_name().unwrap_or_default());
             let next = if hops < MAX_HOPS { self.issuers.issuer_of(&last, deadline) } else { Ok(None) };
             let next = next.with_context(|| {
                 format!(

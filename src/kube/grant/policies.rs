@@ -28,7 +28,7 @@ pub fn check_installed_policies(api: &Api, user: &str, deadline: Deadline) -> Re
         let installed: Value = installed.with_context(|| format!("{title} is missing"))?.json()?;
         ensure!(
             enforces(&installed["spec"], &object.body["spec"], user),
-            "{title} has been changed, or does not cover the user {user:?}"
+            "{title} does not cover the user {user:?}, or has been changed (then delete it first)"
         );
     }
     Ok(())

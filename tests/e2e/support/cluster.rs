@@ -51,7 +51,9 @@ impl Cluster {
             .stderr(Stdio::null())
             .spawn()
             .unwrap();
-        tool(project("tests/lab/control-plane"), &["up"]).arg(&folder).finish().succeeds();
+        // With no token cleaner, a token that is gone was deleted by us.
+        let mut start = tool(project("tests/lab/control-plane"), &["up"]);
+        start.arg(&folder).env("CONTROLLERS", "csrsigning,csrapproving,serviceaccount").finish().succeeds();
         let access = Access::read(&folder.join("admin.kubeconfig")).unwrap();
         Ok(Self { url: access.server.to_string(), admin: Api::new(access).unwrap(), folder, janitor })
     }
@@ -213,5 +215,32 @@ impl Decision {
 impl Drop for Cluster {
     fn drop(&mut self) {
         let _ = self.janitor.wait();
+    }
+}
+
+/// Other ways in.
+impl Cluster {
+    /// Gives the command what a pod has: the API server's address, and the lab's `token` at the usual path.
+    pub fn in_pod(&self, lab: &super::Lab, command: &mut Command) -> Command {
+        let script = r#"mount -t tmpfs tmpfs /run && d=/var/run/secrets/kubernetes.io/serviceaccount && mkdir -p $d &&
+            ln -s "$0" $d/token && ln -s "$1" $d/ca.crt && shift && exec "$@""#;
+        command
+            .env("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+            .env("KUBERNETES_SERVICE_PORT", self.url.rsplit(':').next().unwrap());
+        command.under(&["unshare", "--mount", "sh", "-c", script, &lab.file("token"), &self.file("ca.pem")])
+    }
+
+    /// A kubeconfig in the lab for a server that reaches the API through `url`.
+    pub fn kubeconfig_through(&self, lab: &super::Lab, url: &str) -> String {
+        let direct = std::fs::read_to_string(self.file("server.kubeconfig")).unwrap();
+        lab.write("relayed.kubeconfig", direct.replace(&self.url, url))
+    }
+
+    /// The original's bindings, under which any bootstrap token gets any node's certificate.
+    pub fn approve_every_bootstrapper(&self) {
+        for role in ["system:node-bootstrapper", "system:certificates.k8s.io:certificatesigningrequests:nodeclient"] {
+            let arguments = ["create", "clusterrolebinding", &super::unique("blanket"), "--clusterrole", role];
+            self.kubectl(&arguments).arg("--group=system:bootstrappers").finish().succeeds();
+        }
     }
 }

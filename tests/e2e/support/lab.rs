@@ -155,3 +155,41 @@ impl DerefMut for Server {
         &mut self.process
     }
 }
+
+/// Files that our own commands would not make.
+impl Lab {
+    /// Runs in the lab's folder, with `arguments` split at spaces.
+    pub fn openssl(&self, arguments: &str) -> String {
+        let mut command = super::tool("openssl", &arguments.split(' ').collect::<Vec<_>>());
+        command.current_dir(self.file("")).finish().succeeds().stdout
+    }
+
+    /// `STEM.pem` and `STEM-key.pem` from the lab's CA. With no `extensions`, the result is X.509 v1.
+    pub fn issue(&self, stem: &str, key_kind: &str, subject: &str, extensions: &str, days: i32) {
+        self.openssl(&format!(
+            "req -new -nodes -newkey {key_kind} -keyout {stem}-key.pem -subj {subject} -out request"
+        ));
+        self.write("extensions", extensions);
+        let extensions = if extensions.is_empty() { "" } else { " -extfile extensions" };
+        self.openssl(&format!(
+            "x509 -req -in request -CA ca.pem -CAkey ca-key.pem -days {days} -out {stem}.pem{extensions}"
+        ));
+    }
+
+    /// What kubelet keeps after a join, for a certificate from the lab's CA.
+    pub fn give_kubelet_a_certificate(&self, name: &str, days: i32) {
+        self.issue("kubelet", Self::P256, &format!("/O=system:nodes/CN=system:node:{name}"), Self::CLIENT_USE, days);
+        self.write("kubelet-current.pem", self.read("kubelet.pem") + &self.read("kubelet-key.pem"));
+        self.write(
+            "kubelet.kubeconfig",
+            "apiVersion: v1\nkind: Config\ncurrent-context: default\n\
+             clusters:\n- name: c\n  cluster: {server: 'https://127.0.0.1:9', certificate-authority: ca.pem}\n\
+             contexts:\n- name: default\n  context: {cluster: c, user: u}\n\
+             users:\n- name: u\n  user: {client-certificate: kubelet-current.pem, client-key: kubelet-current.pem}\n",
+        );
+    }
+
+    pub const P256: &str = "ec -pkeyopt ec_paramgen_curve:P-256";
+    pub const CLIENT_USE: &str = "extendedKeyUsage=clientAuth";
+    pub const SERVER_USE: &str = "extendedKeyUsage=serverAuth\nsubjectAltName=IP:127.0.0.1";
+}

@@ -1,11 +1,13 @@
 //! What the end-to-end tests and the benchmark share.
 #![allow(dead_code, unused_imports, unused_macros, reason = "each of the two uses a part")]
 
+mod clock;
 mod cluster;
-mod csr;
+pub mod csr;
 mod lab;
 mod mock;
 mod process;
+mod relay;
 mod wire;
 
 use std::fs::OpenOptions;
@@ -13,11 +15,13 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use clock::Clock;
 pub use cluster::{Cluster, Decision};
 pub use csr::CsrShape;
 pub use lab::{Lab, Server};
 pub use mock::{Mock, MockReply, MockRequest};
 pub use process::{Background, Finished, Run, binary, binary_path, tool};
+pub use relay::{Flow, Relay};
 pub use serde_json::{Value, json};
 pub use wire::{Answer, Wire};
 

@@ -1,0 +1,38 @@
+# Alert rules for Prometheus. Add this file to rule_files, or its groups to a PrometheusRule.
+groups:
+  - name: node-authorizer
+    rules:
+      - alert: NodeAuthorizerNotReady
+        expr: (max(node_authorizer_ready) or vector(0)) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica can issue tokens, so no node can join. The server's log names the remedy.
+      - alert: NodeAuthorizerErrors
+        expr: sum(increase(node_authorizer_error_counter[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Joins keep getting 503. Look for outcome=error in the audit log.
+      - alert: NodeAuthorizerRefusals
+        expr: sum by (reason) (increase(node_authorizer_refusals_total[10m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Machines keep being refused with {{ $labels.reason }}."
+      - alert: NodeAuthorizerDeniedCsr
+        expr: sum(increase(node_authorizer_csrs_total{outcome="denied"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A token was used to ask for something other than its own node's certificate.
+      - alert: NodeAuthorizerReloadFailed
+        expr: node_authorizer_reload_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The changed {{ $labels.config }} files are broken. A restart would fail."
+      - alert: NodeAuthorizerCertificateExpiring
+        expr: node_authorizer_certificate_expiry_timestamp_seconds - time() < 10 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.certificate }} certificate expires within ten days."

@@ -1,0 +1,37 @@
+//! The causes of a failed call that callers tell apart.
+
+use std::fmt;
+
+/// The cause of an error when the peer stayed silent.
+#[derive(Debug)]
+pub struct TimedOut;
+
+impl std::error::Error for TimedOut {}
+
+impl fmt::Display for TimedOut {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("timed out")
+    }
+}
+
+/// The cause of an error when the reply was over this many bytes.
+#[derive(Debug)]
+pub struct TooLarge(pub u64);
+
+impl std::error::Error for TooLarge {}
+
+impl fmt::Display for TooLarge {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "the reply is over the limit of {} bytes", self.0)
+    }
+}
+
+/// The peer is there, and one side refused the other.
+#[derive(Debug)]
+pub struct HandshakeFailed;
+
+impl fmt::Display for HandshakeFailed {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("TLS handshake failed")
+    }
+}

@@ -1,0 +1,58 @@
+//! A whole HTTP response.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use ureq::http::HeaderMap;
+use zeroize::Zeroizing;
+
+use crate::base::text::{excerpt, from_json};
+
+pub struct Reply {
+    pub status: u16,
+    pub body: Zeroizing<Vec<u8>>,
+    pub(super) headers: HeaderMap,
+}
+
+impl Reply {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    pub fn is_success(&self) -> bool {
+        (200..300).contains(&self.status)
+    }
+
+    pub fn is_transient(&self) -> bool {
+        self.status == 429 || self.status >= 500
+    }
+
+    pub fn retry_after(&self) -> Duration {
+        let seconds = self.header("Retry-After").and_then(|value| value.trim().parse::<u32>().ok());
+        Duration::from_secs(seconds.unwrap_or(0).into())
+    }
+
+    /// Turns any status but 2xx into an error that says what the service said.
+    pub fn success(self) -> Result<Self> {
+        if self.is_success() { Ok(self) } else { Err(anyhow!("status {}: {}", self.status, self.complaint())) }
+    }
+
+    /// The message of an error reply from Kubernetes, a cloud or an OAuth server.
+    pub fn complaint(&self) -> String {
+        let body: Value = from_json(&self.body).unwrap_or_default();
+        let message = [&body["message"], &body["error"]["message"], &body["error_description"]]
+            .into_iter()
+            .find_map(Value::as_str);
+        excerpt(message.unwrap_or(&String::from_utf8_lossy(&self.body)))
+    }
+
+    pub fn text(&self) -> Result<&str> {
+        str::from_utf8(&self.body).context("the reply is not text")
+    }
+
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        from_json(&self.body).context("malformed reply")
+    }
+}

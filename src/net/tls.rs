@@ -1,0 +1,104 @@
+//! TLS under ureq. Its own connector drops the alert of a failed handshake, which is how the server
+//! learns the cause, and panics on a client certificate that it cannot use.
+
+use std::fmt;
+use std::io::{Read, Write};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rustls::client::Resumption;
+use rustls::pki_types::ServerName;
+use rustls::sign::SingleCertAndKey;
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use ureq::Error;
+use ureq::unversioned::transport::{
+    Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport, TransportAdapter,
+};
+
+use crate::pki::{self, Certificate, Credential};
+
+/// Whom to trust, and as whom to appear. The default trusts the public web and is anonymous.
+#[derive(Clone, Copy, Default)]
+pub struct Trust<'a> {
+    pub roots: Option<&'a [Certificate]>,
+    pub credential: Option<&'a Credential>,
+}
+
+#[derive(Debug)]
+pub(super) struct Tls(Arc<ClientConfig>);
+
+struct Encrypted {
+    stream: StreamOwned<ClientConnection, TransportAdapter>,
+    buffers: LazyBuffers,
+}
+
+impl Tls {
+    pub fn new(trust: Trust) -> Result<Self> {
+        let roots = match trust.roots {
+            Some(roots) => pki::root_store(roots).context("the CA file")?,
+            None => RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() },
+        };
+        let builder = ClientConfig::builder_with_provider(pki::provider()).with_safe_default_protocol_versions()?;
+        let mut config = builder.with_root_certificates(roots).with_no_client_auth();
+        if let Some(credential) = trust.credential {
+            config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(credential.certified_key()));
+        }
+        config.resumption = Resumption::disabled();
+        Ok(Self(config.into()))
+    }
+}
+
+impl<In: Transport> Connector<In> for Tls {
+    type Out = Box<dyn Transport>;
+
+    fn connect(&self, details: &ConnectionDetails, below: Option<In>) -> Result<Option<Self::Out>, Error> {
+        let below = below.ok_or(Error::ConnectionFailed)?.boxed();
+        if !details.needs_tls() {
+            return Ok(Some(below));
+        }
+        let host = details.uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let name = ServerName::try_from(host.to_owned()).map_err(|_| Error::Tls("the host name is not valid"))?;
+        let mut session = ClientConnection::new(self.0.clone(), name).map_err(std::io::Error::other)?;
+        let mut socket = TransportAdapter::new(below, details.current_time.clone());
+        socket.set_timeout(details.timeout);
+        if let Err(error) = session.complete_io(&mut socket) {
+            while session.wants_write() && session.write_tls(&mut socket).is_ok() {}
+            return Err(error.into());
+        }
+        let buffers = LazyBuffers::new(details.config.input_buffer_size(), details.config.output_buffer_size());
+        Ok(Some(Box::new(Encrypted { stream: StreamOwned::new(session, socket), buffers })))
+    }
+}
+
+impl Transport for Encrypted {
+    fn buffers(&mut self) -> &mut dyn Buffers {
+        &mut self.buffers
+    }
+
+    fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
+        self.stream.sock.set_timeout(timeout);
+        self.stream.write_all(&self.buffers.output()[..amount])?;
+        Ok(self.stream.flush()?)
+    }
+
+    fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
+        self.stream.sock.set_timeout(timeout);
+        let amount = self.stream.read(self.buffers.input_append_buf())?;
+        self.buffers.input_appended(amount);
+        Ok(amount > 0)
+    }
+
+    fn is_open(&mut self) -> bool {
+        self.stream.sock.get_mut().is_open()
+    }
+
+    fn is_tls(&self) -> bool {
+        true
+    }
+}
+
+impl fmt::Debug for Encrypted {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("TLS")
+    }
+}

@@ -1,0 +1,67 @@
+//! What a token can and cannot buy.
+
+use crate::support::csr::ORGANIZATION;
+use crate::support::*;
+
+#[test]
+fn a_token_is_denied_another_name_even_under_the_originals_blanket_approval() {
+    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    cluster.approve_every_bootstrapper();
+    let token = lab.authorize(&lab.server(&cluster, "alwaysallow", &[]), "own").token();
+
+    // With no server running, the controller manager has every chance to approve it.
+    let csr = cluster.submit_csr(&token, &CsrShape::kubelet("other"));
+    until("the controller manager has tried", || {
+        let metrics = cluster.kubectl(&["get", "--raw", "/metrics"]).finish().succeeds().stdout;
+        metrics.lines().any(|line| line.contains(r#"code="403""#) && line.contains(r#"subresource="approval""#))
+    });
+    assert!(cluster.csr(&csr)["status"]["conditions"].is_null());
+    assert_has(&cluster.kubectl(&["certificate", "approve", &csr]).finish().stderr, "only node-authorizer approves");
+
+    let server = lab.server(&cluster, "alwaysallow", &[]);
+    cluster.decision(&csr).is_denied("the token is for the node own");
+    assert_has(
+        &server.logs(&format!("id={csr}")),
+        &format!("name=own peer=- outcome=denied reason=bad-csr token={}", &token[..6]),
+    );
+    cluster.redeem(&token, "own");
+}
+
+#[test]
+fn only_exactly_a_kubelets_request_is_approved() {
+    let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("shape") + ".a");
+    let server = lab.server(cluster, "alwaysallow", &[]);
+    let (token, right) = (lab.authorize(&server, &name).token(), CsrShape::kubelet(&name));
+    let with_subject = |more: (u8, &str)| CsrShape {
+        subject: [&right.subject[..], &[(more.0, more.1.into())]].concat(),
+        ..right.clone()
+    };
+    for (shape, why) in [
+        (CsrShape::kubelet(&name.replace('.', ":")), "the token is for"),
+        (CsrShape::kubelet(&name.to_uppercase()), "the token is for"),
+        (with_subject((ORGANIZATION, "system:masters")), "the token is for"),
+        (with_subject((csr::COMMON_NAME, "system:node:other")), "the token is for"),
+        (CsrShape { dns_name: Some("kubernetes".into()), ..right.clone() }, "alternative names"),
+        (CsrShape { usages: vec!["digital signature", "client auth", "server auth"], ..right.clone() }, "usages"),
+        (CsrShape { usages: vec!["client auth"], ..right.clone() }, "usages"),
+    ] {
+        cluster.decision(&cluster.submit_csr(&token, &shape)).is_denied(why);
+    }
+    let rsa_style = CsrShape { usages: vec!["key encipherment", "digital signature", "client auth"], ..right };
+    cluster.decision(&cluster.submit_csr(&token, &rsa_style)).is_issued_to(&name);
+}
+
+#[test]
+fn a_name_that_has_become_live_a_masters_or_banned_is_denied() {
+    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let server = lab.server(&cluster, "alwaysallow", &["--machines", &lab.write("machines", "# none\n")]);
+    let cases = [("live", "name-in-use"), ("master", "control-plane-name"), ("outlaw", "banned")];
+    let tokens = cases.map(|(name, _)| lab.authorize(&server, name).token());
+    cluster.add_node("live", "False", json!({}));
+    cluster.add_node("master", "Unknown", json!({"labels": {"node-role.kubernetes.io/etcd": ""}}));
+    lab.write("machines", "ban outlaw\n");
+    server.logs("reloaded the machines");
+    for ((name, why), token) in cases.iter().zip(tokens) {
+        cluster.decision(&cluster.submit_csr(&token, &CsrShape::kubelet(name))).is_denied(why);
+    }
+}

@@ -1,0 +1,122 @@
+//! Certificates that change, break or come late under a running server.
+
+use std::os::unix::fs::symlink;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, RwLock};
+
+use nix::sys::signal::Signal;
+
+use crate::support::*;
+
+/// Updates files as kubelet updates a Secret's volume: a new folder, and one symlink swapped.
+fn publish(volume: &Lab, files: [(&str, String); 3]) {
+    let version = unique("..version");
+    std::fs::create_dir(volume.file(&version)).unwrap();
+    for (name, content) in files {
+        volume.write(&format!("{version}/{name}"), content);
+        let _ = symlink(format!("..data/{name}"), volume.file(name));
+    }
+    symlink(&version, volume.file("..data_tmp")).unwrap();
+    std::fs::rename(volume.file("..data_tmp"), volume.file("..data")).unwrap();
+}
+
+#[test]
+fn a_whole_ca_rotation_under_a_stream_of_joins_fails_none() {
+    let cluster = need!(Cluster::shared());
+    let [old, new, volume, node] = [(); 4].map(|()| Lab::new());
+    let both = old.read("ca.pem") + &new.read("ca.pem");
+    let serve = |from: &Lab, trust: &str| {
+        publish(
+            &volume,
+            [("tls.crt", from.read("server.pem")), ("tls.key", from.read("server-key.pem")), ("ca.crt", trust.into())],
+        );
+    };
+    let node_config = |from: &Lab, trust: &str| {
+        for (name, content) in [
+            ("client.pem", from.read("client.pem")),
+            ("client-key.pem", from.read("client-key.pem")),
+            ("ca.pem", trust.into()),
+        ] {
+            node.write(name, content);
+        }
+        Wire::config(&node, Some("client"))
+    };
+    serve(&old, &old.read("ca.pem"));
+    let flags = [
+        "--tls-cert",
+        &volume.file("tls.crt"),
+        "--tls-private-key",
+        &volume.file("tls.key"),
+        "--tls-client-ca",
+        &volume.file("ca.crt"),
+    ];
+    let server = old.server(cluster, "alwaysallow", &[&flags[..], &["--token-ttl=2s"]].concat());
+    let config: RwLock<Arc<_>> = node_config(&old, &both).into();
+    let (done, joins) = (AtomicBool::new(false), AtomicUsize::new(0));
+
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for _ in (0..5000).take_while(|_| !done.load(SeqCst)) {
+                let mut wire = Wire::open(server.port, config.read().unwrap().clone(), "localhost");
+                wire.request("POST", "/authorize/steady", b"").token();
+                joins.fetch_add(1, SeqCst);
+                std::thread::sleep(std::time::Duration::from_millis(20));
+            }
+        });
+        let steps = [
+            (&old, &both, &new, &both),
+            (&new, &both, &new, &new.read("ca.pem")),
+            (&new, &new.read("ca.pem"), &new, &new.read("ca.pem")),
+        ];
+        for (step, (serving, server_trust, client, node_trust)) in steps.into_iter().enumerate() {
+            serve(serving, server_trust);
+            server.logs_times("reloaded the tls", step + 1);
+            *config.write().unwrap() = node_config(client, node_trust);
+            let so_far = joins.load(SeqCst);
+            until("more nodes have joined", || joins.load(SeqCst) > so_far + 3);
+        }
+        done.store(true, SeqCst);
+    });
+    assert!(
+        Wire::open(server.port, node_config(&old, &both), "localhost")
+            .try_request("POST", "/authorize/a", b"")
+            .is_err()
+    );
+}
+
+#[test]
+fn a_broken_set_leaves_the_last_good_one_in_use() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let server =
+        lab.server(cluster, "alwaysallow", &["--tls-client-ca", &lab.write("clients.pem", lab.read("ca.pem"))]);
+    let serial = || lab.connect(&server, None).server_certificate().unwrap().fields().serial_number().clone();
+    let first = serial();
+    lab.issue("next", "rsa:2048", "/CN=next", Lab::SERVER_USE, 1);
+    lab.write("server.pem", lab.read("next.pem"));
+    assert_has(&server.logs("keeping the last good tls"), "does not match");
+    lab.write("server-key.pem", lab.read("next-key.pem"));
+    lab.write("clients.pem", &lab.read("ca.pem")[..200]);
+    server.logs("cut short");
+    assert_eq!((serial(), lab.authorize(&server, "unaffected").status), (first.clone(), 200));
+    assert_has(&lab.get(&server, "/metrics").body, r#"reload_failed{config="tls"} 1"#);
+
+    lab.write("clients.pem", lab.read("ca.pem"));
+    until("the new certificate is served", || serial() != first);
+}
+
+#[test]
+fn missing_files_are_waited_for_until_the_ttl_or_a_signal() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let late = lab.file("late.pem");
+    let start = |ttl| lab.server_command(cluster, "x509", &["--tls-cert", &late, "--certificate-ttl", ttl]).start();
+    start("1s").wait().ends(2, &late);
+
+    let (mut stopped, patient) = (start("1h"), start("1h"));
+    stopped.logs("waiting up to 1h");
+    stopped.signal(Signal::SIGTERM);
+    stopped.wait().succeeds();
+
+    patient.logs("waiting up to 1h");
+    lab.write("late.pem", lab.read("server.pem"));
+    patient.logs("listening on");
+}
