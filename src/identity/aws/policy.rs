@@ -37,6 +37,10 @@ impl Policy {
         if let Some(wanted) = &self.profile {
             expect("instance profile", self.profile_name(&profile_arn), wanted.as_str())?;
         }
+        // kOps gives a bastion the cluster's tag, and it is the machine that strangers can reach.
+        if instance.tags.iter().any(|(key, value)| is_bastion_tag(key, value)) {
+            return Err(Reason::ForeignMachine.because("the instance is a bastion by its role tag"));
+        }
         if self.name_by_instance_id {
             instance.name = id.to_string();
         }
@@ -54,6 +58,10 @@ impl Policy {
         let ours = format!("arn:{}:iam::{}:instance-profile/", self.region.partition().name, self.account);
         arn.strip_prefix(&ours).and_then(|path| path.rsplit('/').next()).unwrap_or(arn)
     }
+}
+
+fn is_bastion_tag(key: &str, value: &str) -> bool {
+    key == "k8s.io/role/bastion" || (key, value) == (CLUSTER_API_ROLE_TAG, "bastion")
 }
 
 /// A wrong value is final. A missing one may only be late.

@@ -33,6 +33,8 @@ fn each_check_fails_alone_and_is_not_remembered() {
         (ROLE_TAG, &tag("k8s.io/role/control-plane", ""), master, "role tag"),
         (ROLE_TAG, &tag("k8s.io/role/apiserver", "1"), master, "role tag"),
         (ROLE_TAG, &tag("sigs.k8s.io/cluster-api-provider-aws/role", "control-plane"), master, "role tag"),
+        (ROLE_TAG, &tag("k8s.io/role/bastion", "1"), foreign, "bastion"),
+        (ROLE_TAG, &tag("sigs.k8s.io/cluster-api-provider-aws/role", "bastion"), foreign, "bastion"),
         ("127.0.0.1", "127.0.0.2", (403, "address-mismatch"), "127.0.0.1"),
     ] {
         rig.replace(EC2, from, to);
