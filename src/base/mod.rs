@@ -2,6 +2,7 @@
 
 pub mod exit;
 pub mod files;
+pub mod glibc;
 pub mod logging;
 pub mod random;
 pub mod secret;

@@ -16,7 +16,7 @@ use std::str::FromStr;
 use argh::{ArgsInfo, FromArgs};
 
 use crate::base::exit::{Failure, Status};
-use crate::base::logging;
+use crate::base::{glibc, logging};
 
 const NAME: &str = "node-authorizer";
 
@@ -53,7 +53,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    crate::net::confine_name_service();
+    glibc::configure();
     let Err(Failure { status, error }) = run() else { return ExitCode::SUCCESS };
     logging::start(false);
     let what = match status {

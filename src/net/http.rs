@@ -137,7 +137,7 @@ impl<'a> Call<'a> {
             let outcome = self.once(deadline.within(ATTEMPT_TIMEOUT));
             let asked = match &outcome {
                 Ok(reply) if again(reply) => reply.retry_after(),
-                Err(_) if unanswered < 2 => {
+                Err(error) if unanswered < 2 && !error.is::<TooLarge>() => {
                     unanswered += 1;
                     Duration::ZERO
                 }

@@ -12,6 +12,6 @@ pub use fault::{HandshakeFailed, TimedOut, TooLarge};
 pub use http::{Call, Http, Route};
 pub use proxy::ProxyRules;
 pub use reply::Reply;
-pub use resolver::{confine_name_service, resolve};
+pub use resolver::resolve;
 pub use tls::Trust;
 pub use url::{BaseUrl, encode, form};

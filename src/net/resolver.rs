@@ -20,21 +20,6 @@ const LONGEST_LOOKUP: Duration = Duration::from_secs(30);
 /// As many as ureq holds.
 const MAX_ADDRESSES: usize = 16;
 
-/// Static glibc would load the host's NSS modules, which were built for another glibc and can
-/// crash it. Call this before any thread starts.
-#[allow(unsafe_code)]
-pub fn confine_name_service() {
-    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
-    {
-        use std::ffi::{c_char, c_int};
-        unsafe extern "C" {
-            fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
-        }
-        // SAFETY: the signature is that of <nss.h>, and both strings are static and terminated.
-        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
-    }
-}
-
 pub fn resolve(url: &BaseUrl, deadline: Deadline) -> Result<Vec<SocketAddr>> {
     if let Some(ip) = url.ip() {
         return Ok(vec![SocketAddr::new(ip, url.port())]);

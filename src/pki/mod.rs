@@ -12,6 +12,8 @@ use std::sync::{Arc, LazyLock};
 
 use ring::digest::{SHA256, digest};
 use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
+use rustls::crypto::ring::kx_group;
 
 pub use certificate::{Certificate, HostName};
 pub use credential::{Credential, PrivateKey};
@@ -21,9 +23,16 @@ pub use tls_error::{ClockBehind, explain_to_client, explain_to_server};
 
 /// The one choice of cryptography. ring is small and starts at once; it has no post-quantum key
 /// exchange, which tokens that live for minutes do not need.
-#[allow(deprecated)]
 pub fn provider() -> Arc<CryptoProvider> {
-    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| rustls::crypto::ring::default_provider().into());
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        #[allow(deprecated)]
+        let mut provider = rustls::crypto::ring::default_provider();
+        // The defaults start with P-384, which alone costs more than the rest of a join, and SHA-384.
+        provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+        provider.cipher_suites.retain(|suite| *suite != TLS13_AES_128_GCM_SHA256);
+        provider.cipher_suites.insert(0, TLS13_AES_128_GCM_SHA256);
+        provider.into()
+    });
     PROVIDER.clone()
 }
 

@@ -3,15 +3,9 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 
 use crate::support::*;
-
-pub fn allow_many_sockets() {
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
-}
 
 fn dial(server: &Server) -> TcpStream {
     TcpStream::connect(("127.0.0.1", server.port)).unwrap()
@@ -38,11 +32,7 @@ fn a_thousand_stalled_or_dripping_connections_of_each_kind_keep_nobody_out() {
     allow_many_sockets();
     let server = lab.server(cluster, "alwaysallow", &[]);
     let config = Wire::config(&lab, Some("client"));
-    let mut hello = Vec::new();
-    rustls::ClientConnection::new(config.clone(), "localhost".try_into().unwrap())
-        .unwrap()
-        .write_tls(&mut hello)
-        .unwrap();
+    let hello = Wire::hello(&config);
 
     for sent in [0, 3, hello.len() - 1, hello.len()] {
         let mut stalled: Vec<_> = (0..1000).map(|_| dial(&server)).collect();

@@ -25,9 +25,7 @@ impl<'a> Clock<'a> {
 
     /// A static binary loads no library, so this runs cargo's dynamic build of the same code.
     pub fn drive(&self, command: &Command) -> Command {
-        let mut driven = Command::new(env!("CARGO_BIN_EXE_node-authorizer"));
-        driven.env_clear().args(command.get_args());
-        driven.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let mut driven = command.with_program(env!("CARGO_BIN_EXE_node-authorizer"));
         driven.env("LD_PRELOAD", &self.library).env("FAKETIME_TIMESTAMP_FILE", self.lab.file("clock"));
         driven.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1").env("NO_FAKE_STAT", "1");
         driven

@@ -127,12 +127,15 @@ impl Lab {
 }
 
 impl Server {
+    pub fn at(port: u16, process: Background) -> Self {
+        Self { process, port, url: format!("https://127.0.0.1:{port}") }
+    }
+
     pub fn listening(command: &mut Command) -> Self {
         let process = command.start();
         let line = process.logs("listening on");
         let address = line.split(' ').skip_while(|word| *word != "on").nth(1).unwrap();
-        let port = address.rsplit(':').next().unwrap().parse().unwrap();
-        Self { process, port, url: format!("https://127.0.0.1:{port}") }
+        Self::at(address.rsplit(':').next().unwrap().parse().unwrap(), process)
     }
 
     pub fn ready(command: &mut Command) -> Self {

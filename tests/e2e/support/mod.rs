@@ -15,6 +15,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
 pub use clock::Clock;
 pub use cluster::{Cluster, Decision};
 pub use csr::CsrShape;
@@ -62,6 +64,11 @@ pub fn isolated_root() -> Result<(), String> {
 pub fn samples(path: &str) -> Result<PathBuf, String> {
     let folder = std::env::var_os("SAMPLE_DATA").map_or(project("../shared/data"), PathBuf::from);
     folder.is_dir().then(|| folder.join(path)).ok_or("needs the sample data".into())
+}
+
+pub fn allow_many_sockets() {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
 }
 
 pub fn project(path: &str) -> PathBuf {

@@ -37,6 +37,8 @@ pub trait Run {
     fn start(&mut self) -> Background;
     /// Runs this command as the last arguments of another, such as `strace` or `prlimit`.
     fn under(&mut self, wrapper: &[&str]) -> Command;
+    /// The same arguments and environment for another program.
+    fn with_program(&self, program: impl AsRef<OsStr>) -> Command;
 }
 
 impl Run for Command {
@@ -55,11 +57,21 @@ impl Run for Command {
 
     fn under(&mut self, wrapper: &[&str]) -> Command {
         let mut command = tool(super::program(wrapper[0]).unwrap(), &wrapper[1..]);
-        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
-        command.envs(self.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        command.arg(self.get_program()).args(self.get_args());
+        command.arg(self.get_program());
+        let mut command = continue_with(command, self);
+        command.env("PATH", std::env::var_os("PATH").unwrap());
         command
     }
+
+    fn with_program(&self, program: impl AsRef<OsStr>) -> Command {
+        continue_with(Command::new(program), self)
+    }
+}
+
+fn continue_with(mut start: Command, rest: &Command) -> Command {
+    start.env_clear().args(rest.get_args());
+    start.envs(rest.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    start
 }
 
 #[derive(Debug)]

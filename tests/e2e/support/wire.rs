@@ -35,6 +35,13 @@ impl Wire {
         builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(credential.certified_key()))).into()
     }
 
+    /// The first bytes that a client would send.
+    pub fn hello(config: &Arc<ClientConfig>) -> Vec<u8> {
+        let mut hello = Vec::new();
+        ClientConnection::new(config.clone(), "localhost".try_into().unwrap()).unwrap().write_tls(&mut hello).unwrap();
+        hello
+    }
+
     /// The handshake happens with the first read or write.
     pub fn open(port: u16, config: Arc<ClientConfig>, server_name: &str) -> Self {
         let socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
