@@ -6,9 +6,9 @@ SECTIONS {
 
   /* The kernel maps a file in large pieces, but never across segments. This one holds what a
      client seldom or never runs, so that it does not count as the client's memory. */
-  .text.server : {
+  .text.server ALIGN(CONSTANT(MAXPAGESIZE)) + 2 * CONSTANT(MAXPAGESIZE) : {
     *.rcgu.o(.text.*6server* .text.*Authorizer* .text.*5grant* .text.*5issue* .text.*5tls12* .text.*3crl*
              .text.*5bcder* .text.*9roxmltree* .text.*13argh_complete* .text.*12backtrace_rs* .text.*5gimli*
              .text.*9addr2line* .text.*14rustc_demangle* .text.*11miniz_oxide*)
   }
-} INSERT AFTER .gcc_except_table;
+} INSERT AFTER .fini;

@@ -3,6 +3,7 @@
 pub mod exit;
 pub mod files;
 pub mod glibc;
+pub mod json;
 pub mod logging;
 pub mod random;
 pub mod secret;

@@ -5,8 +5,8 @@ use std::fmt::Display;
 use anyhow::{Result, anyhow};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 /// Escapes whatever could end a line, move a terminal's cursor or reorder text.
@@ -62,11 +62,6 @@ pub fn documents(text: &str) -> Result<Vec<Value>> {
         }
     }
     Ok(found)
-}
-
-/// For `deserialize_with`: Go writes an empty list or map as `null`.
-pub fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
-    Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
 /// serde quotes the string that it could not use, and that may be a secret.

@@ -4,7 +4,7 @@ use zeroize::Zeroizing;
 
 use super::machines::Machines;
 use super::{
-    Authorizer, Challenge, Enrolment, Identity, Machine, Naming, Ownership, Registration, Source, Verifier,
+    Authorizer, Challenge, Enrolment, Identity, Machine, Naming, Ownership, ProofKind, Registration, Source, Verifier,
     needs_no_challenge,
 };
 use crate::base::exit::Failure;
@@ -37,12 +37,8 @@ impl Verifier for Claim {
 struct AlwaysAllow;
 
 impl Authorizer for AlwaysAllow {
-    fn proof_is_fresh(&self) -> bool {
-        false
-    }
-
-    fn proof_is_replayable(&self) -> bool {
-        false
+    fn proof_kind(&self) -> ProofKind {
+        ProofKind::Certificate
     }
 
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {

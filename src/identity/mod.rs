@@ -23,7 +23,7 @@ pub use settings::{AwsSettings, AzureSettings, GcpSettings, NodeSettings, Server
 
 use crate::base::exit::Failure;
 use crate::base::time::Deadline;
-use crate::protocol::{NodeName, Refusal};
+use crate::protocol::{NodeName, Reason, Refusal};
 use machines::Machines;
 
 const SOURCES: [&Source; 6] =
@@ -60,16 +60,23 @@ pub trait Verifier {
 
 /// The server's half of a source.
 pub trait Authorizer: Send + Sync {
-    /// Whether the proof is bound to a challenge, so that it is safe without a client certificate.
-    fn proof_is_fresh(&self) -> bool;
-
-    /// Whether a stolen proof would be enough, but for the check of the peer's address.
-    fn proof_is_replayable(&self) -> bool;
+    fn proof_kind(&self) -> ProofKind;
 
     /// Runs on the listener's thread, so it does no I/O.
     fn challenge(&self, request: &[u8], machines: &Machines) -> Result<Challenge, Refusal>;
 
     fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal>;
+}
+
+/// Decides which of the server's other checks may be turned off.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ProofKind {
+    /// Bound to a challenge, so it is safe without a client certificate.
+    Fresh,
+    /// A stolen one would do, but for the check of the peer's address.
+    Replayable,
+    /// The client certificate is all there is.
+    Certificate,
 }
 
 pub struct Challenge {
@@ -111,6 +118,5 @@ impl FromStr for &'static Source {
 }
 
 fn needs_no_challenge(source: &Source) -> Refusal {
-    crate::protocol::Reason::BadProof
-        .because(format!("the server's --authorizer is {}, which has no challenge", source.name))
+    Reason::BadProof.because(format!("the server's --authorizer is {}, which has no challenge", source.name))
 }

@@ -7,7 +7,8 @@ use zeroize::Zeroizing;
 
 use super::machines::Machines;
 use super::{
-    Authorizer, Challenge, Enrolment, Identity, Machine, Naming, Registration, Source, Verifier, needs_no_challenge,
+    Authorizer, Challenge, Enrolment, Identity, Machine, Naming, ProofKind, Registration, Source, Verifier,
+    needs_no_challenge,
 };
 use crate::base::exit::{Failure, OrExit};
 use crate::base::time::Deadline;
@@ -58,12 +59,8 @@ struct CommonName {
 }
 
 impl Authorizer for CommonName {
-    fn proof_is_fresh(&self) -> bool {
-        false
-    }
-
-    fn proof_is_replayable(&self) -> bool {
-        false
+    fn proof_kind(&self) -> ProofKind {
+        ProofKind::Certificate
     }
 
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {

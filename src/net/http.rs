@@ -11,7 +11,7 @@ use ureq::{Agent, Body};
 use zeroize::Zeroizing;
 
 use super::resolver::Dial;
-use super::tls::{Tls, Trust};
+use super::tls::{BUFFER_BYTES, Tls, Trust};
 use super::{BaseUrl, HandshakeFailed, ProxyRules, Reply, TimedOut, TooLarge, proxy};
 use crate::base::time::{Backoff, Deadline};
 use crate::pki;
@@ -22,8 +22,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(2);
 const MAX_IDLE_CONNECTIONS: usize = 32;
-/// ureq's default of 128 KiB, four times for each connection, would be most of our memory.
-const BUFFER_BYTES: usize = 12 << 10;
 
 /// How to reach the origin.
 pub enum Route<'a> {
@@ -73,6 +71,8 @@ impl Http {
             Route::Address(address) => (None, format!("https://{address}").parse()?),
         };
         let dialled = proxy.as_ref().map_or(Ok(target), |proxy| BaseUrl::origin_of(proxy.uri()))?;
+        // Under TLS, the socket's buffers only pass bytes on.
+        let socket_buffer = if base.https { 4 << 10 } else { BUFFER_BYTES };
         let config = Agent::config_builder()
             .proxy(proxy)
             .http_status_as_error(false)
@@ -83,8 +83,8 @@ impl Http {
             .max_idle_connections_per_host(MAX_IDLE_CONNECTIONS)
             .max_idle_age(Duration::from_secs(30))
             .max_response_header_size(BUFFER_BYTES)
-            .input_buffer_size(BUFFER_BYTES)
-            .output_buffer_size(BUFFER_BYTES)
+            .input_buffer_size(socket_buffer)
+            .output_buffer_size(socket_buffer)
             .build();
         let connector =
             ().chain(ConnectProxyConnector::default()).chain(TcpConnector::default()).chain(Tls::new(trust)?);

@@ -26,8 +26,7 @@ impl ProxyRules {
 
     pub fn proxy_for(&self, url: &BaseUrl) -> Result<Option<Proxy>> {
         let (name, value) = if url.https { ("HTTPS_PROXY", &self.https) } else { ("HTTP_PROXY", &self.http) };
-        let is_local = url.host == "localhost" || url.ip().is_some_and(|ip| ip.to_canonical().is_loopback());
-        if value.is_empty() || is_local || self.exempt.split(',').any(|entry| exempts(entry, url)) {
+        if value.is_empty() || url.is_loopback() || self.exempt.split(',').any(|entry| exempts(entry, url)) {
             return Ok(None);
         }
         parse(name, value).map(Some)

@@ -17,6 +17,10 @@ use ureq::unversioned::transport::{
 
 use crate::pki::{self, Certificate, Credential};
 
+/// Room for the largest head. ureq's default of 128 KiB, four times for each connection, would be
+/// most of our memory.
+pub(super) const BUFFER_BYTES: usize = 12 << 10;
+
 /// Whom to trust, and as whom to appear. The default trusts the public web and is anonymous.
 #[derive(Clone, Copy, Default)]
 pub struct Trust<'a> {
@@ -65,7 +69,7 @@ impl<In: Transport> Connector<In> for Tls {
             while session.wants_write() && session.write_tls(&mut socket).is_ok() {}
             return Err(error.into());
         }
-        let buffers = LazyBuffers::new(details.config.input_buffer_size(), details.config.output_buffer_size());
+        let buffers = LazyBuffers::new(BUFFER_BYTES, BUFFER_BYTES);
         Ok(Some(Box::new(Encrypted { stream: StreamOwned::new(session, socket), buffers })))
     }
 }

@@ -1,7 +1,7 @@
 //! URLs from configuration, and text that goes into them.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -39,6 +39,17 @@ impl BaseUrl {
         Ok(url)
     }
 
+    /// For a service that gets our credentials or vouches for machines. Loopback needs no TLS.
+    pub fn parse_protected(text: &str) -> Result<Self> {
+        let url: Self = text.parse()?;
+        ensure!(url.https || url.is_loopback(), "{url} must start with https://, unless it is on loopback");
+        Ok(url)
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.ip().is_some_and(|ip| ip.to_canonical().is_loopback())
+    }
+
     pub fn port(&self) -> u16 {
         self.explicit_port.unwrap_or(if self.https { 443 } else { 80 })
     }
@@ -62,8 +73,12 @@ impl BaseUrl {
             Some("http") => false,
             _ => bail!("a URL must start with https:// or http://"),
         };
-        let host = uri.host().filter(|host| !host.is_empty()).context("the URL has no host")?;
-        let host = host.trim_start_matches('[').trim_end_matches(']').to_ascii_lowercase();
+        let host = uri.host().unwrap_or_default().to_ascii_lowercase();
+        let ipv6 = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')?.parse::<Ipv6Addr>().ok());
+        let is_name =
+            !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+        ensure!(is_name || ipv6.is_some(), "the URL's host is neither a name nor an address");
+        let host = ipv6.map_or(host, |address| address.to_string());
         Ok(Self { https, host, explicit_port: uri.port_u16(), path: String::new() })
     }
 }
@@ -106,6 +121,7 @@ mod tests {
             "https://",
             "https://a:99999",
             "https://a:x",
+            "https://[a:x]",
             "https://u:p@a",
             "https://a/?q",
             "https://a b",

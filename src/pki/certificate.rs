@@ -134,7 +134,7 @@ impl FromStr for HostName {
         if let Ok(address) = text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
             return Ok(Self::Ip(address.to_canonical()));
         }
-        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        let name = text.trim_end_matches('.').to_ascii_lowercase();
         ensure!(DnsName::try_from(name.as_str()).is_ok(), "{text:?} is neither a DNS name nor an IP address");
         Ok(Self::Dns(name))
     }

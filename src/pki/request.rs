@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use der::asn1::{AnyRef, BitStringRef, ObjectIdentifier};
-use der::{Decode, Encode, Sequence};
+use der::{Decode, Encode, Sequence, Tag, Tagged};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateSigningRequestDer, SubjectPublicKeyInfoDer};
 use x509_cert::ext::pkix::name::DirectoryString;
@@ -30,6 +30,7 @@ impl CertificateRequest {
         ensure!(blocks == 1, "it is not exactly one PEM block");
         let der = CertificateSigningRequestDer::from_pem_slice(text).map_err(|_| anyhow!("it is not a PEM request"))?;
         let envelope = Envelope::from_der(&der).context("it is not PKCS#10")?;
+        ensure!(envelope.algorithm.tag() == Tag::Sequence, "it is not PKCS#10");
         let content = envelope.content.to_der()?;
         let info = CertReqInfo::from_der(&content).context("it is not PKCS#10")?;
 

@@ -58,7 +58,11 @@ impl Join {
     fn decide(&mut self, server: &Server) -> Result<Option<Token>, Refusal> {
         let features = server.config.features;
         let asked_name: NodeName = self.ticket.name.parse().map_err(|error| Reason::BadName.because(error))?;
-        self.check_still_wanted()?;
+        // Otherwise, under overload, every request would start with too little time left to finish.
+        if self.ticket.received.elapsed() > server.config.authorization_timeout / 3 {
+            return Err(Reason::Overloaded.because("the request waited too long for its turn"));
+        }
+        self.check_client_is_there()?;
         server.readiness.check()?;
 
         let machines = server.machines.get();
@@ -104,7 +108,7 @@ impl Join {
 
     fn check_still_wanted(&self) -> Result<(), Refusal> {
         if self.deadline.passed() {
-            return Err(Reason::Overloaded.because("the request was not served within --authorization-timeout"));
+            return Err(Reason::Unavailable.because("there was no decision within --authorization-timeout"));
         }
         self.check_client_is_there()
     }

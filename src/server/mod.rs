@@ -32,8 +32,8 @@ use crate::base::exit::{Failure, OrExit};
 use crate::base::files::{self, Changes};
 use crate::base::sync::{Current, repeat};
 use crate::base::time::Deadline;
-use crate::identity::Authorizer;
 use crate::identity::machines::Machines;
+use crate::identity::{Authorizer, ProofKind};
 use crate::kube::Api;
 use listener::Listener;
 use metrics::Metrics;
@@ -64,7 +64,7 @@ pub fn run(config: Config) -> Result<(), Failure> {
     let machines_changes = Changes::watch(config.machines.iter().cloned().collect());
     let machines = config.machines.as_deref().map(Machines::read).transpose().or_misconfigured()?;
     let authorizer = (config.source.authorizer)(&config.identity)?;
-    check_features(config.features, &*authorizer).or_misconfigured()?;
+    check_features(config.features, authorizer.proof_kind()).or_misconfigured()?;
     let Some((serving, tls)) = wait_for_certificates(&config, &api, &supervisor).or_misconfigured()? else {
         return Ok(());
     };
@@ -100,13 +100,13 @@ pub fn run(config: Config) -> Result<(), Failure> {
     Ok(())
 }
 
-fn check_features(features: Features, authorizer: &dyn Authorizer) -> Result<()> {
+fn check_features(features: Features, proof: ProofKind) -> Result<()> {
     ensure!(
-        features.verify_client_cert || authorizer.proof_is_fresh(),
+        features.verify_client_cert || proof == ProofKind::Fresh,
         "verify-client-cert=false needs a source with a fresh proof: not x509, alwaysallow or --aws-identity-cert"
     );
     ensure!(
-        features.verify_ip || !authorizer.proof_is_replayable(),
+        features.verify_ip || proof != ProofKind::Replayable,
         "verify-ip=false cannot be used with --aws-identity-cert, whose documents can be replayed"
     );
     Ok(())

@@ -48,6 +48,12 @@ fn a_wrong_server_flag_is_named() {
     ] {
         lab.server_command(cluster, "x509", &[argument]).finish().ends(2, why);
     }
+    let mut aws = lab.server_command(
+        cluster,
+        "aws",
+        &["--aws-account=123456789012", "--aws-region=eu-west-1", "--aws-vpc=vpc-1"],
+    );
+    aws.env("AWS_ENDPOINT_URL", "http://sts.invalid").finish().ends(2, "must start with https://");
 }
 
 #[test]

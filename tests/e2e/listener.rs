@@ -143,6 +143,19 @@ fn past_its_capacity_it_answers_503_and_it_never_works_for_a_client_that_has_gon
 }
 
 #[test]
+fn a_request_that_has_waited_too_long_is_turned_away_in_favour_of_those_that_can_finish() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let relay = Relay::to(&cluster.url, Flow::Open);
+    let flags = ["--kubeconfig", &cluster.kubeconfig_through(&lab, &relay.url), "--authorization-timeout=9s"];
+    let server = lab.server(cluster, "alwaysallow", &flags);
+    relay.set(Flow::Held);
+    let mut waiting: Vec<_> = (0..40).map(|_| ask_without_waiting(&lab, &server, "late")).collect();
+    assert_has(&waiting[39].receive().unwrap().is_refused(503, "overloaded"), "waited too long");
+    relay.set(Flow::Open);
+    lab.client(cluster, &server.url, "alwaysallow", &["--node-name=late"]).finish().succeeds();
+}
+
+#[test]
 fn sigterm_finishes_the_requests_in_flight_and_exits_0() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let (mut server, relay) = held(cluster, &lab);

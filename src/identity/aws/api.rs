@@ -4,7 +4,6 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use log::warn;
 
 use super::ids::Region;
 use super::{sigv4, xml};
@@ -12,7 +11,7 @@ use crate::base::text::excerpt;
 use crate::base::time::Deadline;
 use crate::identity::cloud::variable;
 use crate::net::{BaseUrl, Http, Reply, Route, Trust};
-use crate::pki::{HostName, pem};
+use crate::pki::pem;
 
 const FORM: &str = "application/x-www-form-urlencoded; charset=utf-8";
 /// Parsing takes a few times as much again.
@@ -68,9 +67,6 @@ impl Endpoint {
 impl Api {
     pub fn new(service: &'static str, region: &Region) -> Result<Self> {
         let url = url_of(service, region, &variable)?;
-        if !url.https && !url.host.parse().is_ok_and(|host: HostName| host.is_loopback()) {
-            warn!("{url} is not https, so whoever is on the way to it can vouch for any machine");
-        }
         let roots = variable("AWS_CA_BUNDLE").map(|file| pem::read_certificates(Path::new(&file)));
         let roots = roots.transpose().context("$AWS_CA_BUNDLE")?;
         let trust = Trust { roots: roots.as_deref(), credential: None };
@@ -94,7 +90,7 @@ impl Api {
 fn url_of(service: &str, region: &Region, variable: &dyn Fn(&str) -> Option<String>) -> Result<BaseUrl> {
     for name in [&format!("AWS_ENDPOINT_URL_{}", service.to_ascii_uppercase()), "AWS_ENDPOINT_URL"] {
         if let Some(url) = variable(name) {
-            return url.parse().with_context(|| format!("${name}"));
+            return BaseUrl::parse_protected(&url).with_context(|| format!("${name}"));
         }
     }
     format!("https://{service}.{region}.{}", region.partition().dns_suffix).parse()

@@ -159,8 +159,7 @@ fn container_agent(variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<(
     let Some(url) = relative.or_else(|| variable(FULL)) else { return Ok(None) };
     let (origin, path) = url.match_indices('/').nth(2).map_or((url.as_str(), "/"), |(index, _)| url.split_at(index));
     let origin: BaseUrl = origin.parse().with_context(|| format!("${FULL}"))?;
-    let is_near =
-        origin.ip().map_or(origin.host == "localhost", |ip| ip.is_loopback() || CONTAINER_AGENTS.contains(&ip));
+    let is_near = origin.is_loopback() || origin.ip().is_some_and(|ip| CONTAINER_AGENTS.contains(&ip));
     ensure!(origin.https || is_near, "${FULL} must be https, or on loopback or a container agent's address");
     Ok(Some((origin, path.to_owned())))
 }

@@ -9,9 +9,9 @@ use super::credentials::Credentials;
 use super::imds::Imds;
 use super::proof::Proof;
 use super::sts::SignedRequest;
-use crate::base::exit::{Failure, OrExit};
 use crate::base::time::Deadline;
-use crate::identity::{Enrolment, NodeSettings, Verifier};
+use crate::identity::cloud::CloudNode;
+use crate::identity::{Enrolment, NodeSettings};
 
 /// Every instance has these, with or without a profile.
 const IDENTITY_CREDENTIALS: &str = "meta-data/identity-credentials/ec2/security-credentials/ec2-instance";
@@ -22,14 +22,18 @@ impl Node {
     pub fn new(settings: &NodeSettings) -> Result<Self> {
         Imds::new(settings.metadata_url.as_ref()).map(Self)
     }
+}
 
-    fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Vec<u8>> {
+impl CloudNode for Node {
+    fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
         let region = self.0.document(deadline)?.region;
         let signed_document = self.0.text("dynamic/instance-identity/rsa2048", deadline)?;
         let credentials: Credentials =
             self.0.get(IDENTITY_CREDENTIALS, deadline)?.json().context("the instance identity credentials")?;
         let request = SignedRequest::answering(challenge, &region, &credentials, SystemTime::now())?;
-        serde_json::to_vec(&Proof::new(&signed_document, request)).context("cannot encode the proof")
+        serde_json::to_vec(&Proof::new(&signed_document, request))
+            .map(Zeroizing::new)
+            .context("cannot encode the proof")
     }
 
     fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
@@ -39,19 +43,5 @@ impl Node {
         let host = hostname.split(['.', ' ']).next().unwrap_or_default();
         let name = format!("{host}.{}", document.region.private_domain()).parse()?;
         Ok(Enrolment { identity: document.instance.identity(), name })
-    }
-}
-
-impl Verifier for Node {
-    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, Failure> {
-        Ok(Some(Vec::new()))
-    }
-
-    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
-        self.proof(challenge, deadline).map(Zeroizing::new).or_give_up()
-    }
-
-    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, Failure> {
-        self.enrolment(deadline).or_give_up()
     }
 }

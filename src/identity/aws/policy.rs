@@ -4,7 +4,7 @@ use super::document::Document;
 use super::ec2::Description;
 use super::ids::{Account, ProfileName, Region, VpcId};
 use crate::identity::Machine;
-use crate::identity::cloud::Tag;
+use crate::identity::cloud::{Marks, Tag};
 use crate::protocol::{Reason, Refusal};
 
 const KOPS_MASTER_ROLES: [&str; 4] = ["control-plane", "master", "apiserver", "etcd"];
@@ -37,20 +37,18 @@ impl Policy {
         if let Some(wanted) = &self.profile {
             expect("instance profile", self.profile_name(&profile_arn), wanted.as_str())?;
         }
-        // kOps gives a bastion the cluster's tag, and it is the machine that strangers can reach.
-        if instance.tags.iter().any(|(key, value)| is_bastion_tag(key, value)) {
-            return Err(Reason::ForeignMachine.because("the instance is a bastion by its role tag"));
-        }
         if self.name_by_instance_id {
             instance.name = id.to_string();
         }
-        let members = [
+        let members = vec![
             Tag::with_value(&self.cluster_tag, &self.cluster),
             Tag::with_any_value(format!("kubernetes.io/cluster/{}", self.cluster)),
         ];
         let mut masters = KOPS_MASTER_ROLES.map(|role| Tag::with_any_value(format!("k8s.io/role/{role}"))).to_vec();
         masters.push(Tag::with_value(CLUSTER_API_ROLE_TAG, "control-plane"));
-        instance.into_machine(&members, &masters)
+        let bastions =
+            vec![Tag::with_any_value("k8s.io/role/bastion"), Tag::with_value(CLUSTER_API_ROLE_TAG, "bastion")];
+        instance.into_machine(&Marks { members, masters, bastions })
     }
 
     /// The name of one of our account's profiles, whatever its path. Any other ARN stays whole.
@@ -58,10 +56,6 @@ impl Policy {
         let ours = format!("arn:{}:iam::{}:instance-profile/", self.region.partition().name, self.account);
         arn.strip_prefix(&ours).and_then(|path| path.rsplit('/').next()).unwrap_or(arn)
     }
-}
-
-fn is_bastion_tag(key: &str, value: &str) -> bool {
-    key == "k8s.io/role/bastion" || (key, value) == (CLUSTER_API_ROLE_TAG, "bastion")
 }
 
 /// A wrong value is final. A missing one may only be late.

@@ -16,7 +16,7 @@ use super::sts::Sts;
 use crate::base::exit::{Failure, OrExit};
 use crate::base::time::Deadline;
 use crate::identity::machines::Machines;
-use crate::identity::{Authorizer, Challenge, Machine, Registration, ServerSettings};
+use crate::identity::{Authorizer, Challenge, Machine, ProofKind, Registration, ServerSettings};
 use crate::protocol::Refusal;
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -49,12 +49,8 @@ impl Server {
 }
 
 impl Authorizer for Server {
-    fn proof_is_fresh(&self) -> bool {
-        self.signers.is_none()
-    }
-
-    fn proof_is_replayable(&self) -> bool {
-        self.signers.is_some()
+    fn proof_kind(&self) -> ProofKind {
+        if self.signers.is_some() { ProofKind::Replayable } else { ProofKind::Fresh }
     }
 
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {

@@ -2,12 +2,11 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::base::text::excerpt;
-use crate::identity::cloud::variable;
+use crate::identity::cloud::endpoint;
 use crate::net::BaseUrl;
-use crate::pki::HostName;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Environment {
@@ -71,18 +70,6 @@ impl FromStr for &'static Environment {
     }
 }
 
-fn endpoint(name: &'static str, default: &str) -> Result<BaseUrl> {
-    confidential_url(variable(name).as_deref().unwrap_or(default)).context(name)
-}
-
-/// For a service that receives credentials.
-pub(super) fn confidential_url(text: &str) -> Result<BaseUrl> {
-    let url: BaseUrl = text.parse()?;
-    let is_loopback = url.host.parse().is_ok_and(|host: HostName| host.is_loopback());
-    ensure!(url.https || is_loopback, "{url} must start with https://, because credentials travel over it");
-    Ok(url)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -95,8 +82,8 @@ mod tests {
             ([" china ", "AzureChinaCloud"], "login.chinacloudapi.cn", "management.chinacloudapi.cn"),
         ] {
             for cloud in names.map(|name| name.parse::<&Environment>().unwrap()) {
-                assert_eq!(confidential_url(cloud.authority).unwrap().host, authority);
-                assert_eq!(confidential_url(cloud.resource_manager).unwrap().host, resource_manager);
+                assert_eq!(BaseUrl::parse_protected(cloud.authority).unwrap().host, authority);
+                assert_eq!(BaseUrl::parse_protected(cloud.resource_manager).unwrap().host, resource_manager);
             }
         }
         assert!("AzureGermanCloud".parse::<&Environment>().is_err());
@@ -104,7 +91,7 @@ mod tests {
 
     #[test]
     fn credentials_leave_the_machine_only_over_tls() {
-        assert!(confidential_url("http://login.example").is_err());
-        assert!(confidential_url("http://[::1]:8080").is_ok());
+        assert!(BaseUrl::parse_protected("http://login.example").is_err());
+        assert!(BaseUrl::parse_protected("http://[::1]:8080").is_ok());
     }
 }

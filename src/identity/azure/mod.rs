@@ -11,9 +11,8 @@ mod node;
 mod resource_id;
 mod server;
 
-use anyhow::{Context, Result};
+use crate::base::json::{items, optional, required};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::{Naming, Source};
 
@@ -33,23 +32,4 @@ struct Proof {
     /// Not signed: it only says where to look for the signed `vmId`.
     #[serde(rename = "ResourceID")]
     resource_id: String,
-}
-
-/// The text at a path such as `spec.clientID`. Null and empty count as absent, as they do in Go.
-fn optional<'a>(object: &'a Value, path: &str) -> Result<Option<&'a str>> {
-    match path.split('.').fold(object, |parent, name| &parent[name]) {
-        Value::Null => Ok(None),
-        value => {
-            let text = value.as_str().with_context(|| format!("{path} must be a string"))?;
-            Ok(Some(text.trim()).filter(|text| !text.is_empty()))
-        }
-    }
-}
-
-fn required<'a>(object: &'a Value, path: &str) -> Result<&'a str> {
-    optional(object, path)?.with_context(|| format!("{path} is missing"))
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
 }

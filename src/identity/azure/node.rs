@@ -8,10 +8,10 @@ use zeroize::Zeroizing;
 use super::document::Signed;
 use super::metadata::Metadata;
 use super::{Proof, SOURCE, required};
-use crate::base::exit::{Failure, OrExit};
 use crate::base::time::Deadline;
+use crate::identity::cloud::CloudNode;
 use crate::identity::cloud::Nonce;
-use crate::identity::{Enrolment, Identity, NodeSettings, Verifier};
+use crate::identity::{Enrolment, Identity, NodeSettings};
 use crate::net::Reply;
 
 /// After this the round fails, and the next one starts with a new challenge.
@@ -23,15 +23,18 @@ impl AzureVerifier {
     pub fn new(settings: &NodeSettings) -> Result<Self> {
         Metadata::new(settings.metadata_url.as_ref()).map(Self)
     }
+}
 
-    fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Vec<u8>> {
+impl CloudNode for AzureVerifier {
+    fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
+        let deadline = deadline.within(PATIENCE);
         let Nonce { nonce, .. } = Nonce::parse(challenge)?;
         let resource_id = required(&self.0.compute(deadline)?, "resourceId").context(INCOMPLETE)?.to_owned();
         // The service may answer from a cache. A document that we cannot read is for the server to judge.
         let is_outdated = |reply: &Reply| nonce_in(reply).is_some_and(|signed| signed != nonce);
         let reply = self.0.attested(&nonce, deadline, &is_outdated)?;
         ensure!(!is_outdated(&reply), "Azure's metadata service keeps returning a document with an older nonce");
-        Ok(serde_json::to_vec(&Proof { document: signature_in(&reply)?, resource_id })?)
+        Ok(serde_json::to_vec(&Proof { document: signature_in(&reply)?, resource_id })?.into())
     }
 
     fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
@@ -40,20 +43,6 @@ impl AzureVerifier {
             identity: Identity::new(&SOURCE, required(&compute, "vmId").context(INCOMPLETE)?),
             name: required(&compute, "osProfile.computerName").context(INCOMPLETE)?.parse()?,
         })
-    }
-}
-
-impl Verifier for AzureVerifier {
-    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, Failure> {
-        Ok(Some(Vec::new()))
-    }
-
-    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
-        self.proof(challenge, deadline.within(PATIENCE)).map(Zeroizing::new).or_give_up()
-    }
-
-    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, Failure> {
-        self.enrolment(deadline).or_give_up()
     }
 }
 

@@ -18,9 +18,11 @@ use super::{Proof, SOURCE, required};
 use crate::base::exit::{Failure, OrExit};
 use crate::base::text::from_json;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Nonce, Tag};
+use crate::identity::cloud::{Marks, Nonce, Tag};
 use crate::identity::machines::Machines;
-use crate::identity::{Authorizer, AzureSettings, Challenge, Identity, Machine, Registration, ServerSettings};
+use crate::identity::{
+    Authorizer, AzureSettings, Challenge, Identity, Machine, ProofKind, Registration, ServerSettings,
+};
 use crate::net::Http;
 use crate::protocol::{Reason, Refusal};
 
@@ -32,8 +34,7 @@ pub struct AzureAuthorizer {
     scope: Scope,
     chains: Chains,
     resource_manager: ResourceManager,
-    member_tags: [Tag; 2],
-    master_tags: [Tag; 3],
+    marks: Marks,
 }
 
 /// Where the cluster's machines are.
@@ -60,15 +61,23 @@ impl AzureAuthorizer {
             scope,
             chains,
             resource_manager: ResourceManager::new(http, login),
-            member_tags: [
-                Tag::with_value(tag_name(cluster_tag), cluster_name),
-                Tag::with_value(tag_name(&format!("{CLUSTER_API_TAG}_cluster_{cluster_name}")), "owned"),
-            ],
-            master_tags: [
-                Tag::with_any_value("k8s.io_role_control-plane"),
-                Tag::with_any_value("k8s.io_role_master"),
-                Tag::with_value(format!("{CLUSTER_API_TAG}_role"), "control-plane"),
-            ],
+            marks: Marks {
+                members: vec![
+                    Tag::with_value(tag_name(cluster_tag), cluster_name),
+                    Tag::with_value(tag_name(&format!("{CLUSTER_API_TAG}_cluster_{cluster_name}")), "owned"),
+                ],
+                masters: vec![
+                    Tag::with_any_value("k8s.io_role_control-plane"),
+                    Tag::with_any_value("k8s.io_role_master"),
+                    Tag::with_any_value("k8s.io_role_apiserver"),
+                    Tag::with_any_value("k8s.io_role_etcd"),
+                    Tag::with_value(format!("{CLUSTER_API_TAG}_role"), "control-plane"),
+                ],
+                bastions: vec![
+                    Tag::with_any_value("k8s.io_role_bastion"),
+                    Tag::with_value(format!("{CLUSTER_API_TAG}_role"), "bastion"),
+                ],
+            },
         })
     }
 
@@ -76,17 +85,13 @@ impl AzureAuthorizer {
         attested.check_fresh(Nonce::issued_for(registration)?, registration.now)?;
         let id = self.scope.confine(attested, claimed)?;
         let instance = self.resource_manager.instance(&id, &attested.vm_id, registration.deadline)?;
-        instance.into_machine(&self.member_tags, &self.master_tags)
+        instance.into_machine(&self.marks)
     }
 }
 
 impl Authorizer for AzureAuthorizer {
-    fn proof_is_fresh(&self) -> bool {
-        true
-    }
-
-    fn proof_is_replayable(&self) -> bool {
-        false
+    fn proof_kind(&self) -> ProofKind {
+        ProofKind::Fresh
     }
 
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {

@@ -18,6 +18,14 @@ pub struct Instance {
     pub tags: Vec<(String, String)>,
 }
 
+/// The tags by which a cloud's tools mark machines. Any one tag of a kind is enough.
+pub struct Marks {
+    pub members: Vec<Tag>,
+    pub masters: Vec<Tag>,
+    /// A bastion has the cluster's tag too, and is the machine that strangers can reach.
+    pub bastions: Vec<Tag>,
+}
+
 /// A tag to look for.
 #[derive(Clone, Debug)]
 pub struct Tag {
@@ -36,10 +44,12 @@ impl Tag {
 }
 
 impl Instance {
-    /// One of `members` puts it in the cluster, and one of `masters` makes it a master. Clouds show
-    /// new machines, tags and names late, so nothing here is a refusal for good, but a name that
-    /// can never be valid.
-    pub(in crate::identity) fn into_machine(self, members: &[Tag], masters: &[Tag]) -> Result<Machine, Refusal> {
+    /// Clouds show new machines, tags and names late, so what is missing is no refusal for good.
+    pub(in crate::identity) fn into_machine(self, marks: &Marks) -> Result<Machine, Refusal> {
+        let Marks { members, masters, bastions } = marks;
+        if self.has_any(bastions) {
+            return Err(Reason::ForeignMachine.because("the instance is a bastion by its role tag").of(&self.identity));
+        }
         let not_yet = |detail: String| Err(Reason::NotInCluster.because(detail).of(&self.identity));
         if !self.state.eq_ignore_ascii_case("running") {
             return not_yet(format!("the instance is {:?}, not running", self.state));

@@ -11,6 +11,7 @@ use super::abridge::without_long_strings;
 use super::endpoints;
 use super::metadata::Metadata;
 use super::token::NamedInstance;
+use crate::base::json::items;
 use crate::base::secret::Secret;
 use crate::base::text::from_json;
 use crate::base::time::Deadline;
@@ -123,8 +124,4 @@ impl Resource {
 
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
-}
-
-fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }

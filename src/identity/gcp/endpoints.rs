@@ -1,8 +1,8 @@
 //! Where Google's services are. Only the operator's settings decide that.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::identity::cloud::variable;
+use crate::identity::cloud::{endpoint, variable};
 use crate::net::BaseUrl;
 
 /// As in Google's own libraries, an address, so that it does not depend on DNS.
@@ -15,25 +15,17 @@ pub fn metadata(flag: Option<&BaseUrl>) -> Result<BaseUrl> {
 }
 
 pub fn keys() -> Result<BaseUrl> {
-    service("GCP_KEYS_URL", KEYS)
+    endpoint("GCP_KEYS_URL", KEYS)
 }
 
 pub fn compute() -> Result<BaseUrl> {
-    service("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", COMPUTE)
+    endpoint("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", COMPUTE)
 }
 
 fn metadata_at(host: Option<&str>) -> Result<BaseUrl> {
     let host = host.unwrap_or(METADATA_HOST).trim();
     let scheme = if host.contains("://") { "" } else { "http://" };
     format!("{scheme}{host}").parse().context("$GCE_METADATA_HOST")
-}
-
-/// Whoever could alter these services' answers could join as any machine.
-fn service(name: &str, default: &str) -> Result<BaseUrl> {
-    let url: BaseUrl = variable(name).as_deref().unwrap_or(default).parse().with_context(|| format!("${name}"))?;
-    let is_loopback = url.host == "localhost" || url.ip().is_some_and(|address| address.is_loopback());
-    ensure!(url.https || is_loopback, "${name} must start with https://, unless it is on loopback");
-    Ok(url)
 }
 
 #[cfg(test)]

@@ -1,8 +1,7 @@
 //! The labels and metadata by which kOps, Cluster API or an operator mark an instance.
 
-use crate::identity::cloud::{Instance, Tag};
-use crate::identity::{Machine, ServerSettings};
-use crate::protocol::{Reason, Refusal};
+use crate::identity::ServerSettings;
+use crate::identity::cloud::{Marks, Tag};
 
 const KOPS_ROLE: &str = "k8s-io-role-";
 const KOPS_MASTER_ROLES: [&str; 6] =
@@ -12,8 +11,7 @@ const KOPS_BASTION: &str = "k8s-io-role-bastion";
 pub struct Membership {
     /// The metadata entries that can name the cluster.
     pub metadata_keys: [String; 2],
-    members: Vec<Tag>,
-    masters: Vec<Tag>,
+    pub marks: Marks,
 }
 
 impl Membership {
@@ -28,15 +26,7 @@ impl Membership {
         members.extend(metadata_keys.iter().map(|key| Tag::with_value(key, cluster_name)));
         let mut masters = vec![Tag::with_value("capg-role", "control-plane")];
         masters.extend(KOPS_MASTER_ROLES.map(|role| Tag::with_any_value(format!("{KOPS_ROLE}{role}"))));
-        Self { metadata_keys, members, masters }
-    }
-
-    pub fn admit(&self, instance: Instance) -> Result<Machine, Refusal> {
-        // kOps gives a bastion the cluster's label too.
-        if instance.tags.iter().any(|(key, _)| key == KOPS_BASTION) {
-            return Err(Reason::ForeignMachine.because(format!("the instance has the label {KOPS_BASTION}")));
-        }
-        instance.into_machine(&self.members, &self.masters)
+        Self { metadata_keys, marks: Marks { members, masters, bastions: vec![Tag::with_any_value(KOPS_BASTION)] } }
     }
 }
 

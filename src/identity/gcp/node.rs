@@ -5,10 +5,10 @@ use zeroize::Zeroizing;
 
 use super::metadata::Metadata;
 use super::token::{IdentityToken, audience};
-use crate::base::exit::{Failure, OrExit};
 use crate::base::time::Deadline;
+use crate::identity::cloud::CloudNode;
 use crate::identity::cloud::Nonce;
-use crate::identity::{Enrolment, NodeSettings, Verifier};
+use crate::identity::{Enrolment, NodeSettings};
 
 /// No server accepts a token for this audience.
 const NOBODY: &str = "node-authorizer/identity";
@@ -19,7 +19,9 @@ impl OwnInstance {
     pub fn new(settings: &NodeSettings) -> Result<Self> {
         Metadata::new(settings.metadata_url.as_ref()).map(Self)
     }
+}
 
+impl CloudNode for OwnInstance {
     /// Read from a token, which also shows that the instance can get one.
     fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
         let reply = self.0.identity_token(NOBODY, deadline)?;
@@ -33,20 +35,6 @@ impl OwnInstance {
         // The server would refuse for good what may be a passing fault here.
         parse(&reply.body)?;
         Ok(reply.body)
-    }
-}
-
-impl Verifier for OwnInstance {
-    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, Failure> {
-        Ok(Some(Vec::new()))
-    }
-
-    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
-        self.proof(challenge, deadline).or_give_up()
-    }
-
-    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, Failure> {
-        self.enrolment(deadline).or_give_up()
     }
 }
 

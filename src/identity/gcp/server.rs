@@ -14,7 +14,7 @@ use crate::base::text::excerpt;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{Instance, Nonce};
 use crate::identity::machines::Machines;
-use crate::identity::{Authorizer, Challenge, Machine, Registration, ServerSettings};
+use crate::identity::{Authorizer, Challenge, Machine, ProofKind, Registration, ServerSettings};
 use crate::protocol::{Reason, Refusal};
 
 const START_TIMEOUT: Duration = Duration::from_secs(15);
@@ -92,10 +92,10 @@ impl Project {
             tags: summary.labels(),
         };
         let keys = &self.membership.metadata_keys;
-        match self.membership.admit(instance.clone()) {
+        match instance.clone().into_machine(&self.membership.marks) {
             Err(refusal) if refusal.reason == Reason::NotInCluster && !summary.metadata(keys).is_empty() => {
                 instance.tags.extend(self.compute.metadata_values(named, deadline)?.metadata(keys));
-                self.membership.admit(instance)
+                instance.into_machine(&self.membership.marks)
             }
             by_labels => by_labels,
         }
@@ -103,12 +103,8 @@ impl Project {
 }
 
 impl Authorizer for Project {
-    fn proof_is_fresh(&self) -> bool {
-        true
-    }
-
-    fn proof_is_replayable(&self) -> bool {
-        false
+    fn proof_kind(&self) -> ProofKind {
+        ProofKind::Fresh
     }
 
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {

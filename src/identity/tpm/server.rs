@@ -8,7 +8,7 @@ use super::messages::{Proof, PublicAreas};
 use super::public::{EndorsementKey, ObjectName};
 use crate::base::random;
 use crate::identity::machines::Machines;
-use crate::identity::{Authorizer, Challenge, Identity, Machine, Registration};
+use crate::identity::{Authorizer, Challenge, Identity, Machine, ProofKind, Registration};
 use crate::protocol::{NodeName, Reason, Refusal};
 
 const SECRET_BYTES: usize = 32;
@@ -16,12 +16,8 @@ const SECRET_BYTES: usize = 32;
 pub struct EnrolledTpms;
 
 impl Authorizer for EnrolledTpms {
-    fn proof_is_fresh(&self) -> bool {
-        true
-    }
-
-    fn proof_is_replayable(&self) -> bool {
-        false
+    fn proof_kind(&self) -> ProofKind {
+        ProofKind::Fresh
     }
 
     fn challenge(&self, request: &[u8], machines: &Machines) -> Result<Challenge, Refusal> {

@@ -6,7 +6,7 @@ mod session;
 mod socket;
 mod workers;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -56,7 +56,8 @@ pub struct Listener<'a> {
     connection_limit: usize,
     last_id: u64,
     sessions: usize,
-    hellos: VecDeque<ConnectionId>,
+    /// Served newest first: under overload, the oldest would give up just as we answered it.
+    hellos: Vec<ConnectionId>,
     handshake_log: HandshakeLog,
     scratch: Vec<u8>,
 }
@@ -80,7 +81,7 @@ impl<'a> Listener<'a> {
             connection_limit: socket::connection_limit()?,
             last_id: ANSWERS,
             sessions: 0,
-            hellos: VecDeque::new(),
+            hellos: Vec::new(),
             handshake_log: HandshakeLog::default(),
             scratch: vec![0; connection::SCRATCH_BYTES],
         })
@@ -184,7 +185,7 @@ impl<'a> Listener<'a> {
     fn start_sessions(&mut self) -> bool {
         let mut started = 0;
         while started < HANDSHAKES_PER_TURN
-            && let Some(&id) = self.hellos.front()
+            && let Some(&id) = self.hellos.last()
         {
             if self.connections.contains_key(&id)
                 && self.sessions >= MAX_SESSIONS
@@ -192,7 +193,7 @@ impl<'a> Listener<'a> {
             {
                 break;
             }
-            self.hellos.pop_front();
+            self.hellos.pop();
             if self.connections.get_mut(&id).is_some_and(|connection| connection.start_session(&self.server).is_ok()) {
                 self.sessions += 1;
                 started += 1;
@@ -209,7 +210,7 @@ impl<'a> Listener<'a> {
             self.sessions -= usize::from(had_session && !connection.has_session());
             match outcome {
                 Outcome::Waiting => return,
-                Outcome::SaidHello => return self.hellos.push_back(id),
+                Outcome::SaidHello => return self.hellos.push(id),
                 Outcome::Closed => return self.close(id),
                 Outcome::Work(join) => match self.workers.submit(id, join) {
                     Ok(()) => return,
@@ -237,6 +238,7 @@ impl<'a> Listener<'a> {
 
     fn close_where(&mut self, condition: fn(&Connection) -> bool) {
         self.connections.retain(|_, connection| !condition(connection));
+        self.hellos.retain(|id| self.connections.contains_key(id));
         self.sessions = self.connections.values().filter(|connection| connection.has_session()).count();
     }
 }

@@ -75,6 +75,10 @@ fn a_master_is_refused() {
         let tags = json!({"KubernetesCluster": Lab::CLUSTER_NAME, name: value});
         ask_with(&rig, &server, "/tags", tags).is_refused(403, "control-plane-name");
     }
+    for (name, code) in [("k8s.io_role_apiserver", "control-plane-name"), ("k8s.io_role_bastion", "foreign-machine")] {
+        let tags = json!({"KubernetesCluster": Lab::CLUSTER_NAME, name: "1"});
+        ask_with(&rig, &server, "/tags", tags).is_refused(403, code);
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use super::{Value, json};
 pub const COMMON_NAME: u8 = 3;
 pub const ORGANIZATION: u8 = 10;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct CsrShape {
     /// The last arc of each attribute's OID under 2.5.4, and its value.
     pub subject: Vec<(u8, String)>,

@@ -1,5 +1,5 @@
-//! What the end-to-end tests and the benchmark share.
-#![allow(dead_code, unused_imports, unused_macros, reason = "each of the two uses a part")]
+//! What the end-to-end tests, the property tests and the benchmark share.
+#![allow(dead_code, unused_imports, unused_macros, reason = "each uses a part")]
 
 mod clock;
 mod cluster;

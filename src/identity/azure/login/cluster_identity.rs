@@ -13,9 +13,10 @@ use super::principal::{Application, CredentialsFile, Evidence, Principal};
 use crate::base::files;
 use crate::base::secret::Secret;
 use crate::base::text::{documents, excerpt, from_base64, from_json};
-use crate::identity::azure::environment::{Environment, confidential_url};
+use crate::identity::azure::environment::Environment;
 use crate::identity::azure::{optional, required};
 use crate::identity::cloud::variable;
+use crate::net::BaseUrl;
 
 const DEFAULT_FEDERATED_TOKEN_FILE: &str = "/var/run/secrets/azure/tokens/azure-identity-token";
 const CLOUD_TYPE: &str = "spec.userAssignedIdentityCredentialsCloudType";
@@ -62,7 +63,7 @@ fn from_credentials(json: &str, path: &Path, cloud: Option<&'static Environment>
     let file = CredentialsFile {
         path: path.to_owned(),
         cloud,
-        authority: confidential_url(required(&content, "authentication_endpoint")?)
+        authority: BaseUrl::parse_protected(required(&content, "authentication_endpoint")?)
             .context("authentication_endpoint")?,
         not_before: not_before.context("not_before must be an RFC 3339 time, such as 2026-01-31T12:00:00Z")?,
         bundle: CertificateBundle { source: format!("client_secret in {}", path.display()), pem },
