@@ -39,20 +39,15 @@ TOML
   systemctl --quiet --root "$root" mask serial-getty@ttyS0
 }
 
+# Before systemd starts: later, a file open for writing would make the mount fail.
 make_etc_and_usr_read_only() { # ROOT
-  cat >"$1/etc/systemd/system/read-only.service" <<UNIT
-[Unit]
-DefaultDependencies=no
-Before=local-fs.target
-[Service]
-Type=oneshot
-RemainAfterExit=yes
-ExecStart=mount --bind -o ro /etc /etc
-ExecStart=mount --bind -o ro /usr /usr
-[Install]
-RequiredBy=local-fs.target
-UNIT
-  systemctl --quiet --root "$1" enable read-only.service
+  rm "$1/usr/sbin/init"
+  install /dev/stdin "$1/usr/sbin/init" <<'INIT'
+#!/bin/sh -e
+mount --bind -o ro /etc /etc
+mount --bind -o ro /usr /usr
+exec /lib/systemd/systemd
+INIT
 }
 
 # /dev/kvm can open and still run nothing, so try a kernel: with no disk, it soon exits.
