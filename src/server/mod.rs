@@ -62,7 +62,7 @@ pub fn run(config: Config) -> Result<(), Failure> {
     let api = Api::connect(config.kubeconfig.as_deref()).or_misconfigured()?;
     let api_changes = Changes::watch(api.files.clone());
     let machines_changes = Changes::watch(config.machines.iter().cloned().collect());
-    let machines = config.machines.as_deref().map(Machines::read).transpose().or_misconfigured()?;
+    let machines = config.machines.as_deref().map(read_machines).transpose().or_misconfigured()?;
     let authorizer = (config.source.authorizer)(&config.identity)?;
     check_features(config.features, authorizer.proof_kind()).or_misconfigured()?;
     let Some((serving, tls)) = wait_for_certificates(&config, &api, &supervisor).or_misconfigured()? else {
@@ -146,7 +146,7 @@ fn start_reloading(server: Arc<Server>, mut serving: Serving, mut api: Changes, 
             server.report_reload(metrics::Reloaded::Kubernetes, outcome);
         }
         if let Some(path) = server.config.machines.as_deref().filter(|_| machines.settled()) {
-            server.report_reload(metrics::Reloaded::Machines, server.reload_machines(path));
+            server.report_reload(metrics::Reloaded::Machines, read_machines(path).map(|it| server.machines.set(it)));
         }
         if let Some(outcome) = serving.refresh(&server) {
             server.report_reload(metrics::Reloaded::Tls, outcome.map(|set| server.tls.set(set)));
@@ -154,14 +154,11 @@ fn start_reloading(server: Arc<Server>, mut serving: Serving, mut api: Changes, 
     })
 }
 
-impl Server {
-    fn reload_machines(&self, path: &Path) -> Result<()> {
-        let machines = Machines::read(path)?;
-        info!("{}: {}", path.display(), machines.summary());
-        self.machines.set(machines);
-        Ok(())
-    }
+fn read_machines(path: &Path) -> Result<Machines> {
+    Machines::read(path).inspect(|machines| info!("{}: {}", path.display(), machines.summary()))
+}
 
+impl Server {
     fn report_reload(&self, what: metrics::Reloaded, outcome: Result<()>) {
         match &outcome {
             Ok(()) => info!("reloaded the {} configuration", what.label()),
