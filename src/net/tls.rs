@@ -2,7 +2,7 @@
 //! learns the cause, and panics on a client certificate that it cannot use.
 
 use std::fmt;
-use std::io::{Read, Write};
+use std::io::{self, IoSlice, Read, Write};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -32,9 +32,12 @@ pub struct Trust<'a> {
 pub(super) struct Tls(Arc<ClientConfig>);
 
 struct Encrypted {
-    stream: StreamOwned<ClientConnection, TransportAdapter>,
+    stream: StreamOwned<ClientConnection, Socket>,
     buffers: LazyBuffers,
 }
+
+/// Sends all the records that are ready in one write.
+struct Socket(TransportAdapter);
 
 impl Tls {
     pub fn new(trust: Trust) -> Result<Self> {
@@ -62,13 +65,11 @@ impl<In: Transport> Connector<In> for Tls {
         }
         let host = details.uri.host().unwrap_or_default().trim_matches(['[', ']']);
         let name = ServerName::try_from(host.to_owned()).map_err(|_| Error::Tls("the host name is not valid"))?;
-        let mut session = ClientConnection::new(self.0.clone(), name).map_err(std::io::Error::other)?;
-        let mut socket = TransportAdapter::new(below, details.current_time.clone());
-        socket.set_timeout(details.timeout);
-        if let Err(error) = session.complete_io(&mut socket) {
-            while session.wants_write() && session.write_tls(&mut socket).is_ok() {}
-            return Err(error.into());
-        }
+        let mut session = ClientConnection::new(self.0.clone(), name).map_err(io::Error::other)?;
+        let mut socket = Socket(TransportAdapter::new(below, details.current_time.clone()));
+        socket.0.set_timeout(details.timeout);
+        session.set_buffer_limit(None);
+        session.complete_io(&mut socket)?;
         let buffers = LazyBuffers::new(BUFFER_BYTES, BUFFER_BYTES);
         Ok(Some(Box::new(Encrypted { stream: StreamOwned::new(session, socket), buffers })))
     }
@@ -79,25 +80,44 @@ impl Transport for Encrypted {
         &mut self.buffers
     }
 
-    fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
-        self.stream.sock.set_timeout(timeout);
-        self.stream.write_all(&self.buffers.output()[..amount])?;
-        Ok(self.stream.flush()?)
+    /// The next read sends it, so that a head and its body travel together.
+    fn transmit_output(&mut self, amount: usize, _: NextTimeout) -> Result<(), Error> {
+        Ok(self.stream.conn.writer().write_all(&self.buffers.output()[..amount])?)
     }
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
-        self.stream.sock.set_timeout(timeout);
+        self.stream.sock.0.set_timeout(timeout);
         let amount = self.stream.read(self.buffers.input_append_buf())?;
         self.buffers.input_appended(amount);
         Ok(amount > 0)
     }
 
     fn is_open(&mut self) -> bool {
-        self.stream.sock.get_mut().is_open()
+        self.stream.sock.0.get_mut().is_open()
     }
 
     fn is_tls(&self) -> bool {
         true
+    }
+}
+
+impl Read for Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn write_vectored(&mut self, records: &[IoSlice]) -> io::Result<usize> {
+        self.write(&records.iter().map(|record| &**record).collect::<Vec<_>>().concat())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
     }
 }
 

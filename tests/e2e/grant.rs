@@ -20,8 +20,13 @@ fn policies_come_first_a_second_run_changes_nothing_and_drift_is_undone() {
 
     let lab = Lab::new();
     let file = lab.write("printed.yaml", printed);
-    let versions =
-        || cluster.kubectl(&["get", "-f", &file, "-o", "jsonpath={..resourceVersion}"]).finish().succeeds().stdout;
+    let versions = || {
+        cluster
+            .kubectl(&["get", "-f", &file, "-o", "jsonpath={.items[*].metadata.resourceVersion}"])
+            .finish()
+            .succeeds()
+            .stdout
+    };
     let before = versions();
     assert_eq!(grant(&cluster, &[]).succeeds().stdout, first);
     assert_eq!(grant(&cluster, &["--file", &file]).succeeds().stdout, first);

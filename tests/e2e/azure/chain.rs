@@ -66,7 +66,7 @@ fn neither_a_sent_nor_a_fetched_certificate_is_a_root() {
 fn by_default_only_the_public_webs_roots_count() {
     let rig = need!(Rig::new());
     let server = Server::ready(rig.lab.server_command(rig.cluster, "azure", &[]).envs(rig.cloud.server_environment()));
-    assert_has(&rig.ask(&server).is_refused(403, "bad-signature"), "CN=Test Root");
+    assert_has(&rig.ask(&server).is_refused(403, "bad-signature"), "ends at Test Root");
 }
 
 #[test]

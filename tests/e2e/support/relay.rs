@@ -9,6 +9,9 @@ use std::time::Duration;
 
 use super::wire::read_message;
 
+/// And smaller than a hello and a client's certificate together.
+const LARGER_THAN_A_HELLO: usize = 500;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flow {
     Open,
@@ -99,7 +102,7 @@ impl State {
         let _ = to.set_nodelay(true);
         let (mut buffer, mut swallowed) = ([0; 16384], false);
         while let Ok(count @ 1..) = from.read(&mut buffer) {
-            let earlier_requests = requests.fetch_add(usize::from(is_request), SeqCst);
+            let bytes_asked = requests.fetch_add(if is_request { count } else { 0 }, SeqCst);
             swallowed |= self.flow() == Flow::Swallowed;
             if is_request && self.flow() == Flow::Held {
                 self.held.fetch_add(1, SeqCst);
@@ -107,7 +110,7 @@ impl State {
                     thread::sleep(Duration::from_millis(5));
                 }
             }
-            let is_lost = !is_request && earlier_requests > 1 && self.flow() == Flow::AnswerLost;
+            let is_lost = !is_request && bytes_asked > LARGER_THAN_A_HELLO && self.flow() == Flow::AnswerLost;
             self.lost.fetch_add(usize::from(is_lost || swallowed), SeqCst);
             if is_lost || (!swallowed && to.write_all(&buffer[..count]).is_err()) {
                 break;
