@@ -8,6 +8,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No replica can issue tokens, so no node can join. The server's log names the remedy.
+      - alert: NodeAuthorizerNotWatching
+        expr: min(node_authorizer_watch_failed) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica can watch CSRs, so nodes get tokens but no certificates.
       - alert: NodeAuthorizerErrors
         expr: sum(increase(node_authorizer_error_counter[5m])) > 0
         for: 15m

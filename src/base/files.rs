@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use zeroize::Zeroizing;
@@ -48,6 +49,9 @@ fn read_at_most(path: &Path, limit: u64) -> Result<Vec<u8>> {
 pub fn is_missing(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
+
+/// A file that was missing a moment ago may be caught half written, so it gets this long to become valid.
+pub const TIME_TO_BE_WRITTEN: Duration = Duration::from_secs(2);
 
 /// Puts `content` at `path` in one step: a crash or a failure leaves the old file whole.
 pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
@@ -101,14 +105,17 @@ impl Changes {
         Self { paths, reported: now.clone(), last_seen: now }
     }
 
-    pub fn settled(&mut self) -> bool {
-        let now = stamps(&self.paths);
-        let settled = now == self.last_seen && now != self.reported;
-        if settled {
-            self.reported.clone_from(&now);
+    /// Watches these files from now on, if they are others than before.
+    pub fn follow(&mut self, paths: &[PathBuf]) {
+        if self.paths != paths {
+            *self = Self::watch(paths.to_vec());
         }
-        self.last_seen = now;
-        settled
+    }
+
+    /// `None` while the files keep changing. Then, whether they differ from the last time they were still.
+    pub fn once_still(&mut self) -> Option<bool> {
+        let before = std::mem::replace(&mut self.last_seen, stamps(&self.paths));
+        (before == self.last_seen).then(|| std::mem::replace(&mut self.reported, before) != self.last_seen)
     }
 }
 

@@ -31,6 +31,12 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
+/// Whether two messages differ at most in their ids, times and ports, so that one log line will do.
+pub fn is_repetition(earlier: &str, later: &str) -> bool {
+    let is_wording = |character: &char| !character.is_ascii_hexdigit();
+    earlier.chars().filter(is_wording).eq(later.chars().filter(is_wording))
+}
+
 pub fn to_base64(bytes: impl AsRef<[u8]>) -> String {
     STANDARD.encode(bytes)
 }

@@ -35,6 +35,7 @@ struct Program {
     verbose: bool,
     /// print the version
     #[argh(switch)]
+    #[allow(dead_code, reason = "it is answered before parsing, so that it needs no required flag")]
     version: bool,
     #[argh(subcommand)]
     command: Option<Command>,
@@ -79,7 +80,7 @@ fn run() -> Result<(), Failure> {
         Err(exit) if exit.status.is_ok() => return print(exit.output.trim_end()),
         Err(exit) => return Err(misused(&exit.output)),
     };
-    logging::start(program.verbose && !program.version);
+    logging::start(program.verbose);
     match program.command.ok_or_else(|| misused("name a command: client, server, grant, certs or identity"))? {
         Command::Client(flags) => flags.run(),
         Command::Server(flags) => flags.run(),

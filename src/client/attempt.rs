@@ -19,7 +19,7 @@ use crate::protocol::{
 };
 
 /// Above the server's default `--authorization-timeout`, so that its answer arrives.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const CHALLENGE_TIMEOUT: Duration = Duration::from_secs(8);
 /// Under the time for which the server keeps a challenge.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(50);

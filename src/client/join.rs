@@ -10,6 +10,8 @@ use super::Config;
 use super::attempt::{Attempt, Granted, Setback, Target};
 use super::trust::TlsFiles;
 use crate::base::exit::{Failure, OrExit, Status};
+use crate::base::files::TIME_TO_BE_WRITTEN;
+use crate::base::text::is_repetition;
 use crate::base::time::{Backoff, Deadline};
 use crate::identity::Verifier;
 use crate::net::{BaseUrl, HandshakeFailed, ProxyRules, resolve};
@@ -31,9 +33,12 @@ pub fn until_granted(
     let mut logged: Option<(String, Deadline)> = None;
     let mut trouble = None;
     let mut is_last = false;
+    let mut being_written = None;
     loop {
         let mut retry_after = Duration::ZERO;
-        let failure = match try_once(config, verifier, deadline, &mut retry_after) {
+        let failure = match read_files(config, &mut being_written)
+            .and_then(|files| try_once(config, files, verifier, deadline, &mut retry_after))
+        {
             Ok(done) => return Ok(done),
             Err(failure) if failure.status == Status::GaveUp => failure,
             Err(failure) => return Err(failure),
@@ -44,12 +49,11 @@ pub fn until_granted(
             thread::sleep(deadline.left());
             return Err(anyhow!("after {}: {message}", humantime::format_duration(config.timeout))).or_give_up();
         }
-        let gist: String = message.chars().filter(|character| !character.is_ascii_hexdigit()).collect();
-        if logged.as_ref().is_some_and(|(last, until)| *last == gist && !until.passed()) {
+        if logged.as_ref().is_some_and(|(last, until)| is_repetition(last, &message) && !until.passed()) {
             debug!("will retry: {message}");
         } else {
             warn!("will retry: {message}");
-            logged = Some((gist, Deadline::after(REMIND_AFTER)));
+            logged = Some((message.clone(), Deadline::after(REMIND_AFTER)));
         }
         trouble = Some(message);
 
@@ -60,13 +64,24 @@ pub fn until_granted(
     }
 }
 
+/// A file that was missing in the last round gets a moment to become valid.
+fn read_files(config: &Config, being_written: &mut Option<Deadline>) -> Result<TlsFiles, Failure> {
+    TlsFiles::read(config).map_err(|failure| {
+        if failure.status == Status::GaveUp {
+            *being_written = Some(Deadline::after(config.interval + TIME_TO_BE_WRITTEN));
+        }
+        let may_pass = being_written.is_some_and(|until| !until.passed());
+        if may_pass { Status::GaveUp.because(failure.error) } else { failure }
+    })
+}
+
 fn try_once(
     config: &Config,
+    files: TlsFiles,
     verifier: &mut dyn Verifier,
     deadline: Deadline,
     asked_pause: &mut Duration,
 ) -> Result<(Granted, TlsFiles), Failure> {
-    let files = TlsFiles::read(config)?;
     files.check_clock(config).or_give_up()?;
     let outcomes = round(&Attempt { config, files: &files, dry_run: false }, verifier, deadline)?;
     for (_, outcome) in &outcomes {

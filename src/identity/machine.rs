@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use ring::digest::{SHA256, digest};
 
 use super::Source;
 use crate::base::text::excerpt;
@@ -39,6 +40,10 @@ pub enum Role {
 /// `source:id` in lower case, such as `aws:i-0abc`: a machine in the audit log and the machines file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity(String);
+
+/// An identity's hash, for holding very many.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct IdentityKey([u8; 16]);
 
 /// One line of the machines file.
 pub struct Enrolment {
@@ -81,6 +86,11 @@ impl Identity {
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    pub fn key(&self) -> IdentityKey {
+        let hash = digest(&SHA256, self.0.as_bytes());
+        IdentityKey(std::array::from_fn(|index| hash.as_ref()[index]))
     }
 }
 

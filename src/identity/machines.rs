@@ -6,17 +6,13 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
-use ring::digest::{SHA256, digest};
 
-use super::Identity;
+use super::{Identity, IdentityKey};
 use crate::base::files;
 use crate::base::text::excerpt;
 use crate::protocol::NodeName;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
-
-/// An identity's hash, so that 100,000 entries stay small.
-type Key = [u8; 16];
 
 /// Sorted arrays over shared storage: a map of strings would take several times the memory.
 #[derive(Default)]
@@ -26,12 +22,12 @@ pub struct Machines {
     by_name: Vec<u32>,
     names: String,
     addresses: Vec<IpAddr>,
-    banned_identities: BTreeSet<Key>,
+    banned_identities: BTreeSet<IdentityKey>,
     banned_names: BTreeSet<NodeName>,
 }
 
 struct Entry {
-    key: Key,
+    key: IdentityKey,
     name: Range<u32>,
     addresses: Range<u32>,
     line: u32,
@@ -75,7 +71,7 @@ impl Machines {
                 self.ban(target)?;
             }
             (Some(identity), Some(name)) => {
-                let key = key(&identity.parse()?);
+                let key = identity.parse::<Identity>()?.key();
                 let (first_letter, first_address) = (self.names.len() as u32, self.addresses.len() as u32);
                 if name.parse::<IpAddr>().is_ok() {
                     bail!("the node name must come before the address {name}");
@@ -95,8 +91,10 @@ impl Machines {
     }
 
     fn ban(&mut self, target: &str) -> Result<()> {
-        if target.contains(':') {
-            self.banned_identities.insert(key(&target.parse()?));
+        if target.parse::<IpAddr>().is_ok() {
+            bail!("a ban takes an identity or a name, not the address {target}");
+        } else if target.contains(':') {
+            self.banned_identities.insert(target.parse::<Identity>()?.key());
         } else if target.len() == 64 && target.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             bail!("a key hash needs its source in front, as in tpm:{target}");
         } else {
@@ -135,7 +133,7 @@ impl Machines {
     }
 
     pub fn enrolled(&self, identity: &Identity) -> Option<Enrolled<'_>> {
-        let position = self.by_identity.binary_search_by_key(&key(identity), |entry| entry.key).ok()?;
+        let position = self.by_identity.binary_search_by_key(&identity.key(), |entry| entry.key).ok()?;
         let addresses = &self.addresses[widen(&self.by_identity[position].addresses)];
         Some(Enrolled { name: self.name_at(position as u32).parse().ok()?, addresses })
     }
@@ -145,24 +143,22 @@ impl Machines {
     }
 
     pub fn bans_identity(&self, identity: &Identity) -> bool {
-        self.banned_identities.contains(&key(identity))
+        self.bans_key(identity.key())
+    }
+
+    pub fn bans_key(&self, key: IdentityKey) -> bool {
+        self.banned_identities.contains(&key)
     }
 
     /// Whether the name is banned, or is enrolled to a machine that is.
     pub fn bans_name(&self, name: &NodeName) -> bool {
-        self.banned_names.contains(name)
-            || self.entry_named(name).is_some_and(|entry| self.banned_identities.contains(&entry.key))
+        self.banned_names.contains(name) || self.entry_named(name).is_some_and(|entry| self.bans_key(entry.key))
     }
 
     pub fn summary(&self) -> String {
         let bans = self.banned_identities.len() + self.banned_names.len();
         format!("{} enrolled, {bans} banned", self.by_identity.len())
     }
-}
-
-fn key(identity: &Identity) -> Key {
-    let hash = digest(&SHA256, identity.as_str().as_bytes());
-    std::array::from_fn(|index| hash.as_ref()[index])
 }
 
 fn widen(range: &Range<u32>) -> Range<usize> {
@@ -197,6 +193,7 @@ mod tests {
             ("a aws:i-1", "not an identity"),
             ("aws:i-1 192.0.2.1", "name must come before"),
             ("aws:i-1 a 192.0.2.0/24", "not an IP address"),
+            ("ban 192.0.2.7", "not the address"),
             ("ban a b", "one identity or one name"),
             (&format!("ban {}", "a".repeat(64)), "needs its source"),
             ("# bans\rban a\r", "CR alone"),

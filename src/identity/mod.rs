@@ -18,7 +18,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use zeroize::Zeroizing;
 
-pub use machine::{Enrolment, Identity, Machine, Ownership, Role};
+pub use machine::{Enrolment, Identity, IdentityKey, Machine, Ownership, Role};
 pub use settings::{AwsSettings, AzureSettings, GcpSettings, NodeSettings, ServerSettings};
 
 use crate::base::exit::Failure;

@@ -15,8 +15,8 @@ use crate::protocol::NodeName;
 
 pub const JSON: &str = "application/json";
 
-/// etcd stores no larger object, even as JSON.
-pub(super) const MAX_OBJECT_BYTES: u64 = 4 << 20;
+/// Far above a real Node or policy.
+const MAX_OBJECT_BYTES: u64 = 4 << 20;
 
 pub struct Api {
     http: Http,

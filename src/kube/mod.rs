@@ -4,6 +4,7 @@ mod api;
 pub mod grant;
 pub mod kubeconfig;
 pub mod objects;
+mod stream;
 pub mod watch;
 
 pub use api::{Api, JSON};

@@ -40,7 +40,7 @@ reasons! {
     NotEnrolled 409 "not-enrolled" "add the line that `node-authorizer identity` prints to the server's --machines file";
     Unavailable 503 "unavailable" "see the server's log and /ready";
     Overloaded 503 "overloaded" "allow a longer --timeout, or run more replicas";
-    Abandoned 503 "abandoned" "see why the node hung up; it may need a longer --timeout";
+    Abandoned 503 "abandoned" "see why the decision was slow";
     BadRequest 400 "bad-request" "send a well-formed HTTP/1.1 request with a Content-Length";
     NotFound 404 "not-found" "check the method and the path of the request";
     TooLarge 413 "too-large" "keep the request within the limits that the answer states";

@@ -53,8 +53,11 @@ impl<K: Clone + Ord, V> Agenda<K, V> {
         lock(&self.items).remove(key);
     }
 
-    pub fn contains(&self, key: &K) -> bool {
-        lock(&self.items).by_key.contains_key(key)
+    pub fn get(&self, key: &K) -> Option<V>
+    where
+        V: Copy,
+    {
+        lock(&self.items).by_key.get(key).map(|(_, value)| *value)
     }
 
     /// Waits for the next item that is due.

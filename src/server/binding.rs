@@ -14,6 +14,9 @@ const NAME_GROUP_PREFIX: &str = "system:bootstrappers:node-authorizer:node:";
 /// What Kubernetes' limit on a bootstrap group leaves after our prefix.
 const MAX_NAME_LENGTH: usize = 235;
 
+/// In base64. A kubelet's takes 600 bytes.
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+
 /// A token's `auth-extra-groups`. A group cannot hold a dot, and a name cannot hold a colon.
 pub fn groups_for(name: &NodeName) -> Result<String, Refusal> {
     if name.as_str().len() > MAX_NAME_LENGTH {
@@ -45,6 +48,7 @@ pub fn check_request(csr: &CsrSpec) -> Result<NodeName> {
     );
     ensure!(csr.signer_name == SIGNER, "its signer is not {SIGNER}");
     let name = bound_name(csr)?;
+    ensure!(csr.request.len() <= MAX_REQUEST_BYTES, "it is over {MAX_REQUEST_BYTES} bytes");
     let request = CertificateRequest::verify_pem(&from_base64(&csr.request).context("its request")?)?;
     ensure!(
         request.has_only_subject("system:nodes", &format!("system:node:{name}")),

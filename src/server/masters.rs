@@ -35,7 +35,7 @@ impl Masters {
             repeat("master-watch", move || {
                 watch.follow(&server.api.get(), &mut |event: Event<Node>| {
                     match event {
-                        Event::Listing => (known, listing) = (AddressesByNode::new(), true),
+                        Event::Listing { .. } => (known, listing) = (AddressesByNode::new(), true),
                         Event::Listed => listing = false,
                         Event::Present(node) => drop(known.insert(node.metadata.name.clone(), addresses(&node))),
                         Event::Gone(node) => drop(known.remove(&node.metadata.name)),

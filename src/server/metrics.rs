@@ -23,6 +23,7 @@ pub struct Metrics {
     approved: Counter,
     denied: Counter,
     reload_failed: [AtomicBool; Reloaded::ALL.len()],
+    watch_failed: AtomicBool,
     started: Started,
 }
 
@@ -84,6 +85,10 @@ impl Metrics {
         if approved { &self.approved } else { &self.denied }.add_one();
     }
 
+    pub fn record_watch(&self, healthy: bool) {
+        self.watch_failed.store(!healthy, Relaxed);
+    }
+
     pub fn record_reload(&self, what: Reloaded, worked: bool) {
         self.reload_failed[what as usize].store(!worked, Relaxed);
     }
@@ -119,6 +124,8 @@ impl Metrics {
 
         page.family("node_authorizer_ready", "gauge", "Whether the server can issue tokens.");
         page.sample("", &u8::from(ready));
+        page.family("node_authorizer_watch_failed", "gauge", "Whether the last watch of CSRs ended in an error.");
+        page.sample("", &u8::from(self.watch_failed.load(Relaxed)));
         page.family(
             "node_authorizer_reload_failed",
             "gauge",

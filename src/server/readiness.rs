@@ -11,9 +11,10 @@ use serde_json::json;
 use super::agenda::Agenda;
 use super::{Server, binding, tokens};
 use crate::base::sync::{Current, repeat};
+use crate::base::text::is_repetition;
 use crate::base::time::Deadline;
 use crate::kube::Api;
-use crate::kube::grant::check_installed_policies;
+use crate::kube::grant::{NotGranted, SERVICE_ACCOUNT_USER, check_installed_policies};
 use crate::protocol::{Reason, Refusal};
 
 const WHILE_READY: Duration = Duration::from_secs(60);
@@ -74,9 +75,10 @@ fn update(server: &Server, timeout: Duration) {
         Ok(()) => State::Ready,
         Err(error) => State::Blocked(format!("{error:#}")),
     };
-    match &now {
-        _ if now == *before => {}
-        State::Blocked(cause) => error!("not ready, and issuing no tokens: {cause}"),
+    match (&*before, &now) {
+        (State::Ready, State::Ready) => {}
+        (State::Blocked(earlier), State::Blocked(cause)) if is_repetition(earlier, cause) => {}
+        (_, State::Blocked(cause)) => error!("not ready, and issuing no tokens: {cause}"),
         _ => info!("ready"),
     }
     next_check.schedule_if_absent((), (), if now == State::Ready { WHILE_READY } else { Duration::ZERO });
@@ -97,10 +99,15 @@ fn examine(server: &Server, was_ready: bool, deadline: Deadline) -> Result<()> {
         }
         anyhow::Ok(())
     };
-    granted().map_err(|error| {
-        let in_pod = user == crate::kube::grant::SERVICE_ACCOUNT_USER;
-        let flag = if in_pod { String::new() } else { format!(" --user={user}") };
-        anyhow!("{error:#}; as a cluster administrator, run `node-authorizer grant{flag}`")
+    granted().map_err(|error| match error.is::<NotGranted>() {
+        false => error,
+        true if user == SERVICE_ACCOUNT_USER => {
+            anyhow!("{error}; as a cluster administrator, run `node-authorizer grant`")
+        }
+        true => anyhow!(
+            "{error}; as a cluster administrator, run `node-authorizer grant --user={user}`, adding the users of any \
+             other servers (the grant confines that user, so it must be the server's own)"
+        ),
     })?;
     tokens::check_can_create(&api, None, deadline)
 }
@@ -129,7 +136,7 @@ fn check_rights(api: &Api, rights: &[Right], user: &str, deadline: Deadline) -> 
             "verb": verb, "group": group, "resource": resource, "subresource": subresource,
             "namespace": namespace, "name": name,
         });
-        ensure!(api.may(attributes, deadline)?, "the user {user:?} may not {verb} {target}");
+        ensure!(api.may(attributes, deadline)?, NotGranted(format!("the user {user:?} may not {verb} {target}")));
     }
     Ok(())
 }

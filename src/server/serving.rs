@@ -14,7 +14,7 @@ use rustls::sign::SingleCertAndKey;
 
 use super::masters::Masters;
 use super::{Config, Server, ServingSource};
-use crate::base::files::Changes;
+use crate::base::time::rfc3339;
 use crate::identity::{ClientCertificate, Naming};
 use crate::kube::Api;
 use crate::pki::{self, Authority, Certificate, Credential, HostName, PrivateKey, Purpose, pem};
@@ -36,7 +36,6 @@ pub struct TlsSet {
 
 /// Makes each next [`TlsSet`].
 pub struct Serving {
-    changes: Changes,
     files: Files,
     masters: Arc<Masters>,
     issued: Option<Issued>,
@@ -62,9 +61,12 @@ struct Issued {
 
 impl Serving {
     pub fn load(config: &Config, api: &Api) -> Result<(Self, TlsSet)> {
-        let ServingSource { certificate, key, .. } = &config.serving;
-        let changes = Changes::watch([certificate, key].into_iter().chain(&config.client_ca).cloned().collect());
-        let mut serving = Self { changes, files: Files::read(config, api)?, masters: Arc::default(), issued: None };
+        let files = Files::read(config, api)?;
+        // There is nothing better to serve, and it may be our own clock that is behind.
+        if let Err(early) = files.check_started(config) {
+            warn!("{early:#}");
+        }
+        let mut serving = Self { files, masters: Arc::default(), issued: None };
         let set = serving.build(config)?;
         Ok((serving, set))
     }
@@ -73,17 +75,18 @@ impl Serving {
         if self.issued.is_some() { self.masters.follow(server) } else { Ok(()) }
     }
 
-    /// `None` while the current set is still right.
-    pub fn refresh(&mut self, server: &Server) -> Option<Result<TlsSet>> {
-        if self.changes.settled() {
-            return Some(Files::read(&server.config, &server.api.get()).and_then(|files| {
-                self.files = files;
-                self.build(&server.config)
-            }));
-        }
+    pub fn reload(&mut self, server: &Server) -> Result<TlsSet> {
+        let files = Files::read(&server.config, &server.api.get())?;
+        files.check_started(&server.config)?;
+        self.files = files;
+        self.build(&server.config)
+    }
+
+    /// `None` while the certificate is from a file, or is still right.
+    pub fn reissue_if_due(&mut self, config: &Config) -> Option<Result<TlsSet>> {
         let issued = self.issued.as_ref()?;
         let current = issued.keep_during.contains(&SystemTime::now()) && issued.for_masters == self.masters.addresses();
-        (!current).then(|| self.build(&server.config))
+        (!current).then(|| self.build(config))
     }
 
     fn build(&mut self, config: &Config) -> Result<TlsSet> {
@@ -123,6 +126,19 @@ fn issue(authority: &Authority, configured: &[HostName], masters: &BTreeSet<Host
 }
 
 impl Files {
+    fn check_started(&self, config: &Config) -> Result<()> {
+        let Own::Certificate(credential) = &self.own else { return Ok(()) };
+        let (start, now) = (credential.leaf.not_before(), SystemTime::now());
+        let path = config.serving.certificate.display();
+        ensure!(
+            start <= now,
+            "{path} is not valid until {}, and this machine's clock says {}",
+            rfc3339(start),
+            rfc3339(now)
+        );
+        Ok(())
+    }
+
     fn read(config: &Config, api: &Api) -> Result<Self> {
         let ServingSource { certificate, key, issue_for } = &config.serving;
         let own = if issue_for.is_some() {
@@ -131,11 +147,7 @@ impl Files {
             check_not_the_clusters(&authority.credential().leaf, certificate, api, "the server must not hold its key")?;
             Own::Authority(authority)
         } else {
-            let credential = Credential::read_for_tls(certificate, key)?;
-            if let Err(early) = credential.leaf.check_started(SystemTime::now()) {
-                warn!("{}: {early}", certificate.display());
-            }
-            Own::Certificate(credential)
+            Own::Certificate(Credential::read_for_tls(certificate, key)?)
         };
         let Some(path) = &config.client_ca else {
             return Ok(Self { own, clients: WebPkiClientVerifier::no_client_auth(), client_ca_expires: None });

@@ -11,7 +11,7 @@ use super::agenda::Agenda;
 use super::{Server, binding};
 use crate::base::sync::repeat;
 use crate::base::time::{Deadline, rfc3339};
-use crate::identity::Machine;
+use crate::identity::{IdentityKey, Machine};
 use crate::kube::{Api, JSON};
 use crate::protocol::{Refusal, Token, TokenId};
 
@@ -24,23 +24,34 @@ const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// About an hour. The token has expired by then, so what is left is only litter.
 const DELETE_ATTEMPTS: u16 = 720;
 
-/// The tokens that this replica has yet to delete, each with its number of failed attempts.
+/// The tokens that this replica has yet to delete.
 #[derive(Default)]
-pub struct Tokens(Agenda<TokenId, u16>);
+pub struct Tokens(Agenda<TokenId, Outstanding>);
+
+#[derive(Clone, Copy, Default)]
+struct Outstanding {
+    /// Known only to the replica that issued it.
+    holder: Option<IdentityKey>,
+    failed_deletes: u16,
+}
 
 impl Tokens {
     pub fn is_outstanding(&self, id: TokenId) -> bool {
-        self.0.contains(&id)
+        self.0.get(&id).is_some()
+    }
+
+    pub fn holder(&self, id: TokenId) -> Option<IdentityKey> {
+        self.0.get(&id)?.holder
     }
 
     pub fn delete_after(&self, id: TokenId, wait: Duration) {
-        self.0.schedule(id, 0, wait);
+        self.0.schedule(id, Outstanding::default(), wait);
     }
 }
 
 pub fn issue(server: &Server, machine: &Machine, deadline: Deadline) -> Result<Token, Refusal> {
     let groups = groups(server, machine)?;
-    Ok(create(server, groups.as_deref(), deadline).context("cannot create the token")?)
+    Ok(create(server, machine, groups.as_deref(), deadline).context("cannot create the token")?)
 }
 
 /// Has the API server judge the machine's token, and stores nothing.
@@ -57,7 +68,7 @@ pub fn check_can_create(api: &Api, groups: Option<&str>, deadline: Deadline) -> 
 pub fn check_confined_to_tokens(api: &Api, deadline: Deadline) -> Result<()> {
     let other = json!({"metadata": {"name": "node-authorizer-policy-check"}});
     if api.send("POST", REHEARSE, JSON, &other, deadline)?.status != 403 {
-        bail!("the policy node-authorizer-tokens is not being enforced");
+        bail!("the policy node-authorizer-tokens is not in force yet");
     }
     Ok(())
 }
@@ -66,7 +77,7 @@ fn groups(server: &Server, machine: &Machine) -> Result<Option<String>, Refusal>
     server.config.features.bind_node_name.then(|| binding::groups_for(machine.name())).transpose()
 }
 
-fn create(server: &Server, groups: Option<&str>, deadline: Deadline) -> Result<Token> {
+fn create(server: &Server, machine: &Machine, groups: Option<&str>, deadline: Deadline) -> Result<Token> {
     let ttl = server.config.token_ttl;
     for _ in 0..ID_ATTEMPTS {
         let token = Token::generate()?;
@@ -74,7 +85,11 @@ fn create(server: &Server, groups: Option<&str>, deadline: Deadline) -> Result<T
         // With no answer or a 5xx it may exist all the same. So may it with a 409, if the first
         // answer was lost; and where another replica drew the same id, its token is older than ours.
         if outcome.as_ref().map_or(true, |reply| reply.is_success() || reply.status == 409 || reply.status >= 500) {
-            server.tokens.0.schedule_if_absent(token.id, 0, ttl);
+            server.tokens.0.schedule_if_absent(
+                token.id,
+                Outstanding { holder: Some(machine.identity().key()), failed_deletes: 0 },
+                ttl,
+            );
         }
         let reply = outcome?;
         if reply.status != 409 {
@@ -112,13 +127,17 @@ pub fn start_cleaning(server: &Arc<Server>) -> Result<()> {
     (0..THREADS).try_for_each(|_| {
         let server = server.clone();
         repeat("token-cleaner", move || {
-            let (id, failures) = server.tokens.0.take();
+            let (id, Outstanding { holder, failed_deletes }) = server.tokens.0.take();
             let Err(error) = delete(&server, id) else { return };
-            if failures == 0 {
+            if failed_deletes == 0 {
                 warn!("cannot delete the token {id}, and will keep trying: {error:#}");
             }
-            if failures < DELETE_ATTEMPTS {
-                server.tokens.0.schedule_if_absent(id, failures + 1, RETRY_AFTER);
+            if failed_deletes < DELETE_ATTEMPTS {
+                server.tokens.0.schedule_if_absent(
+                    id,
+                    Outstanding { holder, failed_deletes: failed_deletes + 1 },
+                    RETRY_AFTER,
+                );
             }
         })
     })

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::measure::{Cost, KEY_KINDS, lab_with, peak_mib};
+use crate::measure::{Cost, KEY_KINDS, lab_with};
 use crate::peer;
 use crate::support::*;
 
@@ -72,7 +72,7 @@ pub fn others() {
         let machines = lab.write("machines", (0..entries).map(line).collect::<String>());
         let started = Instant::now();
         let server = lab.server(&cluster, "alwaysallow", &["--machines", &machines]);
-        println!("server, {entries} enrolled: ready in {:.0?}, peak {:.1} MiB", started.elapsed(), peak_mib(&server));
+        println!("server, {entries} enrolled: ready in {:.0?}, peak {:.1} MiB", started.elapsed(), server.peak_mib());
         Cost::of(RUNS, || lab.client(&cluster, &server.url, "alwaysallow", &[])).print("  a join", None);
     }
 }

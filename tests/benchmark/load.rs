@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::measure::{KEY_KINDS, cpu_ms, lab_with, peak_mib};
+use crate::measure::{KEY_KINDS, cpu_ms, lab_with};
 use crate::peer;
 use crate::support::*;
 
@@ -56,7 +56,7 @@ pub fn direct(cluster: &Cluster, nodes: usize) -> f64 {
 /// Like a node, each asks again after a second or so if it gets no token.
 pub fn burst(what: &str, lab: &Lab, server: &Server, nodes: usize, direct_rate: f64) {
     let (config, tokens, retries) = (Wire::config(lab, Some("client")), AtomicUsize::new(0), AtomicUsize::new(0));
-    let (idle_mib, cpu_before, started) = (peak_mib(server), cpu_ms(server), Instant::now());
+    let (idle_mib, cpu_before, started) = (server.peak_mib(), cpu_ms(server), Instant::now());
     let seconds = in_parallel(nodes, nodes, |number| {
         while started.elapsed() < GIVE_UP_AFTER {
             let mut wire = Wire::open(server.port, config.clone(), "127.0.0.1");
@@ -77,7 +77,7 @@ pub fn burst(what: &str, lab: &Lab, server: &Server, nodes: usize, direct_rate: 
         "{what:<15}{tokens:>5} of {nodes:<5}{rate:5.0}/s = {:.2} x direct, {:5.2} ms CPU a token, {idle_mib:4.1} MiB idle, {:5.1} MiB peak, {retries} retries",
         rate / direct_rate,
         (cpu_ms(server) - cpu_before) / tokens as f64,
-        peak_mib(server),
+        server.peak_mib(),
     );
 }
 
@@ -132,7 +132,7 @@ pub fn stalls() {
         println!(
             "1,000 stalled {kind:<19} a join takes {:.0?}; server peak {:.1} MiB",
             started.elapsed(),
-            peak_mib(&server)
+            server.peak_mib()
         );
     }
 }

@@ -71,13 +71,6 @@ pub fn cpu_ms(server: &Server) -> f64 {
     std::time::Duration::from(clock.now().unwrap()).as_secs_f64() * 1e3
 }
 
-/// Resident memory at its highest, the binary's own pages included.
-pub fn peak_mib(server: &Server) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", server.id())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
-}
-
 pub const KEY_KINDS: [(&str, &str); 2] = [("P-256", Lab::P256), ("RSA-2048", "rsa:2048")];
 
 /// A lab in which the CA, the server and the client all have this kind of key.

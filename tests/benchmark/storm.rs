@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::load::{DIRECT_CONNECTIONS, burst, direct, in_parallel};
-use crate::measure::{Cost, cpu_ms, peak_mib};
+use crate::measure::{Cost, cpu_ms};
 use crate::support::*;
 use crate::{aws, azure, gcp, peer, swtpm};
 
@@ -34,7 +34,7 @@ fn source(name: &str, lab: &Lab, server: &Server, nodes: usize, client: &dyn Fn(
     println!(
         "{name}: {joined} of {nodes} together in {:.1?}, server {cpu:.2} ms CPU a token, peak {:.1} MiB",
         started.elapsed(),
-        peak_mib(server)
+        server.peak_mib()
     );
 }
 
@@ -105,7 +105,7 @@ pub fn whole_joins() {
     println!(
         "a restart with 5,000 of 10,000 CSRs pending: all issued in {:.1?}, peak {:.1} MiB",
         started.elapsed(),
-        peak_mib(&server)
+        server.peak_mib()
     );
     drop(server);
 
@@ -136,7 +136,7 @@ fn join_all(cluster: &Cluster, nodes: usize, prefix: &str) {
          server {:.2} ms CPU a node, peak {:.1} MiB",
         to_the_end.as_secs_f64() * 1e3 / nodes as f64,
         (cpu_ms(&server) - cpu_before) / nodes as f64,
-        peak_mib(&server),
+        server.peak_mib(),
     );
 }
 

@@ -55,11 +55,11 @@ fn only_exactly_a_kubelets_request_is_approved() {
 fn a_name_that_has_become_live_a_masters_or_banned_is_denied() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let server = lab.server(&cluster, "alwaysallow", &["--machines", &lab.write("machines", "# none\n")]);
-    let cases = [("live", "name-in-use"), ("master", "control-plane-name"), ("outlaw", "banned")];
+    let cases = [("live", "name-in-use"), ("master", "control-plane-name"), ("outlaw", "banned"), ("by-id", "banned")];
     let tokens = cases.map(|(name, _)| lab.authorize(&server, name).token());
     cluster.add_node("live", "False", json!({}));
     cluster.add_node("master", "Unknown", json!({"labels": {"node-role.kubernetes.io/etcd": ""}}));
-    lab.write("machines", "ban outlaw\n");
+    lab.write("machines", "ban outlaw\nban alwaysallow:by-id\n");
     server.logs("reloaded the machines");
     for ((name, why), token) in cases.iter().zip(tokens) {
         cluster.decision(&cluster.submit_csr(&token, &CsrShape::kubelet(name))).is_denied(why);

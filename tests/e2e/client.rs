@@ -99,6 +99,8 @@ fn it_retries_until_the_server_is_willing_and_the_certificates_exist() {
     });
     let mut client = lab.lone_client(&server.url, "alwaysallow", &["--tls-cert", &lab.file("late.pem")]).start();
     client.logs("late.pem");
+    lab.write("late.pem", "");
+    client.logs("late.pem is empty");
     lab.write("late.pem", lab.read("client.pem"));
     client.wait().ends(0, "authorized");
     assert_eq!((lab.token().as_str(), server.requests().len()), (TOKEN, 3));

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use node_authorizer::base::text::{from_base64, to_base64};
+
 use crate::support::*;
 
 /// Runs the real client and then kubelet's part for each node, `width` at a time.
@@ -38,8 +40,8 @@ fn with_the_api_server_down_the_answer_is_503_and_no_file_until_it_is_back() {
     cluster.control("start-api");
     client.wait().succeeds();
     cluster.redeem(&lab.token(), "after");
-    // The new API server's history starts after the version that the watch had reached.
-    server.logs("has expired, so it is listed again");
+    // A watch could not tell that etcd had been restored meanwhile.
+    server.logs_times("listed /apis/certificates", 2);
 }
 
 #[test]
@@ -132,4 +134,59 @@ fn more_csrs_than_one_page_are_all_decided_after_a_restart() {
     let server = lab.server(&cluster, "alwaysallow", &[]);
     server.logs_times("outcome=denied", 450);
     cluster.csrs().iter().for_each(|csr| Cluster::decision_in(csr).unwrap().is_denied("the token is for the node own"));
+}
+
+#[test]
+fn a_watch_that_has_expired_is_listed_again() {
+    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let api = cluster.as_token(&cluster.service_account_token());
+    // No watch ever shows an event, so only a new list can find the CSR.
+    let forgetful = Mock::start_tls(&lab, move |request| {
+        if request.query.contains("watch=true") {
+            let status =
+                json!({"kind": "Status", "metadata": {}, "status": "Failure", "reason": "Expired", "code": 410});
+            return MockReply::new(200, format!("{{\"type\":\"ERROR\",\"object\":{status}}}\n"));
+        }
+        let body = serde_json::from_slice(&request.body).unwrap_or_default();
+        let (status, reply) =
+            Cluster::call(&api, &request.method, &format!("{}?{}", request.path, request.query), body);
+        MockReply::json(status, &reply)
+    });
+    let kubeconfig = cluster.kubeconfig_through(&lab, &forgetful.url);
+    lab.write(
+        "relayed.kubeconfig",
+        lab.read("relayed.kubeconfig").replace(&cluster.file("ca.pem"), &lab.file("ca.pem")),
+    );
+    let server = lab.server(&cluster, "alwaysallow", &["--kubeconfig", &kubeconfig, "--verbose"]);
+    server.logs("listed /apis/certificates");
+    cluster.redeem(&lab.authorize(&server, "listed").token(), "listed");
+    assert!(!server.log().contains("cannot watch"));
+}
+
+#[test]
+fn huge_csrs_stop_no_approval_and_fit_in_the_pods_memory() {
+    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let watching = lab.server(&cluster, "alwaysallow", &[]);
+    let token = lab.authorize(&watching, "greedy").token();
+    cluster.submit_csr(&token, &CsrShape::kubelet("other"));
+    let api = cluster.as_token(&token);
+    let submit = |metadata: Value, padding: usize| {
+        let mut spec = CsrShape::kubelet("other").spec();
+        let request = [from_base64(spec["request"].as_str().unwrap()).unwrap(), vec![b'x'; padding]].concat();
+        spec["request"] = to_base64(request).into();
+        let path = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+        assert_eq!(Cluster::call(&api, "POST", path, json!({"metadata": metadata, "spec": spec})).0, 201);
+    };
+    // Go writes each of these as six bytes.
+    let owner = json!({"apiVersion": "v1", "kind": "Node", "uid": "1", "name": "<".repeat(750_000)});
+    submit(json!({"name": "escaped", "ownerReferences": [owner]}), 0);
+    submit(json!({"name": "n".repeat(20_000)}), 0);
+    (0..40).for_each(|number| submit(json!({"name": format!("padded-{number}")}), 1_200_000));
+    cluster.redeem(&lab.authorize(&watching, "honest").token(), "honest");
+    cluster.decision("padded-0").is_denied("it is over");
+
+    drop(watching);
+    let listing = lab.server(&cluster, "alwaysallow", &["--verbose"]);
+    listing.logs("listed /apis/certificates");
+    assert!(listing.peak_mib() < 32.0, "{} MiB", listing.peak_mib());
 }

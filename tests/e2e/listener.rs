@@ -49,6 +49,23 @@ fn a_thousand_stalled_or_dripping_connections_of_each_kind_keep_nobody_out() {
 }
 
 #[test]
+fn peers_that_stall_after_a_challenge_can_hold_only_half_of_the_room() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    allow_many_sockets();
+    let server = lab.server(cluster, "gcp", &["--gcp-project=unused", "--feature=verify-client-cert=false"]);
+    let config = Wire::config(&lab, None);
+    let challenged = |_| {
+        let mut wire = Wire::open(server.port, config.clone(), "localhost");
+        assert_eq!(wire.request("POST", "/challenge", b"").status, 200);
+        wire
+    };
+    let mut stalled: Vec<_> = (0..1000).map(challenged).collect();
+    assert_eq!(lab.get(&server, "/health").status, 200);
+    assert!(stalled[400].try_request("GET", "/health", b"").is_err(), "one of the crowd was not closed");
+    assert_eq!(stalled[300].request("GET", "/health", b"").status, 200);
+}
+
+#[test]
 fn a_peer_that_never_finishes_is_cut_off() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &[]);

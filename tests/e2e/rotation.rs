@@ -109,7 +109,8 @@ fn missing_files_are_waited_for_until_the_ttl_or_a_signal() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let late = lab.file("late.pem");
     let start = |ttl| lab.server_command(cluster, "x509", &["--tls-cert", &late, "--certificate-ttl", ttl]).start();
-    start("1s").wait().ends(2, &late);
+    start("0s").wait().ends(2, &late);
+    start("1s").wait().ends(1, &late);
 
     let (mut stopped, patient) = (start("1h"), start("1h"));
     stopped.logs("waiting up to 1h");
@@ -119,4 +120,28 @@ fn missing_files_are_waited_for_until_the_ttl_or_a_signal() {
     patient.logs("waiting up to 1h");
     lab.write("late.pem", lab.read("server.pem"));
     patient.logs("listening on");
+}
+
+#[test]
+fn a_certificate_that_is_not_valid_yet_takes_over_only_when_it_is() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let clock = need!(Clock::new(&lab, "-30m"));
+    let server = Server::listening(&mut clock.drive(&lab.server_command(cluster, "alwaysallow", &[])));
+    let name = || lab.connect(&server, None).server_certificate().unwrap().common_name().unwrap();
+    lab.issue("server", Lab::P256, "/CN=next", Lab::SERVER_USE, 1);
+    server.logs("is not valid until");
+    assert_eq!(name(), "node-authorizer");
+    clock.set("+0");
+    until("the new certificate is served", || name() == "next");
+}
+
+#[test]
+fn a_kubeconfig_whose_token_file_comes_late_is_loaded_then() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let server = lab.server(cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &cluster.url)]);
+    lab.write("relayed.kubeconfig", cluster.kubeconfig(json!({"tokenFile": "late.token"})).to_string());
+    server.logs("keeping the last good kubernetes");
+    lab.write("late.token", cluster.service_account_token());
+    server.logs("reloaded the kubernetes");
+    lab.authorize(&server, "late").token();
 }

@@ -2,6 +2,7 @@
 
 mod policies;
 
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -46,6 +47,18 @@ static KINDS: [Kind; 7] = [
 impl Kind {
     const fn new(name: &'static str, api_version: &'static str, resource: &'static str, namespaced: bool) -> Self {
         Self { name, api_version, resource, namespaced }
+    }
+}
+
+/// The cause of an error that applying the grant would cure, unlike an outage.
+#[derive(Debug)]
+pub struct NotGranted(pub String);
+
+impl std::error::Error for NotGranted {}
+
+impl fmt::Display for NotGranted {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
     }
 }
 

@@ -1,9 +1,9 @@
 //! Reading the admission policies back.
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
 
-use super::{ADMISSION, BUILT_IN, Grant, SERVER_USERS};
+use super::{ADMISSION, BUILT_IN, Grant, KINDS, NotGranted, SERVER_USERS};
 use crate::base::time::Deadline;
 use crate::kube::Api;
 
@@ -24,11 +24,18 @@ const NARROWING: [&str; 9] = [
 pub fn check_installed_policies(api: &Api, user: &str, deadline: Deadline) -> Result<()> {
     for object in Grant::parse(BUILT_IN)?.0.iter().filter(|object| object.body["apiVersion"] == ADMISSION) {
         let title = &object.title;
-        let installed = api.get(&object.path, deadline).with_context(|| format!("cannot read {title}"))?;
-        let installed: Value = installed.with_context(|| format!("{title} is missing"))?.json()?;
+        let installed = api.get(&object.path, deadline).or_else(|error| {
+            // Being forbidden to read it is the grant's fault too.
+            let (resource, name) = (KINDS[object.rank].resource, &object.body["metadata"]["name"]);
+            let right =
+                json!({"verb": "get", "group": "admissionregistration.k8s.io", "resource": resource, "name": name});
+            ensure!(api.may(right, deadline)?, NotGranted(format!("the user {user:?} may not read {title}")));
+            Err(error.context(format!("cannot read {title}")))
+        })?;
+        let installed: Value = installed.ok_or_else(|| NotGranted(format!("{title} is missing")))?.json()?;
         ensure!(
             enforces(&installed["spec"], &object.body["spec"], user),
-            "{title} does not cover the user {user:?}, or has been changed (then delete it first)"
+            NotGranted(format!("{title} does not cover the user {user:?}, or has been changed (then delete it first)"))
         );
     }
     Ok(())

@@ -22,6 +22,7 @@ struct Allowance {
 const TO_ASK: Allowance = Allowance { total: Duration::from_secs(10), protected: Duration::from_millis(300) };
 /// A TPM chip or a metadata service can take seconds.
 const TO_PROVE: Allowance = Allowance { total: Duration::from_secs(60), protected: Duration::from_secs(10) };
+const TO_PROVE_IN_A_CROWD: Allowance = Allowance { protected: TO_ASK.protected, ..TO_PROVE };
 const TO_READ_THE_ANSWER: Allowance = Allowance { total: Duration::from_secs(2), protected: Duration::ZERO };
 /// What a worker may take beyond `--authorization-timeout` to say that it timed out.
 const WORKER_SLACK: Duration = Duration::from_secs(5);
@@ -55,6 +56,7 @@ enum Stage {
 pub enum Outcome {
     Waiting,
     SaidHello,
+    Challenged,
     Work(Box<Join>),
     HandshakeFailed(anyhow::Error),
     Closed,
@@ -83,6 +85,14 @@ impl Connection {
         }
     }
 
+    pub fn has_long_protection(&self) -> bool {
+        self.waits_on_peer() && self.protected_until.left() > TO_ASK.protected
+    }
+
+    pub fn await_proof(&mut self, in_a_crowd: bool) {
+        self.allow(if in_a_crowd { TO_PROVE_IN_A_CROWD } else { TO_PROVE });
+    }
+
     pub fn start_session(&mut self, server: &Server) -> anyhow::Result<()> {
         self.stage = Stage::Talking(Session::new(server)?);
         self.allow(TO_ASK);
@@ -108,7 +118,7 @@ impl Connection {
             match session.advance(&mut self.socket, self.peer, server) {
                 Progress::Blocked if session.is_working() => return self.wait_unless_gone(),
                 Progress::Blocked => return Outcome::Waiting,
-                Progress::Challenged => self.allow(TO_PROVE),
+                Progress::Challenged => return Outcome::Challenged,
                 Progress::Work(_) if self.hung_up => return Outcome::Closed,
                 Progress::Work(join) => {
                     self.deadline = Deadline::after(join.deadline.left() + WORKER_SLACK);

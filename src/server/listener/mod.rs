@@ -212,6 +212,7 @@ impl<'a> Listener<'a> {
                 Outcome::Waiting => return,
                 Outcome::SaidHello => return self.hellos.push(id),
                 Outcome::Closed => return self.close(id),
+                Outcome::Challenged => self.await_proof(id),
                 Outcome::Work(join) => match self.workers.submit(id, join) {
                     Ok(()) => return,
                     Err(join) => connection.answer(&join.turn_away(&self.server)),
@@ -222,6 +223,13 @@ impl<'a> Listener<'a> {
                 }
             }
         }
+    }
+
+    /// Half of the sessions may be slow to prove, so that slow machines finish and stalled ones keep nobody out.
+    fn await_proof(&mut self, id: ConnectionId) {
+        let protected = || self.connections.values().filter(|connection| connection.has_long_protection()).count();
+        let in_a_crowd = self.sessions > MAX_SESSIONS / 2 && protected() >= MAX_SESSIONS / 2;
+        self.connections.entry(id).and_modify(|connection| connection.await_proof(in_a_crowd));
     }
 
     /// Closes the connection that has kept us waiting longest past its protection, if there is one.

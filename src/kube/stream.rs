@@ -1,0 +1,118 @@
+//! Reading lists and watch events as they arrive. Anyone with a token can make objects of several
+//! megabytes, so no more than one object's wanted fields are ever in memory.
+
+use std::fmt;
+use std::io::Read;
+use std::marker::PhantomData;
+
+use serde::Deserialize;
+use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Position {
+    pub resource_version: String,
+    pub r#continue: String,
+}
+
+pub enum Line<T> {
+    Present(T),
+    Gone(T),
+    /// A bookmark, which has only a position, or an error, which has only the rest.
+    Notice(Notice),
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Notice {
+    pub metadata: Position,
+    pub code: u16,
+    pub message: String,
+}
+
+/// Delivers each item of one page of a list.
+pub fn read_page<T: DeserializeOwned>(body: impl Read, deliver: &mut dyn FnMut(T)) -> serde_json::Result<Position> {
+    serde_json::Deserializer::from_reader(body).deserialize_map(Page(deliver))
+}
+
+struct Page<'a, T>(&'a mut dyn FnMut(T));
+
+struct Items<'a, T>(&'a mut dyn FnMut(T));
+
+impl<'de, T: DeserializeOwned> Visitor<'de> for Page<'_, T> {
+    type Value = Position;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a list")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Position, A::Error> {
+        let mut position = None;
+        while let Some(key) = fields.next_key::<String>()? {
+            match key.as_str() {
+                "metadata" => position = Some(fields.next_value()?),
+                "items" => fields.next_value_seed(Items(self.0))?,
+                _ => _ = fields.next_value::<IgnoredAny>()?,
+            }
+        }
+        position.ok_or(de::Error::missing_field("metadata"))
+    }
+}
+
+impl<'de, T: DeserializeOwned> DeserializeSeed<'de> for Items<'_, T> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
+        from.deserialize_any(self)
+    }
+}
+
+impl<'de, T: DeserializeOwned> Visitor<'de> for Items<'_, T> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("items")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        while let Some(item) = items.next_element()? {
+            self.0(item);
+        }
+        Ok(())
+    }
+}
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for Line<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(LineVisitor(PhantomData))
+    }
+}
+
+struct LineVisitor<T>(PhantomData<T>);
+
+impl<'de, T: DeserializeOwned> Visitor<'de> for LineVisitor<T> {
+    type Value = Line<T>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a watch event")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Line<T>, A::Error> {
+        let (mut kind, mut line) = (String::new(), None);
+        while let Some(key) = fields.next_key::<String>()? {
+            // The API server writes the type before the object.
+            match (key.as_str(), kind.as_str()) {
+                ("type", _) => kind = fields.next_value()?,
+                ("object", "ADDED" | "MODIFIED") => line = Some(Line::Present(fields.next_value()?)),
+                ("object", "DELETED") => line = Some(Line::Gone(fields.next_value()?)),
+                ("object", "BOOKMARK" | "ERROR") => line = Some(Line::Notice(fields.next_value()?)),
+                _ => _ = fields.next_value::<IgnoredAny>()?,
+            }
+        }
+        line.ok_or(de::Error::custom("an event of no known type"))
+    }
+}
