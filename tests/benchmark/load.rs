@@ -2,8 +2,8 @@
 
 use std::io::Write;
 use std::net::TcpStream;
-use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -37,9 +37,13 @@ pub fn in_parallel(count: usize, width: usize, work: impl Fn(usize) + Sync) -> f
 }
 
 /// The two calls behind a token, as the server's own user, with nothing in between. Returns their rate.
-pub fn direct(cluster: &Cluster, nodes: usize) -> f64 {
-    let api = cluster.as_token(&cluster.service_account_token());
+pub fn direct(cluster: &Cluster, nodes: usize, reuse_connections: bool) -> f64 {
+    let token = cluster.service_account_token();
+    let apis: Vec<_> =
+        (0..if reuse_connections { 1 } else { nodes }).map(|_| Arc::new(cluster.as_token(&token))).collect();
+    let apis = Mutex::new(apis);
     let seconds = in_parallel(nodes, nodes.min(DIRECT_CONNECTIONS), |number| {
+        let api = if reuse_connections { apis.lock().unwrap()[0].clone() } else { apis.lock().unwrap().pop().unwrap() };
         assert_eq!(Cluster::call(&api, "GET", &format!("/api/v1/nodes/direct-{number}"), Value::Null).0, 404);
         let id = format!("{:06x}", fastrand::u32(..) >> 8);
         let secret = json!({
@@ -90,11 +94,14 @@ fn warm(cluster: Cluster) -> Cluster {
     cluster
 }
 
-/// Each run has a new cluster, so that none inherits another's Secrets.
+/// Each run has a new cluster, so that none inherits another's Secrets. Short runs are noisy, so 500 is repeated.
 pub fn tokens() {
-    for nodes in [10, 500, 5000] {
-        let direct_rate = direct(&warm(Cluster::own().unwrap()), nodes);
-        println!("{:<15}{nodes:>5} of {nodes:<5}{direct_rate:5.0}/s", "API directly");
+    for nodes in [10, 500, 500, 500, 5000] {
+        let [direct_rate, unpooled] = [true, false].map(|reuse| direct(&warm(Cluster::own().unwrap()), nodes, reuse));
+        println!(
+            "{:<15}{nodes:>5} of {nodes:<5}{direct_rate:5.0}/s, or {unpooled:.0}/s with a new connection for each",
+            "API directly"
+        );
         for (label, key_kind) in KEY_KINDS {
             let (cluster, lab) = (warm(Cluster::own().unwrap()), lab_with(key_kind));
             burst(&format!("ours, {label}"), &lab, &lab.server(&cluster, "alwaysallow", &[]), nodes, direct_rate);

@@ -113,7 +113,7 @@ pub fn whole_joins() {
     join_all(&cluster, 500, "new-");
     let server = lab.server(&cluster, "alwaysallow", &[]);
     await_quiet(&server);
-    burst("ours, P-256", &lab, &server, 500, direct(&cluster, 500));
+    burst("ours, P-256", &lab, &server, 500, direct(&cluster, 500, true));
 }
 
 /// The driver plays kubelet's part: one CSR for each token.
