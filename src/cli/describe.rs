@@ -23,7 +23,8 @@ impl Flags {
         let text = match self.format.as_str() {
             "bash" => Bash::generate(NAME, &program),
             "zsh" => Zsh::generate(NAME, &program),
-            "fish" => Fish::generate(NAME, &program),
+            // fish 3 lacks -x, and fish 4 still has -o.
+            "fish" => Fish::generate(NAME, &program).replace("commandline -x", "commandline -o"),
             "man" => manual_page(&program),
             other => return Err(Status::WrongConfiguration.because(anyhow!("{other:?} is not bash, zsh, fish or man"))),
         };

@@ -36,6 +36,13 @@ pub fn provider() -> Arc<CryptoProvider> {
     PROVIDER.clone()
 }
 
+/// A rustls server asks any client that knows P-384 to say hello again with it, whatever our order.
+/// X25519 and P-256 are as strong as the certificates, and every TLS 1.3 client has one of them.
+pub fn provider_for_serving() -> Arc<CryptoProvider> {
+    CryptoProvider { kx_groups: vec![kx_group::X25519, kx_group::SECP256R1], ..CryptoProvider::clone(&provider()) }
+        .into()
+}
+
 pub fn sha256_hex(bytes: &[u8]) -> String {
     hex::encode(digest(&SHA256, bytes))
 }

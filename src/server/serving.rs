@@ -179,7 +179,7 @@ fn check_not_the_clusters(authority: &Certificate, path: &Path, api: &Api, why: 
 
 impl TlsSet {
     fn new(credential: &Credential, files: &Files) -> Result<Self> {
-        let mut config = ServerConfig::builder_with_provider(pki::provider())
+        let mut config = ServerConfig::builder_with_provider(pki::provider_for_serving())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(files.clients.clone())
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(credential.certified_key())));

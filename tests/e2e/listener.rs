@@ -62,7 +62,7 @@ fn peers_that_stall_after_a_challenge_can_hold_only_half_of_the_room() {
     let mut stalled: Vec<_> = (0..1000).map(challenged).collect();
     assert_eq!(lab.get(&server, "/health").status, 200);
     assert!(stalled[400].try_request("GET", "/health", b"").is_err(), "one of the crowd was not closed");
-    assert_eq!(stalled[300].request("GET", "/health", b"").status, 200);
+    assert_eq!(stalled[250].request("GET", "/health", b"").status, 200);
 }
 
 #[test]
@@ -119,6 +119,17 @@ fn curl_joins_over_both_tls_versions_and_both_ip_families() {
         curl.arg(format!("https://{host}:{}/authorize/curl", server.port)).current_dir(lab.file(""));
         assert_has(&curl.finish().succeeds().stdout, &format!(r#""RemoteAddr":"{peer}""#));
     }
+}
+
+#[test]
+fn a_handshake_takes_one_round_trip_on_x25519() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let server = lab.server(cluster, "alwaysallow", &[]);
+    let mut wire = lab.connect(&server, Some("client"));
+    wire.request("GET", "/health", b"");
+    let session = &wire.0.get_ref().conn;
+    assert_eq!(session.handshake_kind(), Some(rustls::HandshakeKind::Full));
+    assert_eq!(session.negotiated_key_exchange_group().unwrap().name(), rustls::NamedGroup::X25519);
 }
 
 #[test]

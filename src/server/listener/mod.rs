@@ -28,7 +28,7 @@ use handshake_log::HandshakeLog;
 use workers::Workers;
 
 /// Sessions are what takes memory. This leaves room for handshakes beside a full queue of work.
-const MAX_SESSIONS: usize = 640;
+const MAX_SESSIONS: usize = 560;
 /// Few at a time, so that the sessions under way finish first.
 const HANDSHAKES_PER_TURN: usize = 8;
 const ACCEPTS_PER_TURN: usize = 256;

@@ -17,7 +17,7 @@ use crate::server::join::Join;
 
 const MAX_THREADS: usize = 24;
 /// Past this, the answer is 503.
-const MAX_WAITING: usize = 500;
+const MAX_WAITING: usize = 450;
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
 pub struct Workers {
