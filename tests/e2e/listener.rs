@@ -62,7 +62,7 @@ fn peers_that_stall_after_a_challenge_can_hold_only_half_of_the_room() {
     let mut stalled: Vec<_> = (0..1000).map(challenged).collect();
     assert_eq!(lab.get(&server, "/health").status, 200);
     assert!(stalled[400].try_request("GET", "/health", b"").is_err(), "one of the crowd was not closed");
-    assert_eq!(stalled[250].request("GET", "/health", b"").status, 200);
+    assert_eq!(stalled[150].request("GET", "/health", b"").status, 200);
 }
 
 #[test]
@@ -156,7 +156,7 @@ fn past_its_capacity_it_answers_503_and_it_never_works_for_a_client_that_has_gon
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     allow_many_sockets();
     let (server, relay) = held(&cluster, &lab);
-    let waiting: Vec<_> = (0..560).map(|number| ask_without_waiting(&lab, &server, &format!("n{number}"))).collect();
+    let waiting: Vec<_> = (0..360).map(|number| ask_without_waiting(&lab, &server, &format!("n{number}"))).collect();
     lab.authorize(&server, "one-more").is_refused(503, "overloaded");
     assert_eq!(lab.get(&server, "/health").status, 200);
 
@@ -165,7 +165,7 @@ fn past_its_capacity_it_answers_503_and_it_never_works_for_a_client_that_has_gon
         std::fs::read_dir(format!("/proc/{}/fd", server.id())).unwrap().count() < 45
     });
     relay.set(Flow::Open);
-    server.logs_times("event=join", 561);
+    server.logs_times("event=join", 361);
     assert_eq!(cluster.token_count(), 0);
     assert_has(&server.log(), "reason=abandoned");
 }

@@ -6,7 +6,7 @@ mod session;
 mod socket;
 mod workers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -28,7 +28,10 @@ use handshake_log::HandshakeLog;
 use workers::Workers;
 
 /// Sessions are what takes memory. This leaves room for handshakes beside a full queue of work.
-const MAX_SESSIONS: usize = 560;
+const MAX_SESSIONS: usize = 400;
+/// While the workers are busy, a hello waits in the kernel, which costs less than a handshake that
+/// ends in 503. It gets its answer before our client's three seconds for connecting are up.
+const LONGEST_HOLD: Duration = Duration::from_secs(2);
 /// Few at a time, so that the sessions under way finish first.
 const HANDSHAKES_PER_TURN: usize = 8;
 const ACCEPTS_PER_TURN: usize = 256;
@@ -57,7 +60,7 @@ pub struct Listener<'a> {
     last_id: u64,
     sessions: usize,
     /// Served newest first: under overload, the oldest would give up just as we answered it.
-    hellos: Vec<ConnectionId>,
+    hellos: VecDeque<(ConnectionId, Deadline)>,
     handshake_log: HandshakeLog,
     scratch: Vec<u8>,
 }
@@ -81,7 +84,7 @@ impl<'a> Listener<'a> {
             connection_limit: socket::connection_limit()?,
             last_id: ANSWERS,
             sessions: 0,
-            hellos: Vec::new(),
+            hellos: VecDeque::new(),
             handshake_log: HandshakeLog::default(),
             scratch: vec![0; connection::SCRATCH_BYTES],
         })
@@ -183,9 +186,10 @@ impl<'a> Listener<'a> {
 
     /// Returns whether it started any.
     fn start_sessions(&mut self) -> bool {
-        let mut started = 0;
+        let (mut started, holding) = (0, self.workers.are_busy());
         while started < HANDSHAKES_PER_TURN
-            && let Some(&id) = self.hellos.last()
+            && let Some(&(id, held_until)) = if holding { self.hellos.front() } else { self.hellos.back() }
+            && (!holding || held_until.passed())
         {
             if self.connections.contains_key(&id)
                 && self.sessions >= MAX_SESSIONS
@@ -193,7 +197,7 @@ impl<'a> Listener<'a> {
             {
                 break;
             }
-            self.hellos.pop();
+            _ = if holding { self.hellos.pop_front() } else { self.hellos.pop_back() };
             if self.connections.get_mut(&id).is_some_and(|connection| connection.start_session(&self.server).is_ok()) {
                 self.sessions += 1;
                 started += 1;
@@ -210,7 +214,7 @@ impl<'a> Listener<'a> {
             self.sessions -= usize::from(had_session && !connection.has_session());
             match outcome {
                 Outcome::Waiting => return,
-                Outcome::SaidHello => return self.hellos.push(id),
+                Outcome::SaidHello => return self.hellos.push_back((id, Deadline::after(LONGEST_HOLD))),
                 Outcome::Closed => return self.close(id),
                 Outcome::Challenged => self.await_proof(id),
                 Outcome::Work(join) => match self.workers.submit(id, join) {
@@ -246,7 +250,7 @@ impl<'a> Listener<'a> {
 
     fn close_where(&mut self, condition: fn(&Connection) -> bool) {
         self.connections.retain(|_, connection| !condition(connection));
-        self.hellos.retain(|id| self.connections.contains_key(id));
+        self.hellos.retain(|(id, _)| self.connections.contains_key(id));
         self.sessions = self.connections.values().filter(|connection| connection.has_session()).count();
     }
 }

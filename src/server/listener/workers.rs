@@ -17,7 +17,11 @@ use crate::server::join::Join;
 
 const MAX_THREADS: usize = 24;
 /// Past this, the answer is 503.
-const MAX_WAITING: usize = 450;
+const MAX_WAITING: usize = 300;
+/// Enough to keep every thread busy.
+const PLENTY_WAITING: usize = 100;
+/// With no request started for this long, the queue is stuck, not busy.
+const STUCK_AFTER: Duration = Duration::from_secs(1);
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
 pub struct Workers {
@@ -34,6 +38,7 @@ struct Queue {
     waiting: VecDeque<(ConnectionId, Box<Join>)>,
     threads: usize,
     idle: usize,
+    moving_until: Option<Deadline>,
 }
 
 impl Workers {
@@ -68,6 +73,12 @@ impl Workers {
         Ok(())
     }
 
+    /// Whether there is plenty to do, and there will soon be room for more.
+    pub fn are_busy(&self) -> bool {
+        let queue = lock(&self.queue);
+        queue.waiting.len() >= PLENTY_WAITING && queue.moving_until.is_some_and(|until| !until.passed())
+    }
+
     pub fn take_answers(&self) -> Vec<(ConnectionId, Response)> {
         let _ = self.answered.read();
         std::mem::take(&mut lock(&self.answers))
@@ -90,6 +101,7 @@ impl Workers {
             queue.idle -= 1;
         }
         let next = queue.waiting.pop_front();
+        queue.moving_until = Some(Deadline::after(STUCK_AFTER));
         queue.threads -= usize::from(next.is_none());
         next
     }
