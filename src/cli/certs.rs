@@ -11,6 +11,7 @@ use crate::base::random;
 use crate::base::time::{parse_duration, rfc3339};
 use crate::pki::{Authority, Certificate, Credential, HostName, PrivateKey, Purpose, pem};
 use crate::protocol::{DEFAULT_CLIENT_COMMON_NAME, NodeName, SERVER_COMMON_NAME};
+use crate::server::binding;
 
 /// An image that was baked years ago must still join.
 const TEN_YEARS: Duration = Duration::from_secs(3650 * 24 * 3600);
@@ -65,7 +66,7 @@ fn machine_name(text: &str) -> Result<NodeName> {
     let name: NodeName = text.parse()?;
     ensure!(![DEFAULT_CLIENT_COMMON_NAME, SERVER_COMMON_NAME].contains(&name.as_str()), "the name {name} is reserved");
     ensure!(!name.as_str().ends_with("-key"), "a name cannot end in -key: {name}.pem is the place of another's key");
-    ensure!(name.as_str().len() <= 235, "a token cannot be bound to a name of over 235 characters");
+    binding::check_can_bind(&name)?;
     Ok(name)
 }
 

@@ -1,38 +1,20 @@
 //! For trials: whoever holds the shared client certificate gets the name that it asks for.
 
-use zeroize::Zeroizing;
-
+use super::by_certificate::{ByCertificate, needs_no_challenge};
 use super::machines::Machines;
-use super::{
-    Authorizer, Challenge, Enrolment, Identity, Machine, Naming, Ownership, ProofKind, Registration, Source, Verifier,
-    needs_no_challenge,
-};
-use crate::base::exit::Failure;
-use crate::base::time::Deadline;
-use crate::protocol::{NodeName, Refusal};
+use super::{Authorizer, Challenge, Enrolment, Identity, Machine, Naming, Ownership, ProofKind, Registration, Source};
+use crate::protocol::Refusal;
 
 pub const SOURCE: Source = Source {
     name: "alwaysallow",
     naming: Naming::Asked,
-    verifier: |settings| Ok(Box::new(Claim(settings.node_name.clone()))),
+    verifier: |settings| {
+        let name = settings.node_name.clone();
+        let enrolment = move || Ok(Enrolment { identity: Identity::new(&SOURCE, name.as_str()), name: name.clone() });
+        Ok(Box::new(ByCertificate(enrolment)))
+    },
     authorizer: |_| Ok(Box::new(AlwaysAllow)),
 };
-
-struct Claim(NodeName);
-
-impl Verifier for Claim {
-    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, Failure> {
-        Ok(None)
-    }
-
-    fn prove(&mut self, _: &[u8], _: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
-        Ok(Zeroizing::default())
-    }
-
-    fn describe(&mut self, _: Deadline) -> Result<Enrolment, Failure> {
-        Ok(Enrolment { identity: Identity::new(&SOURCE, self.0.as_str()), name: self.0.clone() })
-    }
-}
 
 struct AlwaysAllow;
 

@@ -3,6 +3,7 @@
 mod alwaysallow;
 pub mod aws;
 pub mod azure;
+mod by_certificate;
 pub mod cloud;
 pub mod gcp;
 mod machine;
@@ -23,7 +24,7 @@ pub use settings::{AwsSettings, AzureSettings, GcpSettings, NodeSettings, Server
 
 use crate::base::exit::Failure;
 use crate::base::time::Deadline;
-use crate::protocol::{NodeName, Reason, Refusal};
+use crate::protocol::{NodeName, Refusal};
 use machines::Machines;
 
 const SOURCES: [&Source; 6] =
@@ -115,8 +116,4 @@ impl FromStr for &'static Source {
         let found = SOURCES.into_iter().find(|source| source.name.eq_ignore_ascii_case(name.trim()));
         found.with_context(|| format!("{name:?} is not one of {}", SOURCES.map(|source| source.name).join(", ")))
     }
-}
-
-fn needs_no_challenge(source: &Source) -> Refusal {
-    Reason::BadProof.because(format!("the server's --authorizer is {}, which has no challenge", source.name))
 }

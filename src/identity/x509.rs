@@ -1,17 +1,12 @@
 //! A machine's own client certificate names it.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::{Context, Result};
-use zeroize::Zeroizing;
 
+use super::by_certificate::{ByCertificate, needs_no_challenge};
 use super::machines::Machines;
-use super::{
-    Authorizer, Challenge, Enrolment, Identity, Machine, Naming, ProofKind, Registration, Source, Verifier,
-    needs_no_challenge,
-};
-use crate::base::exit::{Failure, OrExit};
-use crate::base::time::Deadline;
+use super::{Authorizer, Challenge, Enrolment, Identity, Machine, Naming, ProofKind, Registration, Source};
 use crate::pki::{pem, sha256_hex};
 use crate::protocol::{Reason, Refusal};
 
@@ -20,37 +15,18 @@ pub const SOURCE: Source = Source {
     naming: Naming::ClientCertificate,
     verifier: |settings| {
         let path = settings.certificate.clone().context("--authorizer=x509 needs --tls-cert")?;
-        Ok(Box::new(OwnCertificate(path)))
+        Ok(Box::new(ByCertificate(move || enrolment(&path))))
     },
     authorizer: |settings| Ok(Box::new(CommonName { shared: settings.client_common_name.clone() })),
 };
 
-/// The TLS handshake is the proof.
-struct OwnCertificate(PathBuf);
-
-impl OwnCertificate {
-    fn enrolment(&self) -> Result<Enrolment> {
-        let leaves = pem::read_certificates(&self.0)?.into_iter().filter(|certificate| !certificate.is_ca());
-        let path = self.0.display();
-        let leaf = leaves.max_by_key(|leaf| leaf.not_after()).with_context(|| format!("{path} holds only CAs"))?;
-        let name = leaf.common_name().with_context(|| format!("{path} does not have one common name"))?;
-        let name = name.parse().with_context(|| format!("the common name in {path}"))?;
-        Ok(Enrolment { identity: Identity::new(&SOURCE, &sha256_hex(&leaf.public_key())), name })
-    }
-}
-
-impl Verifier for OwnCertificate {
-    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, Failure> {
-        Ok(None)
-    }
-
-    fn prove(&mut self, _: &[u8], _: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
-        Ok(Zeroizing::default())
-    }
-
-    fn describe(&mut self, _: Deadline) -> Result<Enrolment, Failure> {
-        self.enrolment().or_misconfigured()
-    }
+fn enrolment(certificate: &Path) -> Result<Enrolment> {
+    let leaves = pem::read_certificates(certificate)?.into_iter().filter(|certificate| !certificate.is_ca());
+    let path = certificate.display();
+    let leaf = leaves.max_by_key(|leaf| leaf.not_after()).with_context(|| format!("{path} holds only CAs"))?;
+    let name = leaf.common_name().with_context(|| format!("{path} does not have one common name"))?;
+    let name = name.parse().with_context(|| format!("the common name in {path}"))?;
+    Ok(Enrolment { identity: Identity::new(&SOURCE, &sha256_hex(&leaf.public_key())), name })
 }
 
 struct CommonName {

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
 use crate::base::files;
+use crate::base::json::items;
 use crate::base::secret::Secret;
 use crate::base::text::{documents, from_base64, to_base64};
 use crate::net::BaseUrl;
@@ -118,7 +119,7 @@ fn field<'a>(section: &'a Value, key: &str) -> Option<&'a str> {
 }
 
 fn entry<'a>(config: &'a Value, kind: &str, name: &str) -> Result<&'a Value> {
-    let mut named = config[format!("{kind}s")].as_array().into_iter().flatten().filter(|entry| entry["name"] == name);
+    let mut named = items(&config[format!("{kind}s")]).iter().filter(|entry| entry["name"] == name);
     let found = named.next().with_context(|| format!("it has no {kind} named {name:?}"))?;
     ensure!(named.next().is_none(), "it has more than one {kind} named {name:?}");
     Ok(&found[kind])

@@ -19,12 +19,14 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 
 /// A token's `auth-extra-groups`. A group cannot hold a dot, and a name cannot hold a colon.
 pub fn groups_for(name: &NodeName) -> Result<String, Refusal> {
-    if name.as_str().len() > MAX_NAME_LENGTH {
-        return Err(
-            Reason::BadName.because(format!("a token cannot be bound to a name of over {MAX_NAME_LENGTH} characters"))
-        );
-    }
+    check_can_bind(name).map_err(|error| Reason::BadName.because(error))?;
     Ok(format!("{GROUP},{NAME_GROUP_PREFIX}{}", name.as_str().replace('.', ":")))
+}
+
+pub fn check_can_bind(name: &NodeName) -> Result<()> {
+    let fits = name.as_str().len() <= MAX_NAME_LENGTH;
+    ensure!(fits, "a token cannot be bound to a name of over {MAX_NAME_LENGTH} characters");
+    Ok(())
 }
 
 pub fn is_ours(csr: &CsrSpec) -> bool {

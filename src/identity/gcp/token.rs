@@ -9,6 +9,7 @@ use ring::signature::{RSA_PKCS1_2048_8192_SHA256, RsaPublicKeyComponents};
 use serde_json::Value;
 
 use super::SOURCE;
+use crate::base::json::items;
 use crate::base::text::from_json;
 use crate::base::time::{from_unix_seconds, rfc3339, unix_seconds};
 use crate::identity::Identity;
@@ -134,8 +135,7 @@ impl KeySet {
     /// A JSON Web Key Set. Keys of other kinds are passed over.
     pub fn parse(json: &[u8]) -> Result<Self> {
         let set: Value = from_json(json)?;
-        let keys: Vec<_> =
-            set["keys"].as_array().into_iter().flatten().filter_map(|key| Key::parse(key).ok()).collect();
+        let keys: Vec<_> = items(&set["keys"]).iter().filter_map(|key| Key::parse(key).ok()).collect();
         ensure!(!keys.is_empty(), "the reply holds no RSA key");
         Ok(Self(keys))
     }

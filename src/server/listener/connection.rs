@@ -25,7 +25,7 @@ const TO_PROVE: Allowance = Allowance { total: Duration::from_secs(60), protecte
 const TO_PROVE_IN_A_CROWD: Allowance = Allowance { protected: TO_ASK.protected, ..TO_PROVE };
 const TO_READ_THE_ANSWER: Allowance = Allowance { total: Duration::from_secs(2), protected: Duration::ZERO };
 /// What a worker may take beyond `--authorization-timeout` to say that it timed out.
-const WORKER_SLACK: Duration = Duration::from_secs(5);
+pub const WORKER_SLACK: Duration = Duration::from_secs(5);
 
 const RECORD_HEADER_BYTES: usize = 5;
 const HANDSHAKE_RECORD: u8 = 22;

@@ -23,7 +23,7 @@ use super::Server;
 use super::supervisor::Supervisor;
 use crate::base::sync::contain;
 use crate::base::time::Deadline;
-use connection::{Connection, Outcome};
+use connection::{Connection, Outcome, WORKER_SLACK};
 use handshake_log::HandshakeLog;
 use workers::Workers;
 
@@ -147,7 +147,7 @@ impl<'a> Listener<'a> {
         info!("stopping, after the requests in flight");
         self.supervisor.notify("STOPPING=1");
         (self.socket, self.may_accept) = (None, false);
-        self.stop_by.get_or_insert(Deadline::after(self.server.config.authorization_timeout + Duration::from_secs(5)));
+        self.stop_by.get_or_insert(Deadline::after(self.server.config.authorization_timeout + WORKER_SLACK));
         self.close_where(Connection::is_silent);
     }
 

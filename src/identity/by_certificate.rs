@@ -1,0 +1,30 @@
+//! What the two sources share whose whole proof is the TLS handshake.
+
+use anyhow::Result;
+use zeroize::Zeroizing;
+
+use super::{Enrolment, Source, Verifier};
+use crate::base::exit::{Failure, OrExit};
+use crate::base::time::Deadline;
+use crate::protocol::{Reason, Refusal};
+
+/// A node's half that sends nothing. The function says what the machine would prove.
+pub struct ByCertificate<F>(pub F);
+
+impl<F: Fn() -> Result<Enrolment>> Verifier for ByCertificate<F> {
+    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, Failure> {
+        Ok(None)
+    }
+
+    fn prove(&mut self, _: &[u8], _: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
+        Ok(Zeroizing::default())
+    }
+
+    fn describe(&mut self, _: Deadline) -> Result<Enrolment, Failure> {
+        self.0().or_misconfigured()
+    }
+}
+
+pub fn needs_no_challenge(source: &Source) -> Refusal {
+    Reason::BadProof.because(format!("the server's --authorizer is {}, which has no challenge", source.name))
+}
