@@ -5,6 +5,7 @@ pub mod client;
 pub mod server;
 
 pub mod identity;
+pub mod inventory;
 pub mod kube;
 pub mod protocol;
 

@@ -1,11 +1,12 @@
 //! Small pieces that every layer uses.
 
-pub mod exit;
+pub mod failure;
 pub mod files;
 pub mod glibc;
 pub mod json;
 pub mod logging;
 pub mod random;
+pub mod retry;
 pub mod secret;
 pub mod sync;
 pub mod text;

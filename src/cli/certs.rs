@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use argh::{ArgsInfo, FromArgs};
 
 use super::items;
-use crate::base::exit::{Failure, OrExit};
+use crate::base::failure::{Failure, OrFail};
 use crate::base::files::{self, PRIVATE, PUBLIC};
 use crate::base::random;
 use crate::base::time::{parse_duration, rfc3339};

@@ -6,7 +6,7 @@ use argh::{ArgsInfo, FromArgs};
 
 use super::identity::{DEFAULT_TPM, node_name};
 use super::{items, parse};
-use crate::base::exit::{Failure, OrExit};
+use crate::base::failure::{Failure, OrFail};
 use crate::base::time::parse_duration;
 use crate::client::{self, Config, dry_run};
 use crate::identity::{NodeSettings, Source};

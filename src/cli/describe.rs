@@ -6,7 +6,7 @@ use argh_complete::Generator;
 use argh_complete::{bash::Bash, fish::Fish, zsh::Zsh};
 
 use super::{NAME, Program, print};
-use crate::base::exit::{Failure, Status};
+use crate::base::failure::{Failure, FailureKind};
 
 /// Print shell completions or the manual page.
 #[derive(FromArgs, ArgsInfo)]
@@ -26,7 +26,9 @@ impl Flags {
             // fish 3 lacks -x, and fish 4 still has -o.
             "fish" => Fish::generate(NAME, &program).replace("commandline -x", "commandline -o"),
             "man" => manual_page(&program),
-            other => return Err(Status::WrongConfiguration.because(anyhow!("{other:?} is not bash, zsh, fish or man"))),
+            other => {
+                return Err(FailureKind::WrongConfiguration.because(anyhow!("{other:?} is not bash, zsh, fish or man")));
+            }
         };
         print(text.trim_end())
     }

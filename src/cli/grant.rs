@@ -6,7 +6,7 @@ use argh::{ArgsInfo, FromArgs};
 use log::warn;
 
 use super::print;
-use crate::base::exit::{Failure, OrExit};
+use crate::base::failure::{Failure, OrFail};
 use crate::base::files;
 use crate::base::text::printable;
 use crate::base::time::Deadline;

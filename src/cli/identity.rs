@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use argh::{ArgsInfo, FromArgs};
 
 use super::{parse, print};
-use crate::base::exit::{Failure, OrExit};
+use crate::base::failure::{Failure, OrFail};
 use crate::base::time::Deadline;
 use crate::identity::{Naming, NodeSettings, Source};
 use crate::net::BaseUrl;

@@ -15,7 +15,7 @@ use std::str::FromStr;
 
 use argh::{ArgsInfo, FromArgs};
 
-use crate::base::exit::{Failure, Status};
+use crate::base::failure::{Failure, FailureKind};
 use crate::base::{glibc, logging};
 
 const NAME: &str = "node-authorizer";
@@ -55,21 +55,21 @@ enum Command {
 
 pub fn main() -> ExitCode {
     glibc::configure();
-    let Err(Failure { status, error }) = run() else { return ExitCode::SUCCESS };
+    let Err(Failure { kind, error }) = run() else { return ExitCode::SUCCESS };
     logging::start(false);
-    let what = match status {
-        Status::GaveUp => "gave up",
-        Status::WrongConfiguration => "wrong configuration",
-        Status::Refused => "refused",
+    let (status, what) = match kind {
+        FailureKind::GaveUp => (1, "gave up"),
+        FailureKind::WrongConfiguration => (2, "wrong configuration"),
+        FailureKind::Refused => (3, "refused"),
     };
     log::error!("{what}: {error:#}");
-    status.into()
+    ExitCode::from(status)
 }
 
 fn run() -> Result<(), Failure> {
     let misused = |message: &str| {
         let message = message.split_whitespace().collect::<Vec<_>>().join(" ");
-        Status::WrongConfiguration.because(anyhow::anyhow!("{}; see `{NAME} help`", message.trim_end_matches('.')))
+        FailureKind::WrongConfiguration.because(anyhow::anyhow!("{}; see `{NAME} help`", message.trim_end_matches('.')))
     };
     let words = arguments::from_process(&Program::get_args_info()).map_err(|error| misused(&error.to_string()))?;
     if words.iter().any(|word| word == "--version") {
@@ -94,7 +94,7 @@ fn run() -> Result<(), Failure> {
 /// Unlike `println!`, this does not panic on a closed pipe.
 fn print(line: impl Display) -> Result<(), Failure> {
     let written = writeln!(std::io::stdout(), "{line}");
-    written.map_err(|error| Status::GaveUp.because(anyhow::anyhow!("cannot write to standard output: {error}")))
+    written.map_err(|error| FailureKind::GaveUp.because(anyhow::anyhow!("cannot write to standard output: {error}")))
 }
 
 /// For `from_str_fn`: argh alone would show only the outermost cause.

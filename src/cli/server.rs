@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use argh::{ArgsInfo, FromArgs};
 
 use super::{items, parse};
-use crate::base::exit::{Failure, OrExit};
+use crate::base::failure::{Failure, OrFail};
 use crate::base::time::parse_duration;
 use crate::identity::{AwsSettings, AzureSettings, GcpSettings, ServerSettings, Source};
 use crate::net::BaseUrl;
@@ -18,9 +18,10 @@ use crate::server::{self, Config, Features, MAX_NAMES, ServingSource};
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "server")]
 pub struct Flags {
-    /// how machines prove who they are: aws, azure, gcp, tpm, x509 or alwaysallow [$AUTHORIZER]
-    #[argh(option, from_str_fn(parse))]
-    authorizer: &'static Source,
+    /// how machines prove who they are: aws, azure, gcp, tpm, x509 or alwaysallow; repeat it or separate with commas
+    /// [$AUTHORIZER]
+    #[argh(option, arg_name = "source")]
+    authorizer: Vec<String>,
     /// the cluster's name, as its machines are tagged [$CLUSTER_NAME]
     #[argh(option, arg_name = "name")]
     cluster_name: String,
@@ -61,7 +62,7 @@ pub struct Flags {
     #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(3600)")]
     certificate_ttl: Duration,
     /// a switch, as NAME or NAME=false: verify-registration, verify-ip, verify-client-cert, bind-node-name (all on),
-    /// verify-iam-profile (off); repeatable [$FEATURES]
+    /// verify-iam-profile, serving-certificates (both off); repeatable [$FEATURES]
     #[argh(option, arg_name = "name")]
     feature: Vec<String>,
     /// how to reach Kubernetes; default: the pod's service account [$KUBECONFIG]
@@ -70,6 +71,13 @@ pub struct Flags {
     /// the enrolled and banned machines [$MACHINES]
     #[argh(option, arg_name = "file")]
     machines: Option<PathBuf>,
+    /// the API server's URL, for nodes that follow the server; default: from kube-public/cluster-info [$KUBEAPI_URL]
+    #[argh(option, arg_name = "url")]
+    kubeapi_url: Option<String>,
+    /// a network in which a node may have a serving certificate for an address that nothing else vouches for;
+    /// repeatable [$NODE_NETWORK]
+    #[argh(option, arg_name = "cidr")]
+    node_network: Vec<String>,
     /// the cloud's metadata service, if not at its usual address [$METADATA_URL]
     #[argh(option, arg_name = "url", from_str_fn(parse))]
     metadata_url: Option<BaseUrl>,
@@ -146,8 +154,14 @@ impl Flags {
             self.aws_iam_profile.is_none() || features.verify_iam_profile,
             "--aws-iam-profile has no effect without --feature=verify-iam-profile"
         );
+        let sources =
+            items(&self.authorizer).map(str::parse).collect::<Result<Vec<&Source>>>().context("--authorizer")?;
+        ensure!(!sources.is_empty(), "--authorizer (or $AUTHORIZER) is required");
+        let network = |text: &str| text.parse().with_context(|| format!("--node-network {text:?} is not a CIDR"));
         Ok(Config {
-            source: self.authorizer,
+            sources,
+            api_url: self.kubeapi_url.as_deref().map(BaseUrl::parse_https).transpose().context("--kubeapi-url")?,
+            node_networks: items(&self.node_network).map(network).collect::<Result<_>>()?,
             features,
             serving: self.serving_source()?,
             listen: self.listen,

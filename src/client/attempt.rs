@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::Config;
 use super::trust::TlsFiles;
-use crate::base::exit::Failure;
+use crate::base::failure::Failure;
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
 use crate::identity::Verifier;
@@ -76,10 +76,11 @@ impl Attempt<'_> {
             if reply.status == 200 { Ok(reply) } else { Err(setback(target.server, &reply)) }
         };
 
-        let request = verifier.challenge_request(deadline.within(PROOF_TIMEOUT)).map_err(Setback::NoProof)?;
+        let no_proof = |error| Setback::NoProof(Failure::from(error));
+        let request = verifier.challenge_request(deadline.within(PROOF_TIMEOUT)).map_err(no_proof)?;
         let challenge = request.map(|request| post(CHALLENGE_PATH, &request, CHALLENGE_TIMEOUT)).transpose()?;
         let challenge = challenge.as_ref().map_or(&[][..], |reply| &reply.body);
-        let proof = verifier.prove(challenge, deadline.within(PROOF_TIMEOUT)).map_err(Setback::NoProof)?;
+        let proof = verifier.prove(challenge, deadline.within(PROOF_TIMEOUT)).map_err(no_proof)?;
 
         let prefix = if self.dry_run { DRY_RUN_PATH } else { AUTHORIZE_PATH };
         let reply = post(&format!("{prefix}{}", self.config.identity.node_name), &proof, ANSWER_TIMEOUT)?;

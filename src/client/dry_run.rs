@@ -11,7 +11,7 @@ use super::attempt::{Attempt, Setback};
 use super::join::{self, Outcome};
 use super::kubelet::{self, Ready, Standing};
 use super::trust::TlsFiles;
-use crate::base::exit::{Failure, OrExit, Status};
+use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::text::printable;
 use crate::base::time::{Deadline, rfc3339};
 use crate::identity::Verifier;
@@ -37,9 +37,9 @@ impl Checklist {
     fn record(&mut self, step: &str, outcome: Result<String, Failure>) {
         match outcome {
             Ok(text) => Self::print("ok", step, &text),
-            Err(Failure { status, error }) => {
+            Err(Failure { kind, error }) => {
                 Self::print("FAIL", step, &error);
-                self.first_failure.get_or_insert(status.because(error.context(format!("dry run, {step}"))));
+                self.first_failure.get_or_insert(kind.because(error.context(format!("dry run, {step}"))));
             }
         }
     }
@@ -67,7 +67,7 @@ pub fn run(config: &Config) -> Result<(), Failure> {
     list.record("configuration", Ok(format!("source {}; the certificate files load", config.source.name)));
 
     // The servers' answers also bear on the clock and on kubelet's name, so they are asked first.
-    let identity = verifier.describe(step());
+    let identity = verifier.describe(step()).map_err(Failure::from);
     let attempt = Attempt { config, files: &files, dry_run: true };
     let round = identity.is_ok().then(|| join::round(&attempt, &mut *verifier, Deadline::after(config.timeout)));
     let (identity, outcomes) = match round.transpose() {
@@ -115,7 +115,7 @@ fn check_kubelet(
         None => return Ok((true, ready.to_string())),
     };
     let remedy = kubelet::how_to_start_over(&ready.kubeconfig);
-    Err(Status::WrongConfiguration
+    Err(FailureKind::WrongConfiguration
         .because(anyhow!("kubelet's certificate {problem}, and kubelet would ignore a token; {remedy}")))
 }
 

@@ -9,7 +9,7 @@ use log::{debug, warn};
 use super::Config;
 use super::attempt::{Attempt, Granted, Setback, Target};
 use super::trust::TlsFiles;
-use crate::base::exit::{Failure, OrExit, Status};
+use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::files::TIME_TO_BE_WRITTEN;
 use crate::base::text::is_repetition;
 use crate::base::time::{Backoff, Deadline};
@@ -40,7 +40,7 @@ pub fn until_granted(
             .and_then(|files| try_once(config, files, verifier, deadline, &mut retry_after))
         {
             Ok(done) => return Ok(done),
-            Err(failure) if failure.status == Status::GaveUp => failure,
+            Err(failure) if failure.kind == FailureKind::GaveUp => failure,
             Err(failure) => return Err(failure),
         };
         // A round that the deadline cut short says less than the one before it.
@@ -67,11 +67,11 @@ pub fn until_granted(
 /// A file that was missing in the last round gets a moment to become valid.
 fn read_files(config: &Config, being_written: &mut Option<Deadline>) -> Result<TlsFiles, Failure> {
     TlsFiles::read(config).map_err(|failure| {
-        if failure.status == Status::GaveUp {
+        if failure.kind == FailureKind::GaveUp {
             *being_written = Some(Deadline::after(config.interval + TIME_TO_BE_WRITTEN));
         }
         let may_pass = being_written.is_some_and(|until| !until.passed());
-        if may_pass { Status::GaveUp.because(failure.error) } else { failure }
+        if may_pass { FailureKind::GaveUp.because(failure.error) } else { failure }
     })
 }
 
@@ -154,8 +154,8 @@ pub fn verdict(outcomes: Vec<Outcome>) -> Result<Granted, Failure> {
         // A failed handshake comes with advice of its own.
         let advice =
             if any_reached { "" } else { "; no server answered, so check --node-url, the network and the server" };
-        return Err(Status::GaveUp.because(anyhow!("{}{advice}", silences.join(" | "))));
+        return Err(FailureKind::GaveUp.because(anyhow!("{}{advice}", silences.join(" | "))));
     }
     answers.append(&mut silences);
-    Err(if all_refused { Status::Refused } else { Status::GaveUp }.because(anyhow!(answers.join(" | "))))
+    Err(if all_refused { FailureKind::Refused } else { FailureKind::GaveUp }.because(anyhow!(answers.join(" | "))))
 }

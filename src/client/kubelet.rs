@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Config;
-use crate::base::exit::{Failure, Status};
+use crate::base::failure::{Failure, FailureKind};
 use crate::base::files;
 use crate::base::time::{Deadline, rfc3339};
 use crate::identity::{Naming, Verifier};
@@ -47,7 +47,7 @@ pub fn examine(config: &Config, verifier: &mut dyn Verifier) -> Result<Standing,
             let ready = Ready { name, kubeconfig: kubeconfig.to_owned(), top_of_chain, expires: leaf.not_after() };
             Ok(Standing::Ready(ready.into()))
         }
-        None => Err(Status::WrongConfiguration.because(anyhow!(
+        None => Err(FailureKind::WrongConfiguration.because(anyhow!(
             "kubelet has a valid certificate for {user:?}, not for {}, and would ignore a token; {}",
             own_name.map_or("a node".to_owned(), |own| format!("the node {own}")),
             how_to_start_over(kubeconfig)

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 use log::{debug, info, warn};
 
-use crate::base::exit::{Failure, OrExit};
+use crate::base::failure::{Failure, OrFail};
 use crate::base::files;
 use crate::base::time::Deadline;
 use crate::identity::{NodeSettings, Source};

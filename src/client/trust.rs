@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 
 use super::Config;
-use crate::base::exit::{Failure, Status};
+use crate::base::failure::{Failure, FailureKind};
 use crate::base::files;
 use crate::net::Trust;
 use crate::pki::{Certificate, Credential, pem};
@@ -28,7 +28,7 @@ impl TlsFiles {
             })
         };
         read().map_err(|error| {
-            if files::is_missing(&error) { Status::GaveUp } else { Status::WrongConfiguration }.because(error)
+            if files::is_missing(&error) { FailureKind::GaveUp } else { FailureKind::WrongConfiguration }.because(error)
         })
     }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use zeroize::Zeroizing;
 
 use super::{Enrolment, Source, Verifier};
-use crate::base::exit::{Failure, OrExit};
+use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::protocol::{Reason, Refusal};
 
@@ -12,16 +12,16 @@ use crate::protocol::{Reason, Refusal};
 pub struct ByCertificate<F>(pub F);
 
 impl<F: Fn() -> Result<Enrolment>> Verifier for ByCertificate<F> {
-    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, Failure> {
+    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, AttemptError> {
         Ok(None)
     }
 
-    fn prove(&mut self, _: &[u8], _: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
+    fn prove(&mut self, _: &[u8], _: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError> {
         Ok(Zeroizing::default())
     }
 
-    fn describe(&mut self, _: Deadline) -> Result<Enrolment, Failure> {
-        self.0().or_misconfigured()
+    fn describe(&mut self, _: Deadline) -> Result<Enrolment, AttemptError> {
+        self.0().or_stop()
     }
 }
 

@@ -7,7 +7,6 @@ mod by_certificate;
 pub mod cloud;
 pub mod gcp;
 mod machine;
-pub mod machines;
 mod settings;
 pub mod tpm;
 mod x509;
@@ -16,16 +15,17 @@ use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use zeroize::Zeroizing;
 
-pub use machine::{Enrolment, Identity, IdentityKey, Machine, Ownership, Role};
+pub use machine::{Enrolment, Machine, Ownership, Role};
 pub use settings::{AwsSettings, AzureSettings, GcpSettings, NodeSettings, ServerSettings};
 
-use crate::base::exit::Failure;
+use crate::base::retry::AttemptError;
+use crate::base::text::excerpt;
 use crate::base::time::Deadline;
-use crate::protocol::{NodeName, Refusal};
-use machines::Machines;
+use crate::inventory::Machines;
+use crate::protocol::{Identity, NodeName, Refusal};
 
 const SOURCES: [&Source; 6] =
     [&aws::SOURCE, &azure::SOURCE, &gcp::SOURCE, &tpm::SOURCE, &x509::SOURCE, &alwaysallow::SOURCE];
@@ -33,10 +33,12 @@ const SOURCES: [&Source; 6] =
 pub struct Source {
     pub name: &'static str,
     pub naming: Naming,
+    /// Whether its machines are known by the SHA-256 of a key, so that a shortened one is a mistake.
+    pub id_is_key_hash: bool,
     /// Checks the settings, and touches no network or device.
     pub verifier: fn(&NodeSettings) -> Result<Box<dyn Verifier>>,
-    /// Fails with `GaveUp` for an outage, and `WrongConfiguration` for what an operator must change.
-    pub authorizer: fn(&ServerSettings) -> Result<Box<dyn Authorizer>, Failure>,
+    /// May ask the metadata service for the settings that were left out.
+    pub authorizer: fn(&ServerSettings) -> Result<Box<dyn Authorizer>, AttemptError>,
 }
 
 /// Where a source's node name comes from.
@@ -47,16 +49,16 @@ pub enum Naming {
     Server,
 }
 
-/// The node's half of a source. A `GaveUp` failure is retried; any other ends the run.
+/// The node's half of a source.
 pub trait Verifier {
     /// The body of `POST /challenge`, or `None` for a source that needs no challenge.
-    fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, Failure>;
+    fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, AttemptError>;
 
     /// The identity document, made from the server's answer to the challenge, if there was one.
-    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure>;
+    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError>;
 
     /// What this machine would prove.
-    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, Failure>;
+    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, AttemptError>;
 }
 
 /// The server's half of a source.
@@ -107,6 +109,22 @@ pub struct ClientCertificate {
     pub key_hash: String,
     /// Whether it has the key, the common name or a host name of our serving certificate.
     pub is_servers: bool,
+}
+
+impl Source {
+    fn identity(&self, id: &str) -> Identity {
+        Identity::new(self.name, id)
+    }
+}
+
+/// Whether one of the sources could give a machine this identity.
+pub fn check_identity(identity: &Identity) -> Result<()> {
+    let (shown, id) = (|| excerpt(identity.as_str()), identity.id());
+    let source = identity.source().parse::<&Source>().ok();
+    let source = source.with_context(|| format!("{:?} is not an identity such as tpm:HASH or aws:i-0abc", shown()))?;
+    let is_hash = id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    ensure!(is_hash || !source.id_is_key_hash, "{:?} must have 64 hex digits after the colon", shown());
+    Ok(())
 }
 
 impl FromStr for &'static Source {

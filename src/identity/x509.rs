@@ -5,14 +5,15 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::by_certificate::{ByCertificate, needs_no_challenge};
-use super::machines::Machines;
-use super::{Authorizer, Challenge, Enrolment, Identity, Machine, Naming, ProofKind, Registration, Source};
+use super::{Authorizer, Challenge, Enrolment, Machine, Naming, ProofKind, Registration, Source};
+use crate::inventory::Machines;
 use crate::pki::{pem, sha256_hex};
 use crate::protocol::{Reason, Refusal};
 
 pub const SOURCE: Source = Source {
     name: "x509",
     naming: Naming::ClientCertificate,
+    id_is_key_hash: true,
     verifier: |settings| {
         let path = settings.certificate.clone().context("--authorizer=x509 needs --tls-cert")?;
         Ok(Box::new(ByCertificate(move || enrolment(&path))))
@@ -26,7 +27,7 @@ fn enrolment(certificate: &Path) -> Result<Enrolment> {
     let leaf = leaves.max_by_key(|leaf| leaf.not_after()).with_context(|| format!("{path} holds only CAs"))?;
     let name = leaf.common_name().with_context(|| format!("{path} does not have one common name"))?;
     let name = name.parse().with_context(|| format!("the common name in {path}"))?;
-    Ok(Enrolment { identity: Identity::new(&SOURCE, &sha256_hex(&leaf.public_key())), name })
+    Ok(Enrolment { identity: SOURCE.identity(&sha256_hex(&leaf.public_key())), name })
 }
 
 struct CommonName {
@@ -46,7 +47,7 @@ impl Authorizer for CommonName {
     fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal> {
         let certificate =
             registration.certificate.ok_or_else(|| Reason::BadClientCert.because("none was presented"))?;
-        let identity = Identity::new(&SOURCE, &certificate.key_hash);
+        let identity = SOURCE.identity(&certificate.key_hash);
         let refuse = |detail| Reason::BadClientCert.because(detail).of(&identity);
         let common_name =
             certificate.common_name.as_deref().ok_or_else(|| refuse("it does not have one common name"))?;

@@ -3,6 +3,7 @@
 mod api;
 pub mod grant;
 pub mod kubeconfig;
+pub mod manifest;
 pub mod objects;
 mod stream;
 pub mod watch;

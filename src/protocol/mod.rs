@@ -1,11 +1,15 @@
 //! What the client and the server say to each other.
 
+mod ban;
+mod identity;
 mod node_name;
 mod reason;
 mod token;
 
 use serde::{Deserialize, Serialize};
 
+pub use ban::Ban;
+pub use identity::{Identity, IdentityKey};
 pub use node_name::NodeName;
 pub use reason::{Reason, Refusal};
 pub use token::{Token, TokenId};
@@ -14,7 +18,15 @@ pub const AUTHORIZE_PATH: &str = "/authorize/";
 /// A path of its own, because a server that ignored a flag in the query would mint a token.
 pub const DRY_RUN_PATH: &str = "/dry-run/";
 pub const CHALLENGE_PATH: &str = "/challenge";
+/// Answers with a [`ClusterInfo`].
+pub const CLUSTER_PATH: &str = "/cluster";
 pub const REQUEST_ID_HEADER: &str = "X-Request-Id";
+/// Names the source that the client uses. A client that does not send it gets the server's first.
+pub const SOURCE_HEADER: &str = "X-Authorizer";
+/// The container runtime's socket, which the server then notes on the Node as `kubeadm join` does.
+pub const CRI_SOCKET_HEADER: &str = "X-Cri-Socket";
+/// The longest socket that a token can carry to the replica that sees the Node register.
+pub const MAX_CRI_SOCKET_BYTES: usize = 110;
 pub const DEFAULT_CLIENT_COMMON_NAME: &str = "node-authorizer-client";
 pub const SERVER_COMMON_NAME: &str = "node-authorizer";
 
@@ -36,6 +48,12 @@ pub struct RegistrationSpec {
     /// The original echoed the proof here. It stays empty.
     #[serde(skip_deserializing)]
     pub request: String,
+    /// What kubelet is to register with, each as `KEY[=VALUE]:EFFECT`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub taints: Vec<String>,
+    /// For kubelet's `--provider-id`, where the cloud controller could not find the machine without it.
+    #[serde(rename = "ProviderID", skip_serializing_if = "Option::is_none")]
+    pub provider_id: Option<String>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -45,4 +63,14 @@ pub struct RegistrationStatus {
     pub token: String,
     /// `code: sentence`
     pub reason: String,
+}
+
+/// Where the cluster is, for a node that follows the server.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct ClusterInfo {
+    /// The API server's URL.
+    pub server: String,
+    /// The CA bundle, in PEM.
+    pub certificate_authority: String,
 }

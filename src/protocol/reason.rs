@@ -28,10 +28,12 @@ reasons! {
     BadClientCert 403 "bad-client-cert" "give the node the right certificate with --tls-cert and --tls-private-key";
     BadName 403 "bad-name" "give the machine a valid node name of at most 235 characters";
     BadProof 403 "bad-proof" "run this program on the node, with the same --authorizer as the server";
+    WrongSource 403 "wrong-source" "set --authorizer on the node to one of the server's sources, or add this one to the server's";
     BadSignature 403 "bad-signature" "check that the machine is what it claims, and the certificates that the server trusts for it";
     ForeignMachine 403 "foreign-machine" "start the machine in the cluster's account and network with the expected role, or correct the server's flags";
     AddressMismatch 403 "address-mismatch" "let the node reach the server with no NAT or proxy in between, or correct its enrolled addresses";
     Banned 403 "banned" "remove the ban from the server's --machines file";
+    NameShutOut 403 "name-shut-out" "give this machine another name, because the banned one still holds a certificate for this one";
     ControlPlaneName 403 "control-plane-name" "do not run the client on a master, and give a worker a name of its own";
     BadCsr 403 "bad-csr" "start kubelet under the node name that was granted";
     NameInUse 409 "name-in-use" "wait until the old kubelet is reported gone, or delete the Node if this machine replaces it";

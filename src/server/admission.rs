@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use super::Features;
-use crate::identity::machines::Machines;
 use crate::identity::{Machine, Ownership, Role};
+use crate::inventory::Machines;
 use crate::kube::objects::Node;
 use crate::protocol::{NodeName, Reason, Refusal};
 

@@ -146,7 +146,7 @@ fn decide(server: &Server, csr: &str, request: &Request) -> Result<()> {
     audit::Line {
         event: "csr",
         id: csr,
-        source: server.config.source.name,
+        source: server.config.sources[0].name,
         name: name.map(NodeName::as_str),
         outcome: if verdict.is_ok() { "approved" } else { "denied" },
         refusal: verdict.as_ref().err(),

@@ -4,12 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use ipnet::IpNet;
 
 use crate::identity::{ServerSettings, Source};
+use crate::net::BaseUrl;
 use crate::pki::HostName;
 
 pub struct Config {
-    pub source: &'static Source,
+    /// At least one. A client that does not name its source gets the first.
+    pub sources: Vec<&'static Source>,
     pub identity: ServerSettings,
     pub features: Features,
     pub listen: String,
@@ -18,6 +21,10 @@ pub struct Config {
     pub client_ca: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
     pub machines: Option<PathBuf>,
+    /// What nodes that follow the server are told, in place of the address in `cluster-info`.
+    pub api_url: Option<BaseUrl>,
+    /// Where a node may have addresses that neither its cloud nor the machines file vouches for.
+    pub node_networks: Vec<IpNet>,
     pub token_ttl: Duration,
     pub authorization_timeout: Duration,
     pub certificate_ttl: Duration,
@@ -37,6 +44,7 @@ pub struct Features {
     pub verify_iam_profile: bool,
     pub verify_client_cert: bool,
     pub bind_node_name: bool,
+    pub serving_certificates: bool,
 }
 
 impl Default for Features {
@@ -47,6 +55,7 @@ impl Default for Features {
             verify_iam_profile: false,
             verify_client_cert: true,
             bind_node_name: true,
+            serving_certificates: false,
         }
     }
 }
@@ -66,11 +75,12 @@ impl Features {
             "verify-iam-profile" => self.verify_iam_profile = on,
             "verify-client-cert" => self.verify_client_cert = on,
             "bind-node-name" => self.bind_node_name = on,
+            "serving-certificates" => self.serving_certificates = on,
             "verify-signature" if on => {}
             "verify-signature" => bail!("--feature verify-signature cannot be turned off"),
             _ => bail!(
                 "--feature {name:?} is not one of verify-registration, verify-ip, verify-signature, \
-                 verify-iam-profile, verify-client-cert, bind-node-name"
+                 verify-iam-profile, verify-client-cert, bind-node-name, serving-certificates"
             ),
         }
         Ok(())

@@ -136,7 +136,7 @@ impl Ticket {
         audit::Line {
             event: if self.dry_run { "dry-run" } else { "join" },
             id: &self.id.to_string(),
-            source: server.config.source.name,
+            source: server.config.sources[0].name,
             machine: self.machine.as_deref(),
             name: Some(self.name.as_str()).filter(|name| !name.is_empty()),
             peer: Some(self.peer),
@@ -159,7 +159,7 @@ impl Ticket {
 
 pub fn answer(id: RequestId, peer: IpAddr, name: &str, outcome: Result<Option<&Token>, &Refusal>) -> Response {
     let registration = NodeRegistration {
-        spec: RegistrationSpec { node_name: name.to_owned(), remote_addr: peer.to_string(), request: String::new() },
+        spec: RegistrationSpec { node_name: name.to_owned(), remote_addr: peer.to_string(), ..Default::default() },
         status: RegistrationStatus {
             allowed: outcome.is_ok(),
             token: outcome.ok().flatten().map(|token| token.whole().expose().to_owned()).unwrap_or_default(),

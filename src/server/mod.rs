@@ -28,12 +28,12 @@ use log::info;
 pub use config::{Config, Features, ServingSource};
 pub use serving::MAX_NAMES;
 
-use crate::base::exit::{Failure, OrExit, Status};
+use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::files::{self, Changes};
 use crate::base::sync::Current;
 use crate::base::time::Deadline;
-use crate::identity::machines::Machines;
 use crate::identity::{Authorizer, ProofKind};
+use crate::inventory::Machines;
 use crate::kube::Api;
 use listener::Listener;
 use metrics::Metrics;
@@ -64,7 +64,7 @@ pub fn run(config: Config) -> Result<(), Failure> {
         tls: Changes::watch([certificate, key].into_iter().chain(&config.client_ca).cloned().collect()),
     };
     let machines = config.machines.as_deref().map(reload::read_machines).transpose().or_misconfigured()?;
-    let authorizer = (config.source.authorizer)(&config.identity)?;
+    let authorizer = (config.sources[0].authorizer)(&config.identity)?;
     check_features(config.features, authorizer.proof_kind()).or_misconfigured()?;
     let Some((serving, tls)) = wait_for_certificates(&config, &api, &supervisor)? else {
         return Ok(());
@@ -91,7 +91,7 @@ pub fn run(config: Config) -> Result<(), Failure> {
         if server.config.features.bind_node_name {
             approver::start(&server)?;
         }
-        let Config { source, identity, .. } = &server.config;
+        let (source, identity) = (server.config.sources[0], &server.config.identity);
         let (version, address) = (crate::VERSION, socket.local_addr()?);
         info!("version {version} listening on {address} for {} machines of {}", source.name, identity.cluster_name);
         Listener::new(socket, server, &supervisor)?.run()
@@ -131,8 +131,10 @@ fn wait_for_certificates(
                 }
             }
             Err(_) if !deadline.passed() && settling.is_some_and(|until| !until.passed()) => {}
-            Err(error) if files::is_missing(&error) && settling.is_some() => return Err(Status::GaveUp.because(error)),
-            Err(error) => return Err(Status::WrongConfiguration.because(error)),
+            Err(error) if files::is_missing(&error) && settling.is_some() => {
+                return Err(FailureKind::GaveUp.because(error));
+            }
+            Err(error) => return Err(FailureKind::WrongConfiguration.because(error)),
         }
         thread::sleep(Duration::from_millis(200));
     }

@@ -14,7 +14,7 @@ use super::serving::Serving;
 use crate::base::files::Changes;
 use crate::base::sync::repeat;
 use crate::base::time::Deadline;
-use crate::identity::machines::Machines;
+use crate::inventory::Machines;
 use crate::kube::Api;
 
 /// A change takes two looks to settle.
@@ -64,7 +64,8 @@ pub fn start(server: Arc<Server>, mut serving: Serving, watched: Watched) -> Res
 }
 
 pub fn read_machines(path: &Path) -> Result<Machines> {
-    Machines::read(path).inspect(|machines| info!("{}: {}", path.display(), machines.summary()))
+    Machines::read(path, crate::identity::check_identity)
+        .inspect(|machines| info!("{}: {}", path.display(), machines.summary()))
 }
 
 impl Reloader {

@@ -89,7 +89,7 @@ fn check_certificate(server: &Server, caller: &Caller) -> Result<(), Refusal> {
         certificate.ok_or_else(|| Reason::BadClientCert.because("no client certificate was presented"))?;
     let (presented, wanted) =
         (certificate.common_name.as_deref().unwrap_or_default(), &config.identity.client_common_name);
-    if config.source.naming != Naming::ClientCertificate && presented != wanted {
+    if config.sources[0].naming != Naming::ClientCertificate && presented != wanted {
         let presented = excerpt(presented);
         return Err(Reason::BadClientCert.because(format!("its common name is {presented:?}, not {wanted:?}")));
     }

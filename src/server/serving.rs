@@ -153,7 +153,7 @@ impl Files {
             return Ok(Self { own, clients: WebPkiClientVerifier::no_client_auth(), client_ca_expires: None });
         };
         let authorities = pem::read_certificates(path)?;
-        for authority in authorities.iter().filter(|_| config.source.naming == Naming::ClientCertificate) {
+        for authority in authorities.iter().filter(|_| config.sources[0].naming == Naming::ClientCertificate) {
             check_not_the_clusters(authority, path, api, "with x509, whoever it signs for could become any node")?;
         }
         let roots = pki::root_store(&authorities).with_context(|| path.display().to_string())?;

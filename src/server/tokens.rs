@@ -11,8 +11,9 @@ use super::agenda::Agenda;
 use super::{Server, binding};
 use crate::base::sync::repeat;
 use crate::base::time::{Deadline, rfc3339};
-use crate::identity::{IdentityKey, Machine};
+use crate::identity::Machine;
 use crate::kube::{Api, JSON};
+use crate::protocol::IdentityKey;
 use crate::protocol::{Refusal, Token, TokenId};
 
 const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";

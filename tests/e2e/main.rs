@@ -4,25 +4,12 @@
 #[macro_use]
 mod support;
 
-mod admission;
-mod approval;
+mod admin;
 mod aws;
 mod azure;
-mod bad_input;
-mod certs;
-mod client;
-mod dry_run;
-mod faults_api;
-mod faults_node;
+mod faults;
 mod gcp;
-mod grant;
-mod join;
-mod kubeconfigs;
-mod kubelet;
-mod listener;
-mod machines;
-mod observability;
-mod original;
-mod rotation;
-mod serving;
+mod kubeadm;
+mod node;
+mod server;
 mod tpm;

@@ -3,11 +3,11 @@
 
 use node_authorizer::base::text::to_base64;
 use node_authorizer::identity::azure::document::Signed;
-use node_authorizer::identity::machines::Machines;
 use node_authorizer::identity::tpm::credential::Credential;
 use node_authorizer::identity::tpm::messages::{Proof, PublicAreas};
 use node_authorizer::identity::tpm::public::{EndorsementKey, ObjectName};
 use node_authorizer::identity::tpm::wire;
+use node_authorizer::inventory::Machines;
 use node_authorizer::pki::cms::SignedData;
 use node_authorizer::server::http::{self, MAX_BODY_BYTES, MAX_HEAD_BYTES, Parsed};
 
@@ -72,7 +72,7 @@ pub fn tpm(input: &[u8]) -> bool {
 /// No line of an accepted file is lost, and a refused file names a line.
 pub fn machines(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
-    let machines = match Machines::parse(&text) {
+    let machines = match Machines::parse(&text, node_authorizer::identity::check_identity) {
         Ok(machines) => machines,
         Err(error) => {
             assert!(error.to_string().starts_with("line "), "{error}");

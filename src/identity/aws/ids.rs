@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::SOURCE;
 use crate::base::text::excerpt;
-use crate::identity::Identity;
+use crate::protocol::Identity;
 
 macro_rules! checked_text {
     ($($name:ident, $what:literal, $is_valid:expr;)*) => {$(
@@ -54,7 +54,7 @@ fn is_word(text: &str) -> bool {
 
 impl InstanceId {
     pub fn identity(&self) -> Identity {
-        Identity::new(&SOURCE, self.as_str())
+        SOURCE.identity(self.as_str())
     }
 }
 

@@ -20,6 +20,7 @@ use super::{Naming, Source};
 pub const SOURCE: Source = Source {
     name: "aws",
     naming: Naming::Server,
+    id_is_key_hash: false,
     verifier: |settings| Ok(Box::new(node::Node::new(settings)?)),
     authorizer: |settings| Ok(Box::new(server::Server::new(settings)?)),
 };

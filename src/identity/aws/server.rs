@@ -13,10 +13,10 @@ use super::imds::Imds;
 use super::policy::Policy;
 use super::proof::Proof;
 use super::sts::Sts;
-use crate::base::exit::{Failure, OrExit};
+use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
-use crate::identity::machines::Machines;
 use crate::identity::{Authorizer, Challenge, Machine, ProofKind, Registration, ServerSettings};
+use crate::inventory::Machines;
 use crate::protocol::Refusal;
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,19 +31,19 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(settings: &ServerSettings) -> Result<Self, Failure> {
+    pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
         let signers = settings.aws.identity_cert.as_deref().map(Signers::read).transpose();
-        let signers = signers.context("--aws-identity-cert").or_misconfigured()?;
+        let signers = signers.context("--aws-identity-cert").or_stop()?;
         let policy = policy(settings)?;
         let Policy { account, region, vpc, cluster, .. } = &policy;
-        let credentials = Provider::from_environment(region, settings.metadata_url.as_ref()).or_misconfigured()?;
+        let credentials = Provider::from_environment(region, settings.metadata_url.as_ref()).or_stop()?;
         info!(
             "admitting instances of account {account} in {region}, {vpc}, by {}; credentials from {}",
             if signers.is_some() { "their signed documents" } else { "STS" },
             credentials.origin()
         );
-        let sts = Sts::new(region, cluster).or_misconfigured()?;
-        let ec2 = Ec2::new(region, credentials).or_misconfigured()?;
+        let sts = Sts::new(region, cluster).or_stop()?;
+        let ec2 = Ec2::new(region, credentials).or_stop()?;
         Ok(Self { policy, signers, sts, ec2 })
     }
 }
@@ -72,7 +72,7 @@ impl Authorizer for Server {
 }
 
 /// What the flags leave out is as on this machine.
-fn policy(settings: &ServerSettings) -> Result<Policy, Failure> {
+fn policy(settings: &ServerSettings) -> Result<Policy, AttemptError> {
     let aws = &settings.aws;
     let account = flag("--aws-account", aws.account.as_deref(), Account::parse)?;
     let region = flag("--aws-region", aws.region.as_deref(), Region::parse)?;
@@ -81,18 +81,18 @@ fn policy(settings: &ServerSettings) -> Result<Policy, Failure> {
     let profile = flag("--aws-iam-profile", aws.verify_iam_profile.then_some(&profile), ProfileName::parse)?;
 
     let deadline = Deadline::after(DISCOVERY_TIMEOUT);
-    let imds = || Imds::new(settings.metadata_url.as_ref()).context(NO_METADATA).or_misconfigured();
+    let imds = || Imds::new(settings.metadata_url.as_ref()).context(NO_METADATA).or_stop();
     let (account, region) = match (account, region) {
         (Some(account), Some(region)) => (account, region),
         (account, region) => {
-            let own = imds()?.document(deadline).context(NO_METADATA).or_give_up()?;
+            let own = imds()?.document(deadline).context(NO_METADATA).or_try_again()?;
             (account.unwrap_or(own.account), region.unwrap_or(own.region))
         }
     };
     Ok(Policy {
         account,
         region,
-        vpc: vpc.map_or_else(|| imds()?.vpc(deadline).context(NO_METADATA).or_give_up(), Ok)?,
+        vpc: vpc.map_or_else(|| imds()?.vpc(deadline).context(NO_METADATA).or_try_again(), Ok)?,
         cluster: settings.cluster_name.clone(),
         cluster_tag: settings.cluster_tag.clone(),
         profile,
@@ -100,6 +100,6 @@ fn policy(settings: &ServerSettings) -> Result<Policy, Failure> {
     })
 }
 
-fn flag<T>(name: &'static str, value: Option<&str>, parse: fn(&str) -> Result<T>) -> Result<Option<T>, Failure> {
-    value.map(parse).transpose().context(name).or_misconfigured()
+fn flag<T>(name: &'static str, value: Option<&str>, parse: fn(&str) -> Result<T>) -> Result<Option<T>, AttemptError> {
+    value.map(parse).transpose().context(name).or_stop()
 }

@@ -12,7 +12,6 @@ use super::resource_id::ResourceId;
 use super::{SOURCE, items, optional, required};
 use crate::base::sync::lock;
 use crate::base::time::Deadline;
-use crate::identity::Identity;
 use crate::identity::cloud::Instance;
 use crate::net::{Http, Reply};
 use crate::protocol::{Reason, Refusal};
@@ -47,7 +46,7 @@ impl ResourceManager {
         let state = statuses.find_map(|status| status["code"].as_str()?.strip_prefix("PowerState/"));
         let tags = vm["tags"].as_object().into_iter().flatten();
         Ok(Instance {
-            identity: Identity::new(&SOURCE, vm_id),
+            identity: SOURCE.identity(vm_id),
             // The instance view has a name too, but the guest reports that one.
             name: optional(properties, "osProfile.computerName")?.unwrap_or_default().to_owned(),
             provider_id: format!("azure://{id}"),

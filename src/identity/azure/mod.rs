@@ -19,6 +19,7 @@ use super::{Naming, Source};
 pub const SOURCE: Source = Source {
     name: "azure",
     naming: Naming::Server,
+    id_is_key_hash: false,
     verifier: |settings| Ok(Box::new(node::AzureVerifier::new(settings)?)),
     authorizer: |settings| Ok(Box::new(server::AzureAuthorizer::new(settings)?)),
 };

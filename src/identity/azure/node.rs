@@ -11,7 +11,7 @@ use super::{Proof, SOURCE, required};
 use crate::base::time::Deadline;
 use crate::identity::cloud::CloudNode;
 use crate::identity::cloud::Nonce;
-use crate::identity::{Enrolment, Identity, NodeSettings};
+use crate::identity::{Enrolment, NodeSettings};
 use crate::net::Reply;
 
 /// After this the round fails, and the next one starts with a new challenge.
@@ -40,7 +40,7 @@ impl CloudNode for AzureVerifier {
     fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
         let compute = self.0.compute(deadline)?;
         Ok(Enrolment {
-            identity: Identity::new(&SOURCE, required(&compute, "vmId").context(INCOMPLETE)?),
+            identity: SOURCE.identity(required(&compute, "vmId").context(INCOMPLETE)?),
             name: required(&compute, "osProfile.computerName").context(INCOMPLETE)?.parse()?,
         })
     }

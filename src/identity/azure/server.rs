@@ -15,14 +15,12 @@ use super::login::{Login, Origin};
 use super::metadata::Metadata;
 use super::resource_id::{Name, ResourceId};
 use super::{Proof, SOURCE, required};
-use crate::base::exit::{Failure, OrExit};
+use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::text::from_json;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{Marks, Nonce, Tag};
-use crate::identity::machines::Machines;
-use crate::identity::{
-    Authorizer, AzureSettings, Challenge, Identity, Machine, ProofKind, Registration, ServerSettings,
-};
+use crate::identity::{Authorizer, AzureSettings, Challenge, Machine, ProofKind, Registration, ServerSettings};
+use crate::inventory::Machines;
 use crate::net::Http;
 use crate::protocol::{Reason, Refusal};
 
@@ -45,15 +43,15 @@ struct Scope {
 }
 
 impl AzureAuthorizer {
-    pub fn new(settings: &ServerSettings) -> Result<Self, Failure> {
+    pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
         let ServerSettings { azure, cluster_name, cluster_tag, .. } = settings;
-        let chains = Issuers::from_environment().and_then(|issuers| Chains::new(azure, issuers)).or_misconfigured()?;
-        let origin = Origin::new(azure).or_misconfigured()?;
-        let principal = origin.read().or_misconfigured()?;
-        let metadata = Metadata::new(settings.metadata_url.as_ref()).or_misconfigured()?;
+        let chains = Issuers::from_environment().and_then(|issuers| Chains::new(azure, issuers)).or_stop()?;
+        let origin = Origin::new(azure).or_stop()?;
+        let principal = origin.read().or_stop()?;
+        let metadata = Metadata::new(settings.metadata_url.as_ref()).or_stop()?;
         let scope = Scope::find(azure, principal.cloud(), &metadata)?;
-        let http = scope.cloud.resource_manager().and_then(Http::public).or_misconfigured()?;
-        let login = Login::new(origin, principal, scope.cloud, metadata).or_misconfigured()?;
+        let http = scope.cloud.resource_manager().and_then(Http::public).or_stop()?;
+        let login = Login::new(origin, principal, scope.cloud, metadata).or_stop()?;
         let Scope { cloud, subscription, group } = &scope;
         info!("accepting machines of the group {group} in the subscription {subscription} ({} cloud)", cloud.name);
         Ok(Self {
@@ -103,20 +101,24 @@ impl Authorizer for AzureAuthorizer {
             .map_err(|error| Reason::BadProof.because(error.context("the request is not a proof from Azure")))?;
         let signed = Signed::open(&proof.document)?;
         let attested = signed.verify(self.scope.cloud, &self.chains, registration.now, registration.deadline)?;
-        let identity = Identity::new(&SOURCE, &attested.vm_id);
+        let identity = SOURCE.identity(&attested.vm_id);
         self.look_up(&attested, &proof.resource_id, registration).map_err(|refusal| refusal.of(&identity))
     }
 }
 
 impl Scope {
     /// The metadata service is asked only for what the flags and the identity leave open.
-    fn find(flags: &AzureSettings, cloud: Option<&'static Environment>, metadata: &Metadata) -> Result<Self, Failure> {
+    fn find(
+        flags: &AzureSettings,
+        cloud: Option<&'static Environment>,
+        metadata: &Metadata,
+    ) -> Result<Self, AttemptError> {
         let cloud = flags.cloud.as_deref().or(cloud.map(|cloud| cloud.name));
         let given = [cloud, flags.subscription.as_deref(), flags.resource_group.as_deref()];
         let own =
             if given.contains(&None) { metadata.compute(Deadline::after(METADATA_TIMEOUT)) } else { Ok(Value::Null) };
         let own = own.context("outside Azure, give --azure-cloud, --azure-subscription and --azure-resource-group");
-        Self::parse(given, &own.or_give_up()?).or_misconfigured()
+        Self::parse(given, &own.or_try_again()?).or_stop()
     }
 
     fn parse([cloud, subscription, group]: [Option<&str>; 3], own: &Value) -> Result<Self> {

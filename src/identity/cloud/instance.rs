@@ -2,7 +2,8 @@
 
 use std::net::IpAddr;
 
-use crate::identity::{Identity, Machine, Ownership, Role};
+use crate::identity::{Machine, Ownership, Role};
+use crate::protocol::Identity;
 use crate::protocol::{Reason, Refusal};
 
 /// What a cloud's API says of a machine whose proof held.

@@ -12,7 +12,7 @@ pub use instance::{Instance, Marks, Tag};
 pub use nonce::Nonce;
 
 use super::{Enrolment, Verifier};
-use crate::base::exit::{Failure, OrExit};
+use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::net::BaseUrl;
 
@@ -23,16 +23,16 @@ pub trait CloudNode {
 }
 
 impl<T: CloudNode> Verifier for T {
-    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, Failure> {
+    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, AttemptError> {
         Ok(Some(Vec::new()))
     }
 
-    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
-        self.proof(challenge, deadline).or_give_up()
+    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError> {
+        self.proof(challenge, deadline).or_try_again()
     }
 
-    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, Failure> {
-        self.enrolment(deadline).or_give_up()
+    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, AttemptError> {
+        self.enrolment(deadline).or_try_again()
     }
 }
 

@@ -15,6 +15,7 @@ use super::{Naming, Source};
 pub const SOURCE: Source = Source {
     name: "gcp",
     naming: Naming::Server,
+    id_is_key_hash: false,
     verifier: |settings| Ok(Box::new(node::OwnInstance::new(settings)?)),
     authorizer: |settings| Ok(Box::new(server::Project::new(settings)?)),
 };

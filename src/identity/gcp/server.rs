@@ -9,12 +9,12 @@ use super::keys::GoogleKeys;
 use super::membership::Membership;
 use super::metadata::Metadata;
 use super::token::{Claims, IdentityToken, NamedInstance, audience};
-use crate::base::exit::{Failure, OrExit};
+use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{Instance, Nonce};
-use crate::identity::machines::Machines;
 use crate::identity::{Authorizer, Challenge, Machine, ProofKind, Registration, ServerSettings};
+use crate::inventory::Machines;
 use crate::protocol::{Reason, Refusal};
 
 const START_TIMEOUT: Duration = Duration::from_secs(15);
@@ -31,16 +31,16 @@ pub struct Project {
 }
 
 impl Project {
-    pub fn new(settings: &ServerSettings) -> Result<Self, Failure> {
-        let metadata = Metadata::new(settings.metadata_url.as_ref()).or_misconfigured()?;
+    pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
+        let metadata = Metadata::new(settings.metadata_url.as_ref()).or_stop()?;
         let id = match &settings.gcp.project {
             Some(id) => id.trim().to_owned(),
             None => {
                 let own = metadata.project(Deadline::after(START_TIMEOUT));
-                own.context("cannot learn this machine's project; give --gcp-project").or_give_up()?
+                own.context("cannot learn this machine's project; give --gcp-project").or_try_again()?
             }
         };
-        Self::with_id(id, metadata, settings).or_misconfigured()
+        Self::with_id(id, metadata, settings).or_stop()
     }
 
     fn with_id(id: String, metadata: Metadata, settings: &ServerSettings) -> Result<Self> {

@@ -12,7 +12,7 @@ use super::SOURCE;
 use crate::base::json::items;
 use crate::base::text::from_json;
 use crate::base::time::{from_unix_seconds, rfc3339, unix_seconds};
-use crate::identity::Identity;
+use crate::protocol::Identity;
 use crate::protocol::{Reason, Refusal};
 
 const ISSUERS: [&str; 2] = ["https://accounts.google.com", "accounts.google.com"];
@@ -127,7 +127,7 @@ impl NamedInstance {
     }
 
     pub fn identity(&self) -> Identity {
-        Identity::new(&SOURCE, &self.id)
+        SOURCE.identity(&self.id)
     }
 }
 

@@ -16,8 +16,8 @@ use super::link::{Link, Response};
 use super::messages::PublicAreas;
 use super::public::{ALG_NULL, ALG_SHA256, Template};
 use super::wire::{self, Handle, ResponseCode, sized};
-use crate::base::exit::{Failure, OrExit};
 use crate::base::random;
+use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::{Backoff, Deadline};
 
 /// The least time to finish and to flush, once begun, however near the run's deadline is.
@@ -60,7 +60,7 @@ pub struct Keys {
 }
 
 impl Tpm {
-    pub fn open(path: &Path, deadline: Deadline) -> Result<Self, Failure> {
+    pub fn open(path: &Path, deadline: Deadline) -> Result<Self, AttemptError> {
         let link = Some(Link::open(path)?);
         let mut tpm = Self { link, deadline, loaded: Vec::new(), signals_blocked_before: None };
         // Up to its first answer the TPM may be serving someone else, and the wait can be interrupted.
@@ -72,32 +72,32 @@ impl Tpm {
         Ok(tpm)
     }
 
-    pub fn create_keys(&mut self) -> Result<Keys, Failure> {
+    pub fn create_keys(&mut self) -> Result<Keys, AttemptError> {
         let (object, object_area) = self.create_primary(Template::Object)?;
         let (endorsement_key, key_area) = self.create_primary(Template::Endorsement)?;
         Ok(Keys { areas: PublicAreas { endorsement_key: key_area, object: object_area }, object, endorsement_key })
     }
 
     /// The secret in the credential.
-    pub fn activate(&mut self, keys: &Keys, credential: &Credential) -> Result<Body, Failure> {
+    pub fn activate(&mut self, keys: &Keys, credential: &Credential) -> Result<Body, AttemptError> {
         let session = self.start_endorsement_session()?;
         let parameters = [sized(&credential.blob), sized(&credential.seed)].concat();
         let handles = [keys.object, keys.endorsement_key];
         let body = self.run(ACTIVATE_CREDENTIAL, &handles, &[PASSWORD, session], &parameters)?;
-        Ok(wire::activated_secret(&body).or_give_up()?.to_vec().into())
+        Ok(wire::activated_secret(&body).or_try_again()?.to_vec().into())
     }
 
-    fn create_primary(&mut self, template: Template) -> Result<(Handle, Vec<u8>), Failure> {
+    fn create_primary(&mut self, template: Template) -> Result<(Handle, Vec<u8>), AttemptError> {
         let (no_password_or_data, no_outside_info, no_pcrs) = (sized(&[0; 4]), sized(&[]), vec![0; 4]);
         let parameters = [no_password_or_data, sized(&template.to_bytes()), no_outside_info, no_pcrs].concat();
         let body = self.run(CREATE_PRIMARY, &[ENDORSEMENT], &[PASSWORD], &parameters)?;
-        Ok((self.adopt(&body)?, wire::created_area(&body).or_give_up()?.to_vec()))
+        Ok((self.adopt(&body)?, wire::created_area(&body).or_try_again()?.to_vec()))
     }
 
     /// A session that satisfies the endorsement key's policy.
-    fn start_endorsement_session(&mut self) -> Result<Handle, Failure> {
+    fn start_endorsement_session(&mut self) -> Result<Handle, AttemptError> {
         const POLICY_SESSION: u8 = 1;
-        let (nonce, no_salt) = (sized(&random::bytes::<32>().or_give_up()?), sized(&[]));
+        let (nonce, no_salt) = (sized(&random::bytes::<32>().or_try_again()?), sized(&[]));
         let parameters = [&nonce[..], &no_salt, &[POLICY_SESSION], &ALG_NULL, &ALG_SHA256].concat();
         let body = self.run(START_AUTH_SESSION, &[NONE, NONE], &[], &parameters)?;
         let session = self.adopt(&body)?;
@@ -106,17 +106,17 @@ impl Tpm {
         Ok(session)
     }
 
-    fn adopt(&mut self, body: &[u8]) -> Result<Handle, Failure> {
-        wire::loaded_handle(body).or_give_up().inspect(|handle| self.loaded.push(*handle))
+    fn adopt(&mut self, body: &[u8]) -> Result<Handle, AttemptError> {
+        wire::loaded_handle(body).or_try_again().inspect(|handle| self.loaded.push(*handle))
     }
 
     /// Only our marked object shows that a run of ours was killed. Without it, nothing is touched.
-    fn flush_leftovers(&mut self, objects: &[Handle]) -> Result<(), Failure> {
+    fn flush_leftovers(&mut self, objects: &[Handle]) -> Result<(), AttemptError> {
         let (mut marked, mut endorsement_keys) = (Vec::new(), Vec::new());
         for object in objects {
             // A hash sequence has no public area.
             let Ok(body) = self.run(READ_PUBLIC, &[*object], &[], &[]) else { continue };
-            match wire::read_area(&body).or_give_up()? {
+            match wire::read_area(&body).or_try_again()? {
                 area if Template::Object.made(area) => marked.push(*object),
                 area if Template::Endorsement.made(area) => endorsement_keys.push(*object),
                 _ => {}
@@ -131,18 +131,18 @@ impl Tpm {
         Ok(())
     }
 
-    fn list(&mut self, first: Handle) -> Result<Vec<Handle>, Failure> {
+    fn list(&mut self, first: Handle) -> Result<Vec<Handle>, AttemptError> {
         const HANDLES: u32 = 1;
         const AT_MOST: u32 = 64;
         let parameters = [HANDLES, first.0, AT_MOST].map(u32::to_be_bytes);
-        wire::listed_handles(&self.run(GET_CAPABILITY, &[], &[], parameters.as_flattened())?).or_give_up()
+        wire::listed_handles(&self.run(GET_CAPABILITY, &[], &[], parameters.as_flattened())?).or_try_again()
     }
 
     fn flush(&mut self) {
         self.allow_time_to_finish();
         while let Some(handle) = self.loaded.pop() {
-            if let Err(Failure { error, .. }) = self.run(FLUSH_CONTEXT, &[], &[], &handle.0.to_be_bytes()) {
-                log::debug!("the TPM handle {:#x} was not flushed: {error:#}", handle.0);
+            if let Err(failure) = self.run(FLUSH_CONTEXT, &[], &[], &handle.0.to_be_bytes()) {
+                log::debug!("the TPM handle {:#x} was not flushed: {:#}", handle.0, failure.error());
             }
         }
     }
@@ -157,7 +157,7 @@ impl Tpm {
         handles: &[Handle],
         sessions: &[Handle],
         parameters: &[u8],
-    ) -> Result<Body, Failure> {
+    ) -> Result<Body, AttemptError> {
         let command = wire::command(code, handles, sessions, parameters);
         let mut backoff = Backoff::up_to(LONGEST_PAUSE);
         let mut response = self.exchange(&command)?;
@@ -173,9 +173,9 @@ impl Tpm {
         if response.code == ResponseCode::SUCCESS { Ok(response.body) } else { Err(response.code.into_failure(name)) }
     }
 
-    fn exchange(&mut self, command: &[u8]) -> Result<Response, Failure> {
-        let mut link = self.link.take().context("it stopped answering").or_give_up()?;
-        let response = link.exchange(command, self.deadline).or_give_up()?;
+    fn exchange(&mut self, command: &[u8]) -> Result<Response, AttemptError> {
+        let mut link = self.link.take().context("it stopped answering").or_try_again()?;
+        let response = link.exchange(command, self.deadline).or_try_again()?;
         self.link = Some(link);
         Ok(response)
     }

@@ -3,7 +3,7 @@
 use anyhow::anyhow;
 
 use super::wire::ResponseCode;
-use crate::base::exit::{Failure, Status};
+use crate::base::retry::AttemptError;
 
 /// A code with this bit also numbers the handle, session or parameter at fault.
 const FORMAT_ONE: u32 = 0x080;
@@ -30,30 +30,27 @@ impl ResponseCode {
         matches!(self.0, YIELDED | TESTING | RETRY)
     }
 
-    pub(super) fn into_failure(self, command: &str) -> Failure {
-        use Status::{GaveUp, WrongConfiguration};
+    pub(super) fn into_failure(self, command: &str) -> AttemptError {
+        use AttemptError::{Stop, TryAgain};
         let error = if self.0 & FORMAT_ONE == 0 { self.0 } else { self.0 & FORMAT_ONE_ERROR };
-        let (status, meaning) = match error {
-            AUTH_FAIL | BAD_AUTH => (
-                WrongConfiguration,
-                "it has an endorsement password; remove that with `tpm2_changeauth -c endorsement -p PASSWORD`",
-            ),
-            HIERARCHY => {
-                (WrongConfiguration, "its endorsement hierarchy is off; switch it on in the firmware's settings")
+        let (advice, meaning): (fn(_) -> _, _) = match error {
+            AUTH_FAIL | BAD_AUTH => {
+                (Stop, "it has an endorsement password; remove that with `tpm2_changeauth -c endorsement -p PASSWORD`")
             }
-            CURVE => (WrongConfiguration, "it lacks the P-256 curve"),
+            HIERARCHY => (Stop, "its endorsement hierarchy is off; switch it on in the firmware's settings"),
+            CURVE => (Stop, "it lacks the P-256 curve"),
             LOCKOUT => (
-                GaveUp,
+                TryAgain,
                 "it is locked after too many wrong passwords; wait, or run `tpm2_dictionarylockout --clear-lockout`",
             ),
             OBJECT_MEMORY..=OBJECT_HANDLES => {
-                (GaveUp, "it is busy: other programs' objects or sessions fill it; `tpm2_flushcontext` removes them")
+                (TryAgain, "it is busy: other programs' objects or sessions fill it; `tpm2_flushcontext` removes them")
             }
-            YIELDED | TESTING | RETRY => (GaveUp, "it is busy"),
-            FAILURE => (GaveUp, "it reports a failure; if that lasts, power the machine off and on"),
-            INTEGRITY => (GaveUp, "the credential was not made for it"),
-            _ => (GaveUp, "it refused a command; `tpm2_rc_decode` explains the code"),
+            YIELDED | TESTING | RETRY => (TryAgain, "it is busy"),
+            FAILURE => (TryAgain, "it reports a failure; if that lasts, power the machine off and on"),
+            INTEGRITY => (TryAgain, "the credential was not made for it"),
+            _ => (TryAgain, "it refused a command; `tpm2_rc_decode` explains the code"),
         };
-        status.because(anyhow!("{meaning} (TPM2_{command} answered {:#x})", self.0))
+        advice(anyhow!("{meaning} (TPM2_{command} answered {:#x})", self.0))
     }
 }

@@ -11,7 +11,7 @@ use anyhow::{Result, anyhow, ensure};
 use zeroize::Zeroizing;
 
 use super::wire::{self, HEADER_BYTES, MAX_MESSAGE_BYTES, ResponseCode};
-use crate::base::exit::{Failure, Status};
+use crate::base::retry::AttemptError;
 use crate::base::time::Deadline;
 
 pub enum Link {
@@ -26,7 +26,7 @@ pub struct Response {
 }
 
 impl Link {
-    pub fn open(path: &Path) -> Result<Self, Failure> {
+    pub fn open(path: &Path) -> Result<Self, AttemptError> {
         let kind = path.metadata().map_err(cannot_open)?.file_type();
         if kind.is_socket() {
             UnixStream::connect(path).map(Self::Socket).map_err(cannot_open)
@@ -34,8 +34,7 @@ impl Link {
             File::options().read(true).write(true).open(path).map(Self::Device).map_err(cannot_open)
         } else {
             // A command written to a file or a disk would damage it.
-            Err(Status::WrongConfiguration
-                .because(anyhow!("it is neither a character device nor a socket; check --tpm")))
+            Err(AttemptError::Stop(anyhow!("it is neither a character device nor a socket; check --tpm")))
         }
     }
 
@@ -74,9 +73,11 @@ impl Link {
 }
 
 /// A missing device is waited for, because its driver may load late in the boot.
-fn cannot_open(error: io::Error) -> Failure {
-    let status = if error.kind() == ErrorKind::PermissionDenied { Status::WrongConfiguration } else { Status::GaveUp };
-    status.because(explain(error))
+fn cannot_open(error: io::Error) -> AttemptError {
+    match error.kind() {
+        ErrorKind::PermissionDenied => AttemptError::Stop(explain(error)),
+        _ => AttemptError::TryAgain(explain(error)),
+    }
 }
 
 fn explain(error: io::Error) -> anyhow::Error {

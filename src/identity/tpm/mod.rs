@@ -14,16 +14,17 @@ pub mod wire;
 use anyhow::anyhow;
 
 use super::{Naming, Source};
-use crate::base::exit::Status;
+use crate::base::retry::AttemptError;
 
 pub const SOURCE: Source = Source {
     name: "tpm",
     naming: Naming::Server,
+    id_is_key_hash: true,
     verifier: |settings| Ok(Box::new(node::OwnTpm::new(settings))),
     authorizer: |settings| {
         if !settings.has_machines_file {
             let error = anyhow!("--authorizer=tpm needs --machines, the file of enrolled machines");
-            return Err(Status::WrongConfiguration.because(error));
+            return Err(AttemptError::Stop(error));
         }
         Ok(Box::new(server::EnrolledTpms))
     },

@@ -10,7 +10,7 @@ use super::commands::Tpm;
 use super::credential::Credential;
 use super::messages::{Proof, PublicAreas};
 use super::public::EndorsementKey;
-use crate::base::exit::{Failure, OrExit};
+use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::identity::{Enrolment, NodeSettings, Verifier};
 use crate::protocol::NodeName;
@@ -27,7 +27,7 @@ impl OwnTpm {
         Self { path: settings.tpm.clone(), name: settings.node_name.clone(), areas: None }
     }
 
-    fn areas(&mut self, deadline: Deadline) -> Result<&PublicAreas, Failure> {
+    fn areas(&mut self, deadline: Deadline) -> Result<&PublicAreas, AttemptError> {
         let areas = match self.areas.take() {
             Some(areas) => areas,
             None => {
@@ -38,26 +38,26 @@ impl OwnTpm {
         Ok(self.areas.insert(areas))
     }
 
-    fn activate(&self, credential: &Credential, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
+    fn activate(&self, credential: &Credential, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError> {
         let mut tpm = Tpm::open(&self.path, deadline)?;
         let keys = tpm.create_keys()?;
         tpm.activate(&keys, credential)
     }
 
-    fn name_the_tpm(&self, failure: Failure) -> Failure {
-        failure.status.because(failure.error.context(format!("the TPM at {}", self.path.display())))
+    fn name_the_tpm(&self, failure: AttemptError) -> AttemptError {
+        failure.context(format!("the TPM at {}", self.path.display()))
     }
 }
 
 impl Verifier for OwnTpm {
-    fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, Failure> {
+    fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, AttemptError> {
         Ok(Some(self.areas(deadline)?.to_json()))
     }
 
-    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, Failure> {
+    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError> {
         let credential = Credential::parse(challenge);
         let credential =
-            credential.context("malformed challenge; check that the server's --authorizer is tpm").or_give_up()?;
+            credential.context("malformed challenge; check that the server's --authorizer is tpm").or_try_again()?;
         match self.activate(&credential, deadline) {
             Ok(secret) => Ok(Proof::of(&secret).to_json().into()),
             Err(failure) => {
@@ -68,8 +68,8 @@ impl Verifier for OwnTpm {
         }
     }
 
-    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, Failure> {
-        let identity = EndorsementKey::parse(&self.areas(deadline)?.endorsement_key).or_give_up()?.identity();
+    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, AttemptError> {
+        let identity = EndorsementKey::parse(&self.areas(deadline)?.endorsement_key).or_try_again()?.identity();
         Ok(Enrolment { identity, name: self.name.clone() })
     }
 }

@@ -5,8 +5,8 @@ use ring::digest::{SHA256, digest};
 
 use super::SOURCE;
 use super::wire::{Reader, sized};
-use crate::identity::Identity;
 use crate::pki::sha256_hex;
+use crate::protocol::Identity;
 
 pub(super) const ALG_SHA256: [u8; 2] = [0x00, 0x0b];
 pub(super) const ALG_NULL: [u8; 2] = [0x00, 0x10];
@@ -91,7 +91,7 @@ impl<'a> EndorsementKey<'a> {
     }
 
     pub fn identity(&self) -> Identity {
-        Identity::new(&SOURCE, &sha256_hex(&[PKIX_PREFIX, &self.point].concat()))
+        SOURCE.identity(&sha256_hex(&[PKIX_PREFIX, &self.point].concat()))
     }
 }
 

@@ -7,8 +7,9 @@ use super::credential::Credential;
 use super::messages::{Proof, PublicAreas};
 use super::public::{EndorsementKey, ObjectName};
 use crate::base::random;
-use crate::identity::machines::Machines;
-use crate::identity::{Authorizer, Challenge, Identity, Machine, ProofKind, Registration};
+use crate::identity::{Authorizer, Challenge, Machine, ProofKind, Registration};
+use crate::inventory::Machines;
+use crate::protocol::Identity;
 use crate::protocol::{NodeName, Reason, Refusal};
 
 const SECRET_BYTES: usize = 32;

@@ -3,9 +3,10 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{ADMISSION, BUILT_IN, Grant, KINDS, NotGranted, SERVER_USERS};
+use super::{BUILT_IN, Grant, NotGranted, SERVER_USERS};
 use crate::base::time::Deadline;
 use crate::kube::Api;
+use crate::kube::manifest::ADMISSION;
 
 /// Fields that we do not set, and that would take requests out of a policy's reach.
 const NARROWING: [&str; 9] = [
@@ -26,7 +27,7 @@ pub fn check_installed_policies(api: &Api, user: &str, deadline: Deadline) -> Re
         let title = &object.title;
         let installed = api.get(&object.path, deadline).or_else(|error| {
             // Being forbidden to read it is the grant's fault too.
-            let (resource, name) = (KINDS[object.rank].resource, &object.body["metadata"]["name"]);
+            let (resource, name) = (object.path.rsplit('/').nth(1), &object.body["metadata"]["name"]);
             let right =
                 json!({"verb": "get", "group": "admissionregistration.k8s.io", "resource": resource, "name": name});
             ensure!(api.may(right, deadline)?, NotGranted(format!("the user {user:?} may not read {title}")));

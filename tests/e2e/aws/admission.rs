@@ -14,6 +14,7 @@ fn tag(key: &str, value: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn each_check_fails_alone_and_is_not_remembered() {
     let rig = need!(Rig::new());
     let (server, name) = (rig.server(&[]), rig.node.name());
@@ -48,6 +49,7 @@ fn each_check_fails_alone_and_is_not_remembered() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn either_cluster_tag_will_do() {
     let rig = need!(Rig::new());
     let server = rig.server(&["--cluster-tag=Team"]);
@@ -59,6 +61,7 @@ fn either_cluster_tag_will_do() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_ipv6_address_of_an_interface_counts() {
     let rig = need!(Rig::new());
     let mut server = rig.server(&["--listen=[::1]:0"]);
@@ -71,6 +74,7 @@ fn an_ipv6_address_of_an_interface_counts() {
 
 /// The original expected a role's ARN where EC2 gives a profile's, so it refused every node.
 #[test]
+#[ignore = "needs tests/run"]
 fn the_iam_check_compares_instance_profiles() {
     let rig = need!(Rig::new());
     let server = rig.server(&["--feature=verify-iam-profile"]);
@@ -94,6 +98,7 @@ fn the_iam_check_compares_instance_profiles() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_used_name_goes_only_to_the_same_machine_and_only_once_its_kubelet_is_gone() {
     let mut rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -121,6 +126,7 @@ fn a_used_name_goes_only_to_the_same_machine_and_only_once_its_kubelet_is_gone()
 
 /// The server is told the account, VPC and tag of each recorded instance, and must read the rest.
 #[test]
+#[ignore = "needs tests/run"]
 fn recorded_replies_are_read() {
     let (rig, folder) = (need!(Rig::new()), need!(samples("aws/api")));
     let mut outcomes = Vec::new();

@@ -44,6 +44,7 @@ fn signed_samples(data: PathBuf) -> Vec<Sample> {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn real_documents_verify_with_their_signer_alone() {
     let all = signed_samples(need!(samples("")));
     for sample in &all {
@@ -56,6 +57,7 @@ fn real_documents_verify_with_their_signer_alone() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn no_damage_yields_other_content_or_a_panic() {
     let mut random = fastrand::Rng::with_seed(1);
     for Sample { ber, signer, content } in signed_samples(need!(samples(""))) {
@@ -72,6 +74,7 @@ fn no_damage_yields_other_content_or_a_panic() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn dsa_is_recognised_and_refused_by_name() {
     let data = need!(samples("aws"));
     let certificate = pem::read_certificates(&data.join("certs/rsa2048/eu-west-2.pem")).unwrap().remove(0);

@@ -30,6 +30,7 @@ fn assumed_role(credentials: &Value) -> MockReply {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_origins_are_tried_in_the_sdks_order_and_each_is_asked_once() {
     let rig = need!(Rig::new());
     rig.alter(ASSUME, |_, _| assumed_role(&Instance(2).credentials()));
@@ -63,6 +64,7 @@ fn the_origins_are_tried_in_the_sdks_order_and_each_is_asked_once() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_refresh_reads_the_token_file_again() {
     let rig = need!(Rig::new());
     rig.alter(ASSUME, |request, _| assumed_role(&ending_soon(request.fields()["WebIdentityToken"].parse().unwrap())));
@@ -85,6 +87,7 @@ fn a_refresh_reads_the_token_file_again() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn credentials_that_ec2_refuses_are_fetched_again() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -95,6 +98,7 @@ fn credentials_that_ec2_refuses_are_fetched_again() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_failing_origin_is_named_and_no_other_is_tried() {
     let rig = need!(Rig::new());
     let token = "jwt".repeat(200);
@@ -110,6 +114,7 @@ fn a_failing_origin_is_named_and_no_other_is_tried() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_endpoint_with_a_private_ca_needs_aws_ca_bundle() {
     let rig = need!(Rig::new());
     let ec2 = Mock::start_tls(&rig.lab, |request| cloud::instances(&Instance::asked_for(request), ""));

@@ -31,6 +31,7 @@ fn sign(lab: &Lab, signer: &str, document: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn real_documents_join_without_sts_and_fail_when_altered() {
     let (rig, data) = (need!(Rig::new()), need!(samples("aws")));
     for stem in stems(&data.join("documents/rsa2048"), ".b64") {
@@ -67,6 +68,7 @@ fn real_documents_join_without_sts_and_fail_when_altered() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_originals_dsa_document_is_refused_by_name_in_either_mode() {
     let (rig, data) = (need!(Rig::new()), need!(samples("aws")));
     let certificate = format!("--aws-identity-cert={}", data.join("certs/rsa2048/eu-west-2.pem").display());
@@ -79,6 +81,7 @@ fn the_originals_dsa_document_is_refused_by_name_in_either_mode() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn each_check_of_a_signed_document_fails_alone() {
     let (rig, _) = (need!(Rig::new()), need!(program("openssl")));
     let [spare, signer, stranger] = ["spare", "region", "stranger"].map(|name| make_signer(&rig.lab, name, 2048));
@@ -107,6 +110,7 @@ fn each_check_of_a_signed_document_fails_alone() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_wrong_certificate_or_a_check_turned_off_stops_the_server() {
     let (rig, _) = (need!(Rig::new()), need!(program("openssl")));
     let [signer, weak] = [("region", 2048), ("weak", 1024)].map(|(name, bits)| make_signer(&rig.lab, name, bits));

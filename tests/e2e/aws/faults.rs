@@ -13,6 +13,7 @@ pub fn at_first(count: usize, fault: MockReply) -> impl Fn(&MockRequest, MockRep
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn throttling_and_hiccups_are_retried_within_one_request() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -31,6 +32,7 @@ fn throttling_and_hiccups_are_retried_within_one_request() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_outage_or_a_senseless_reply_is_unavailable_and_soon_forgotten() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -57,6 +59,7 @@ fn an_outage_or_a_senseless_reply_is_unavailable_and_soon_forgotten() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_missing_permission_is_named() {
     let rig = need!(Rig::new());
     rig.alter(EC2, |_, _| cloud::ec2_error(403, "UnauthorizedOperation"));
@@ -65,6 +68,7 @@ fn a_missing_permission_is_named() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_client_waits_for_an_instance_that_ec2_shows_late() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -73,6 +77,7 @@ fn the_client_waits_for_an_instance_that_ec2_shows_late() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn pages_are_followed_but_not_for_ever() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);

@@ -37,6 +37,7 @@ fn join_all(rig: &Rig, server: &Server, numbers: Range<u32>) -> Vec<Answer> {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_thousand_joins_at_once_make_at_most_a_hundred_calls() {
     use nix::sys::resource::{Resource, getrlimit, setrlimit};
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
@@ -62,6 +63,7 @@ fn a_thousand_joins_at_once_make_at_most_a_hundred_calls() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_unknown_instance_does_not_fail_the_others_in_its_batch() {
     let rig = need!(Rig::new());
     let server = rig.server(&["--authorization-timeout=100s"]);
@@ -82,6 +84,7 @@ fn an_unknown_instance_does_not_fail_the_others_in_its_batch() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_batch_whose_reply_is_too_large_is_split() {
     let rig = need!(Rig::new());
     let server = rig.server(&["--authorization-timeout=100s"]);

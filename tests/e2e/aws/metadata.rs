@@ -77,6 +77,7 @@ fn a_token_that_never_comes_mentions_the_hop_limit() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_node_outlasts_malformed_metadata_and_shows_none_of_it() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -86,6 +87,7 @@ fn a_node_outlasts_malformed_metadata_and_shows_none_of_it() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_dry_run_names_the_instance_and_writes_nothing() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -96,6 +98,7 @@ fn a_dry_run_names_the_instance_and_writes_nothing() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_server_asks_metadata_only_for_what_its_flags_leave_out() {
     let rig = need!(Rig::new());
     let flags = ["--aws-account", ACCOUNT, "--aws-region", REGION, "--aws-vpc", VPC];
@@ -110,6 +113,7 @@ fn the_server_asks_metadata_only_for_what_its_flags_leave_out() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_malformed_flag_stops_the_server() {
     let rig = need!(Rig::new());
     for (flag, value) in [

@@ -51,6 +51,7 @@ fn field(xml: &str, name: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_node_joins_and_each_wrong_key_is_caught() {
     let (rig, moto) = (need!(Rig::new()), Moto::start(&need!(program("moto_server"))));
     let vpc = field(&moto.call("ec2", "CreateVpc", &[("CidrBlock", "127.0.0.0/16")]), "vpcId");

@@ -28,6 +28,7 @@ fn authorizations(request: &str, context: &Value) -> (String, String) {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn every_vector_matches_until_it_is_altered() {
     let cases = fs::read_dir(need!(samples("sigv4"))).unwrap().map(|entry| entry.unwrap().path());
     let cases: Vec<_> = cases.filter(|path| path.is_dir()).collect();

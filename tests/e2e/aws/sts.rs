@@ -5,6 +5,7 @@ use super::rig::*;
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_instance_joins_under_its_private_dns_name_and_no_secret_is_logged() {
     let rig = need!(Rig::new());
     let (server, name) = (rig.server(&["--verbose"]), rig.node.name());
@@ -23,6 +24,7 @@ fn an_instance_joins_under_its_private_dns_name_and_no_secret_is_logged() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_fresh_proof_needs_no_client_certificate() {
     let rig = need!(Rig::new());
     let server = rig.server(&["--feature=verify-client-cert=false", "--aws-node-name=instance-id"]);
@@ -32,6 +34,7 @@ fn a_fresh_proof_needs_no_client_certificate() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_replayed_proof_is_refused() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -54,6 +57,7 @@ fn a_replayed_proof_is_refused() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn another_clusters_proof_is_refused_even_over_our_nonce() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -72,6 +76,7 @@ fn another_clusters_proof_is_refused_even_over_our_nonce() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_signature_must_cover_the_nonce_and_the_cluster_and_be_the_keys_own() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -88,6 +93,7 @@ fn the_signature_must_cover_the_nonce_and_the_cluster_and_be_the_keys_own() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn nothing_in_a_proof_shapes_the_request_to_sts() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -115,6 +121,7 @@ fn nothing_in_a_proof_shapes_the_request_to_sts() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn only_an_instance_identity_role_of_our_account_is_a_machine() {
     let rig = need!(Rig::new());
     let (server, ours, id) = (rig.server(&[]), rig.node.arn(), rig.node.id());
@@ -139,6 +146,7 @@ fn only_an_instance_identity_role_of_our_account_is_a_machine() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_node_in_another_region_is_refused_for_good() {
     let rig = need!(Rig::new());
     let server = rig.server(&["--aws-region=us-east-2"]);
@@ -146,6 +154,7 @@ fn a_node_in_another_region_is_refused_for_good() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn only_a_verdict_on_the_signature_is_final() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -164,6 +173,7 @@ fn only_a_verdict_on_the_signature_is_final() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_node_signs_for_the_servers_own_sts_endpoint() {
     let rig = need!(Rig::new());
     let mut command = rig.server_command(&[]);

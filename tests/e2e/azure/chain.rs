@@ -24,6 +24,7 @@ fn publish(rig: &Rig, files: Vec<(String, Vec<u8>)>) {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_ordinary_web_certificate_cannot_sign() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -39,6 +40,7 @@ fn an_ordinary_web_certificate_cannot_sign() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn azures_certificate_beside_the_signers_does_not_help() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -49,6 +51,7 @@ fn azures_certificate_beside_the_signers_does_not_help() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn neither_a_sent_nor_a_fetched_certificate_is_a_root() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -63,6 +66,7 @@ fn neither_a_sent_nor_a_fetched_certificate_is_a_root() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn by_default_only_the_public_webs_roots_count() {
     let rig = need!(Rig::new());
     let server = Server::ready(rig.lab.server_command(rig.cluster, "azure", &[]).envs(rig.cloud.server_environment()));
@@ -70,6 +74,7 @@ fn by_default_only_the_public_webs_roots_count() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_web_certificate_cannot_issue_and_a_client_certificate_cannot_sign() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -82,6 +87,7 @@ fn a_web_certificate_cannot_issue_and_a_client_certificate_cannot_sign() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_new_chain_is_fetched_once_over_two_hops_and_a_dead_first_url() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -104,6 +110,7 @@ fn a_new_chain_is_fetched_once_over_two_hops_and_a_dead_first_url() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_intermediate_that_cannot_be_had_is_an_outage_that_heals() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -123,6 +130,7 @@ fn an_intermediate_that_cannot_be_had_is_an_outage_that_heals() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_issuer_url_off_the_list_is_not_called_and_azure_certs_stand_in_without_a_restart() {
     let rig = need!(Rig::new());
     let certs = rig.lab.write("intermediates.pem", certificate_pem(&rig.cloud.root));
@@ -137,6 +145,7 @@ fn an_issuer_url_off_the_list_is_not_called_and_azure_certs_stand_in_without_a_r
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_chain_is_followed_for_four_hops_at_most() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);

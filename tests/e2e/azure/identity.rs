@@ -155,6 +155,7 @@ fn with_credentials(rig: &Rig, content: &Value, cloud: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_service_principal_signs_in_with_its_secret_which_may_rotate() {
     for kind in ["ServicePrincipal", "ManualServicePrincipal"] {
         let rig = need!(Rig::new());
@@ -170,6 +171,7 @@ fn a_service_principal_signs_in_with_its_secret_which_may_rotate() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_certificate_comes_from_cert_path_before_the_secret_and_may_rotate() {
     let rig = need!(Rig::new());
     let [in_secret, on_disk, rotated] = ["in secret", "on disk", "rotated"].map(certificate);
@@ -189,6 +191,7 @@ fn a_certificate_comes_from_cert_path_before_the_secret_and_may_rotate() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_workload_identity_sends_the_projected_token_as_it_is_now() {
     let rig = need!(Rig::new());
     let mut command = command(&rig, &objects("WorkloadIdentity", "", ""));
@@ -203,6 +206,7 @@ fn a_workload_identity_sends_the_projected_token_as_it_is_now() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_user_assigned_identity_is_asked_for_by_its_client_id() {
     let rig = need!(Rig::new());
     let (_, fields) = join(&rig, &mut command(&rig, &objects("UserAssignedMSI", "", "")));
@@ -211,6 +215,7 @@ fn a_user_assigned_identity_is_asked_for_by_its_client_id() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_credentials_file_overrides_the_ids_and_is_replaced_only_by_a_later_one() {
     let rig = need!(Rig::new());
     let [first, second] = ["first", "second"].map(certificate);
@@ -231,6 +236,7 @@ fn a_credentials_file_overrides_the_ids_and_is_replaced_only_by_a_later_one() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_credentials_cloud_type_chooses_the_cloud_and_must_agree_with_the_flag() {
     let rig = need!(Rig::new());
     let objects = with_credentials(&rig, &credentials_file(&rig, certificate("a").1, "2026-01-02T00:00:00Z"), "china");
@@ -244,6 +250,7 @@ fn the_credentials_cloud_type_chooses_the_cloud_and_must_agree_with_the_flag() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_namespace_that_may_not_use_the_identity_stops_the_server_or_its_joins() {
     let rig = need!(Rig::new());
     let allowing = |rule: &str| with_password().replace("allowedNamespaces: {}", &format!("allowedNamespaces: {rule}"));
@@ -269,6 +276,7 @@ fn a_namespace_that_may_not_use_the_identity_stops_the_server_or_its_joins() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn objects_written_by_hand_as_several_documents_work_too() {
     let rig = need!(Rig::new());
     let text = "\u{feff}# the server's identity\n---\nkind: Secret\nmetadata: {name: password, namespace: elsewhere}\n\
@@ -280,6 +288,7 @@ fn objects_written_by_hand_as_several_documents_work_too() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_faulty_identity_is_named_without_its_secret() {
     let rig = need!(Rig::new());
     let good = with_password();
@@ -329,6 +338,7 @@ fn a_faulty_identity_is_named_without_its_secret() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn pkcs12_is_refused_with_a_command_that_converts_it() {
     let rig = need!(Rig::new());
     let (credential, bundle) = certificate("a");
@@ -344,6 +354,7 @@ fn pkcs12_is_refused_with_a_command_that_converts_it() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_rejected_sign_in_is_an_outage_and_never_shows_the_secret() {
     let rig = need!(Rig::new());
     rig.cloud.intercept(|request| {

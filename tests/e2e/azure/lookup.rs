@@ -17,6 +17,7 @@ fn ask_with(rig: &Rig, server: &Server, pointer: &str, value: Value) -> Answer {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_machine_cannot_claim_anothers_resource_id() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -26,6 +27,7 @@ fn a_machine_cannot_claim_anothers_resource_id() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn what_azure_does_not_show_yet_is_retried_and_not_remembered() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -48,6 +50,7 @@ fn what_azure_does_not_show_yet_is_retried_and_not_remembered() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_cluster_tag_is_kops_or_cluster_apis() {
     let rig = need!(Rig::new());
     let (server, cluster) = (rig.server(&[]), Lab::CLUSTER_NAME);
@@ -67,6 +70,7 @@ fn the_cluster_tag_is_kops_or_cluster_apis() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_master_is_refused() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -82,12 +86,14 @@ fn a_master_is_refused() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_computer_name_that_is_no_node_name_is_refused() {
     let rig = need!(Rig::new());
     ask_with(&rig, &rig.server(&[]), "/properties/osProfile/computerName", json!("a_b")).is_refused(403, "bad-name");
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_peer_must_be_on_one_of_the_machines_interfaces() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -107,6 +113,7 @@ fn the_peer_must_be_on_one_of_the_machines_interfaces() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_flexible_scale_sets_member_is_read_as_an_ordinary_machine() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -115,6 +122,7 @@ fn a_flexible_scale_sets_member_is_read_as_an_ordinary_machine() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_rejoining_machine_is_known_by_its_provider_id_in_any_case() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -128,6 +136,7 @@ fn a_rejoining_machine_is_known_by_its_provider_id_in_any_case() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn trouble_at_azure_is_ours_and_passes() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -147,6 +156,7 @@ fn trouble_at_azure_is_ours_and_passes() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_long_retry_after_holds_back_that_machine_across_its_requests_and_no_other() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -159,6 +169,7 @@ fn a_long_retry_after_holds_back_that_machine_across_its_requests_and_no_other()
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_token_is_shared_until_azure_rejects_it() {
     let rig = need!(Rig::new());
     let server = Server::ready(rig.server_command(&[]).env("AZURE_CLIENT_ID", "one-of-several"));

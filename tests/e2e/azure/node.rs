@@ -7,6 +7,7 @@ use super::rig::*;
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_machine_joins_under_its_computer_name_with_the_masters_managed_identity() {
     let rig = need!(Rig::new());
     let server = rig.server(&["--verbose", "--feature=verify-client-cert=false"]);
@@ -21,6 +22,7 @@ fn a_machine_joins_under_its_computer_name_with_the_masters_managed_identity() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_client_outlasts_a_starting_metadata_service_and_a_cached_document() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -39,6 +41,7 @@ fn the_client_outlasts_a_starting_metadata_service_and_a_cached_document() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_document_that_stays_old_is_named_and_never_sent() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -49,6 +52,7 @@ fn a_document_that_stays_old_is_named_and_never_sent() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn identity_and_a_dry_run_show_the_machine() {
     let rig = need!(Rig::new());
     let line = format!("azure:{} {}", vm_id(NODE), rig.cloud.node_name(NODE));

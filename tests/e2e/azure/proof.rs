@@ -9,6 +9,7 @@ use super::rig::*;
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn what_is_not_an_azure_proof_is_refused() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -23,6 +24,7 @@ fn what_is_not_an_azure_proof_is_refused() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_altered_document_is_refused_before_its_nonce_is_read() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -34,6 +36,7 @@ fn an_altered_document_is_refused_before_its_nonce_is_read() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_proof_counts_once_and_on_its_own_connection() {
     let rig = need!(Rig::new());
     let (server, other_cluster) = (rig.server(&[]), rig.server(&["--cluster-name=other.example"]));
@@ -53,6 +56,7 @@ fn a_proof_counts_once_and_on_its_own_connection() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_document_must_be_of_this_moment() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -76,6 +80,7 @@ fn a_document_must_be_of_this_moment() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_machine_of_another_subscription_or_group_is_foreign() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -96,6 +101,7 @@ fn a_machine_of_another_subscription_or_group_is_foreign() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_resource_id_chooses_only_a_machine_in_our_group() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
@@ -118,6 +124,7 @@ fn the_resource_id_chooses_only_a_machine_in_our_group() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn each_cloud_has_its_own_signer_and_audience() {
     let rig = need!(Rig::new());
     for (cloud, domain, audience) in [
@@ -133,6 +140,7 @@ fn each_cloud_has_its_own_signer_and_audience() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_scope_comes_from_flags_or_else_from_metadata() {
     let rig = need!(Rig::new());
     let server =

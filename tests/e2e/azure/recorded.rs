@@ -60,6 +60,7 @@ fn trusting_the_samples(lab: &Lab, azure: &Path) -> AzureSettings {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn every_real_document_verifies_at_its_own_time_only() {
     let (azure, lab) = (need!(samples("azure")), Lab::new());
     let settings = trusting_the_samples(&lab, &azure);
@@ -76,6 +77,7 @@ fn every_real_document_verifies_at_its_own_time_only() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn real_documents_since_2023_need_only_the_built_in_roots() {
     let (azure, lab) = (need!(samples("azure")), Lab::new());
     let settings = AzureSettings { roots: None, ..trusting_the_samples(&lab, &azure) };
@@ -86,6 +88,7 @@ fn real_documents_since_2023_need_only_the_built_in_roots() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_real_document_fails_when_altered_or_signed_by_a_web_certificate() {
     let (azure, lab, _) = (need!(samples("azure")), Lab::new(), need!(program("openssl")));
     let settings = trusting_the_samples(&lab, &azure);
@@ -109,6 +112,7 @@ fn a_real_document_fails_when_altered_or_signed_by_a_web_certificate() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn every_real_issuer_url_is_on_the_default_list() {
     let (azure, lab) = (need!(samples("azure")), Lab::new());
     let issuers = Issuers::new(DEFAULT_FOLDERS).unwrap();
@@ -141,6 +145,7 @@ pub fn replies(rig: &Rig, azure: &Path, file: &str) -> (String, Replies) {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn recorded_machines_join_under_their_computer_names() {
     let (azure, rig) = (need!(samples("azure")), need!(Rig::new()));
     let server = rig.server(&[]);
@@ -158,6 +163,7 @@ fn recorded_machines_join_under_their_computer_names() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn recorded_errors_are_passed_on_and_retried() {
     let (azure, rig) = (need!(samples("azure")), need!(Rig::new()));
     let server = rig.server(&[]);

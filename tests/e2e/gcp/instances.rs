@@ -5,6 +5,7 @@ use super::{INSTANCES, Site, granted_name};
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn each_field_is_checked_and_no_refusal_is_remembered() {
     let site = need!(Site::new(&[]));
     let aliased = json!([{"networkIP": "192.0.2.1", "aliasIpRanges": [{"ipCidrRange": "127.0.0.0/24"}]}]);
@@ -29,6 +30,7 @@ fn each_field_is_checked_and_no_refusal_is_remembered() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn masters_and_bastions_are_refused() {
     let site = need!(Site::new(&[]));
     for (key, value, code) in [
@@ -45,6 +47,7 @@ fn masters_and_bastions_are_refused() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_label_or_else_a_metadata_entry_puts_an_instance_in_the_cluster() {
     let site = need!(Site::new(&["--cluster-tag=Fleet"]));
     let ask = |labels: Value, key: &str, value: &str| {
@@ -68,6 +71,7 @@ fn a_label_or_else_a_metadata_entry_puts_an_instance_in_the_cluster() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_peer_may_be_any_address_of_any_interface() {
     let site = need!(Site::new(&["--listen=:0"]));
     let join_from = |host: &str, interface: Value| {
@@ -83,6 +87,7 @@ fn the_peer_may_be_any_address_of_any_interface() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_node_can_be_named_by_its_host_name() {
     let site = need!(Site::new(&["--gcp-node-name=hostname"]));
     let name = site.cloud.fleet.name(0);
@@ -92,6 +97,7 @@ fn a_node_can_be_named_by_its_host_name() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_domain_scoped_project_is_compared_whole_and_encoded() {
     let site = need!(Site::new(&["--gcp-project=example.com:fleet", "--gcp-node-name=hostname"]));
     let from =

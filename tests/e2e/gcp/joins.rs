@@ -5,6 +5,7 @@ use super::{INSTANCES, KEYS, Site};
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn instances_join_under_their_own_names_with_no_secret_in_the_image_or_the_logs() {
     let site = need!(Site::new(&["--verbose", "--feature=verify-client-cert=false"]));
     for node in 0..3 {
@@ -19,6 +20,7 @@ fn instances_join_under_their_own_names_with_no_secret_in_the_image_or_the_logs(
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_node_is_this_machine_by_its_provider_id() {
     let site = need!(Site::new(&[]));
     let register = |node, zone: &str| {
@@ -32,6 +34,7 @@ fn a_node_is_this_machine_by_its_provider_id() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn identity_and_a_dry_run_show_the_instance_and_it_can_be_banned() {
     let folder = Lab::new();
     let site = need!(Site::new(&["--machines", &folder.write("machines", "ban gcp:9300000000000000007")]));
@@ -45,6 +48,7 @@ fn identity_and_a_dry_run_show_the_instance_and_it_can_be_banned() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn gce_metadata_host_works_and_the_flag_beats_it() {
     let (by_variable, by_flag) = (need!(Cloud::start()), need!(Cloud::start()));
     let mut identity = binary(&["identity", "--authorizer=gcp"]);
@@ -55,6 +59,7 @@ fn gce_metadata_host_works_and_the_flag_beats_it() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_cluster_name_stays_text_in_the_audience() {
     let site = need!(Site::new(&[]));
     let odd = "a&format=standard#/../b";
@@ -68,6 +73,7 @@ fn a_cluster_name_stays_text_in_the_audience() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn wrong_settings_stop_the_server() {
     let (cloud, cluster, lab) = (need!(Cloud::start()), need!(Cluster::shared()), Lab::new());
     let start = |name: &str, value: &str| {

@@ -5,6 +5,7 @@ use super::{INSTANCES, KEYS, Site};
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn every_failure_of_the_compute_api_means_retry() {
     let site = need!(Site::new(&[]));
     type Failure = fn() -> MockReply;
@@ -27,6 +28,7 @@ fn every_failure_of_the_compute_api_means_retry() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_client_outlasts_an_outage_of_each_service() {
     for (service, reply, complaint) in [
         (KEYS, r#"{"keys": []}"#, "cannot fetch Google's signing keys"),
@@ -43,6 +45,7 @@ fn a_client_outlasts_an_outage_of_each_service() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_unknown_key_id_during_an_outage_does_not_evict_the_keys() {
     let site = need!(Site::new(&[]));
     site.ask().token();
@@ -52,6 +55,7 @@ fn an_unknown_key_id_during_an_outage_does_not_evict_the_keys() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_access_token_that_is_rejected_is_replaced() {
     let site = need!(Site::new(&[]));
     let mut tokens = vec![ACCESS_TOKEN, "ya29.revoked"];

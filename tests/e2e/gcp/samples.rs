@@ -35,6 +35,7 @@ fn altered(token: &str, position: usize) -> String {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_real_token_verifies_in_its_hour_and_fails_with_any_character_altered() {
     for Sample { token, keys, claims: expected } in need!(all()) {
         let keys = KeySet::parse(keys.as_bytes()).unwrap();
@@ -63,6 +64,7 @@ fn a_real_token_verifies_in_its_hour_and_fails_with_any_character_altered() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_server_accepts_a_real_signature_and_finds_the_token_stale() {
     for Sample { token, keys, claims } in need!(all()) {
         let site = need!(Site::new(&[]));

@@ -5,6 +5,7 @@ use super::{INSTANCES, KEYS, Site};
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn each_claim_is_checked() {
     let site = need!(Site::new(&["--gcp-service-account", &format!("a@example.com,{SERVICE_ACCOUNT}")]));
     let now = site.cloud.fleet.claims(0, "")["iat"].as_u64().unwrap();
@@ -33,6 +34,7 @@ fn each_claim_is_checked() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_replayed_proof_and_another_clusters_proof_are_refused() {
     let site = need!(Site::new(&[]));
     let token_for = |audience: &str| cloud::sign(&cloud::header(KEY_ID), &site.cloud.fleet.claims(0, audience));
@@ -51,6 +53,7 @@ fn a_replayed_proof_and_another_clusters_proof_are_refused() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_signature_is_checked_before_anything_is_believed() {
     let site = need!(Site::new(&[]));
     let token = |node, audience: &str| cloud::sign(&cloud::header(KEY_ID), &site.cloud.fleet.claims(node, audience));
@@ -72,6 +75,7 @@ fn the_signature_is_checked_before_anything_is_believed() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_new_key_is_fetched_when_a_token_names_it() {
     let site = need!(Site::new(&[]));
     site.ask().token();
@@ -85,6 +89,7 @@ fn a_new_key_is_fetched_when_a_token_names_it() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn unknown_key_ids_cause_few_fetches_and_choose_no_url() {
     let (site, elsewhere) = (need!(Site::new(&[])), Mock::start(|_| MockReply::new(404, "")));
     let started = std::time::Instant::now();

@@ -11,7 +11,7 @@ use node_authorizer::kube::kubeconfig::Access;
 use node_authorizer::kube::{Api, JSON};
 use node_authorizer::pki::{Certificate, pem};
 
-use super::{CsrShape, Finished, PATIENCE, Run, Value, binary, eventually, json, project, tool, until};
+use super::{CsrShape, Finished, PATIENCE, Run, Value, binary, eventually, json, project, tool};
 
 const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
@@ -190,11 +190,10 @@ impl Cluster {
         Some(Decision::Denied(denial["message"].as_str().unwrap().to_owned()))
     }
 
-    /// The token must buy a certificate for this name, and then be deleted.
+    /// The token must buy a certificate for this name.
     #[track_caller]
     pub fn redeem(&self, token: &str, name: &str) {
         self.decision(&self.submit_csr(token, &CsrShape::kubelet(name))).is_issued_to(name);
-        until("the used token is deleted", || self.token_secret(token).is_none());
     }
 }
 

@@ -40,12 +40,12 @@ macro_rules! need {
     };
 }
 
+/// Only `tests/run` can list a test as skipped. Anywhere else it would print `ok`, so there it fails.
 pub fn skip(reason: &str) {
+    let path = std::env::var_os("SKIP_LOG").unwrap_or_else(|| panic!("{reason}; run this test with tests/run"));
     let line = format!("{}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
     let _ = write!(std::io::stderr(), "skipped {line}");
-    if let Some(path) = std::env::var_os("SKIP_LOG") {
-        OpenOptions::new().append(true).create(true).open(path).unwrap().write_all(line.as_bytes()).unwrap();
-    }
+    OpenOptions::new().append(true).create(true).open(path).unwrap().write_all(line.as_bytes()).unwrap();
 }
 
 pub fn program(name: &str) -> Result<PathBuf, String> {

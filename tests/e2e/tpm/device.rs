@@ -28,6 +28,7 @@ fn client_held_at_activation(site: &Site) -> (Background, Sender<()>) {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_client_that_is_told_to_stop_flushes_first() {
     let site = need!(Site::new());
     let (mut client, release) = client_held_at_activation(&site);
@@ -38,6 +39,7 @@ fn a_client_that_is_told_to_stop_flushes_first() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_next_run_clears_up_after_one_that_was_killed_and_leaves_other_objects() {
     let site = need!(Site::new());
     site.tpm.tool("createprimary -G ecc -c foreign.ctx").finish().succeeds();
@@ -52,6 +54,7 @@ fn the_next_run_clears_up_after_one_that_was_killed_and_leaves_other_objects() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_tpm_that_other_programs_fill_is_busy_and_keeps_their_objects() {
     let tpm = need!(judged_tpm());
     for _ in 0..2 {
@@ -63,6 +66,7 @@ fn a_tpm_that_other_programs_fill_is_busy_and_keeps_their_objects() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_tpm_that_another_program_holds_is_busy() {
     let (tpm, lab) = (need!(judged_tpm()), Lab::new());
     let _holder = UnixStream::connect(&tpm.socket).unwrap();
@@ -71,6 +75,7 @@ fn a_tpm_that_another_program_holds_is_busy() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_missing_tpm_is_named_and_waited_for() {
     let site = need!(Site::new());
     let late = site.lab.file("tpmrm0");
@@ -91,6 +96,7 @@ fn what_is_no_tpm_is_said_to_be_none_and_a_file_is_not_written_to() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_endorsement_password_is_named_with_a_remedy_that_works() {
     let tpm = need!(judged_tpm());
     let before = tpm.identity();
@@ -103,6 +109,7 @@ fn an_endorsement_password_is_named_with_a_remedy_that_works() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_lockout_an_owner_password_a_clear_and_a_missed_startup_do_not_stop_a_join() {
     let mut site = need!(Site::new());
     site.tpm
@@ -121,6 +128,7 @@ fn a_lockout_an_owner_password_a_clear_and_a_missed_startup_do_not_stop_a_join()
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_failure_at_any_command_is_explained_and_leaks_nothing() {
     const LOCKOUT: u32 = 0x921;
     const FLUSH_CONTEXT: u32 = 0x165;
@@ -141,6 +149,7 @@ fn a_failure_at_any_command_is_explained_and_leaks_nothing() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_command_is_repeated_when_the_tpm_asks() {
     let tpm = need!(judged_tpm());
     let mut answers = vec![0x908, 0x90a, 0x922];

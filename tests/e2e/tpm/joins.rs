@@ -4,6 +4,7 @@ use super::{Site, Swtpm, assert_empty, judged_tpm};
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_enrolled_machine_gets_its_name_and_gets_it_again_after_a_wipe_and_a_power_cut() {
     let mut site = need!(Site::new());
     let mut client = site.client(&site.tpm.socket);
@@ -22,6 +23,7 @@ fn an_enrolled_machine_gets_its_name_and_gets_it_again_after_a_wipe_and_a_power_
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_hundred_joins_leave_nothing_in_the_tpm() {
     let site = need!(Site::new());
     for _ in 0..100 {
@@ -33,6 +35,7 @@ fn a_hundred_joins_leave_nothing_in_the_tpm() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn another_tpm_waits_until_it_is_enrolled_from_the_audit_line() {
     let (site, stranger, name) = (need!(Site::new()), need!(Swtpm::start()), unique("new"));
     let mut client = site.client(&stranger.socket).args(["--node-name", &site.name]).start();
@@ -48,6 +51,7 @@ fn another_tpm_waits_until_it_is_enrolled_from_the_audit_line() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_ban_holds_by_key_or_name_and_without_the_enrolment() {
     let site = need!(Site::new());
     let (enrolment, identity) = (site.tpm.enrolment(&site.name), site.tpm.identity());
@@ -65,6 +69,7 @@ fn a_ban_holds_by_key_or_name_and_without_the_enrolment() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn enrolled_addresses_are_checked() {
     let site = need!(Site::new());
     let line = format!("{}\t{}", site.tpm.identity().to_uppercase(), site.name);
@@ -75,6 +80,7 @@ fn enrolled_addresses_are_checked() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_machine_is_found_among_100_000_and_a_broken_file_changes_nothing() {
     let site = need!(Site::new());
     let others: String = (1..100_000).map(|n| format!("tpm:{n:064x} other-{n}\n")).collect();
@@ -85,6 +91,7 @@ fn a_machine_is_found_among_100_000_and_a_broken_file_changes_nothing() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_dry_run_shows_the_key_and_the_name_and_writes_nothing() {
     let site = need!(Site::new());
     let checklist = site.client(&site.tpm.socket).arg("--dry-run").finish().succeeds().stdout;
@@ -95,6 +102,7 @@ fn a_dry_run_shows_the_key_and_the_name_and_writes_nothing() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn by_default_the_server_wants_a_machines_file_and_the_client_certificate() {
     let (tpm, cluster, lab, name) = (need!(judged_tpm()), need!(Cluster::shared()), Lab::new(), unique("edge"));
     lab.server_command(cluster, "tpm", &[]).finish().ends(2, "needs --machines");

@@ -49,6 +49,7 @@ fn authorize(wire: &mut Wire, proof: &[u8]) -> Answer {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn tpm2_tools_derives_the_same_endorsement_key() {
     let tpm = need!(judged_tpm());
     let line = tpm.enrolment("Edge-1");
@@ -58,6 +59,7 @@ fn tpm2_tools_derives_the_same_endorsement_key() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn tpm2_tools_activates_our_credential_and_its_proof_works_once() {
     let site = need!(Site::new());
     let request = public_areas(&site.tpm);
@@ -74,6 +76,7 @@ fn tpm2_tools_activates_our_credential_and_its_proof_works_once() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn another_tpm_that_presents_the_enrolled_key_gets_nothing() {
     let (site, other) = (need!(Site::new()), need!(Swtpm::start()));
     let mut request = public_areas(&other);
@@ -88,13 +91,14 @@ fn another_tpm_that_presents_the_enrolled_key_gets_nothing() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_machine_that_is_removed_after_its_challenge_is_refused() {
-    use node_authorizer::identity::machines::Machines;
     use node_authorizer::identity::{Registration, ServerSettings, tpm::SOURCE};
+    use node_authorizer::inventory::Machines;
 
     // In process, so that no connection has to outlast a reload.
     let tpm = need!(judged_tpm());
-    let enrolled = Machines::parse(&tpm.enrolment("edge")).unwrap();
+    let enrolled = Machines::parse(&tpm.enrolment("edge"), node_authorizer::identity::check_identity).unwrap();
     let authorizer = (SOURCE.authorizer)(&ServerSettings { has_machines_file: true, ..Default::default() }).unwrap();
     let issued = authorizer.challenge(public_areas(&tpm).to_string().as_bytes(), &enrolled).unwrap();
     let answer = Answer { status: 200, headers: Default::default(), body: String::from_utf8(issued.reply).unwrap() };
@@ -117,6 +121,7 @@ fn a_machine_that_is_removed_after_its_challenge_is_refused() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn malformed_requests_are_refused() {
     let site = need!(Site::new());
     let good = public_areas(&site.tpm);
@@ -139,6 +144,7 @@ fn malformed_requests_are_refused() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn callers_who_are_not_enrolled_cost_no_api_call() {
     let (tpm, stranger, cluster) = (need!(judged_tpm()), need!(Swtpm::start()), need!(Cluster::shared()));
     let (lab, name) = (Lab::new(), unique("edge"));

@@ -7,6 +7,7 @@ use node_authorizer::protocol::Reason;
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_node_and_the_audit_line_show_the_same_reason_and_id() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &["--machines", &lab.write("bans", "ban outlaw")]);
@@ -24,6 +25,7 @@ fn the_node_and_the_audit_line_show_the_same_reason_and_id() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn text_from_a_node_stays_text() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &[]);
@@ -38,6 +40,7 @@ fn text_from_a_node_stays_text() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_flood_of_failed_handshakes_is_summarised() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &[]);
@@ -52,6 +55,7 @@ fn a_flood_of_failed_handshakes_is_summarised() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn metrics_are_recorded_and_prometheus_reads_them_and_the_alert_rules() {
     let promtool = need!(program("promtool"));
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());

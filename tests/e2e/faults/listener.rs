@@ -27,6 +27,7 @@ fn ask_without_waiting(lab: &Lab, server: &Server, name: &str) -> Wire {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_thousand_stalled_or_dripping_connections_of_each_kind_keep_nobody_out() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     allow_many_sockets();
@@ -49,6 +50,7 @@ fn a_thousand_stalled_or_dripping_connections_of_each_kind_keep_nobody_out() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn peers_that_stall_after_a_challenge_can_hold_only_half_of_the_room() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     allow_many_sockets();
@@ -66,6 +68,7 @@ fn peers_that_stall_after_a_challenge_can_hold_only_half_of_the_room() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_peer_that_never_finishes_is_cut_off() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &[]);
@@ -77,6 +80,7 @@ fn a_peer_that_never_finishes_is_cut_off() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn what_is_too_large_or_malformed_is_refused_before_it_is_read() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &[]);
@@ -109,6 +113,7 @@ fn what_is_too_large_or_malformed_is_refused_before_it_is_read() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn curl_joins_over_both_tls_versions_and_both_ip_families() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &["--listen=:0"]);
@@ -122,6 +127,7 @@ fn curl_joins_over_both_tls_versions_and_both_ip_families() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_handshake_takes_one_round_trip_on_x25519() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &[]);
@@ -133,6 +139,7 @@ fn a_handshake_takes_one_round_trip_on_x25519() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn it_keeps_serving_when_descriptors_run_out() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("scarce"));
     need!(program("prlimit"));
@@ -152,6 +159,7 @@ fn it_keeps_serving_when_descriptors_run_out() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn past_its_capacity_it_answers_503_and_it_never_works_for_a_client_that_has_gone() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     allow_many_sockets();
@@ -171,6 +179,7 @@ fn past_its_capacity_it_answers_503_and_it_never_works_for_a_client_that_has_gon
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_request_that_has_waited_too_long_is_turned_away_in_favour_of_those_that_can_finish() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let relay = Relay::to(&cluster.url, Flow::Open);
@@ -184,6 +193,7 @@ fn a_request_that_has_waited_too_long_is_turned_away_in_favour_of_those_that_can
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn sigterm_finishes_the_requests_in_flight_and_exits_0() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let (mut server, relay) = held(cluster, &lab);
@@ -203,6 +213,7 @@ fn sigterm_finishes_the_requests_in_flight_and_exits_0() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn systemd_is_told_and_a_log_that_cannot_be_written_stops_nothing() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let systemd = std::os::unix::net::UnixDatagram::bind(lab.file("notify")).unwrap();

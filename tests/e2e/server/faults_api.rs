@@ -26,6 +26,7 @@ fn storm(cluster: &Cluster, lab: &Lab, urls: &[&str], nodes: usize, width: usize
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn with_the_api_server_down_the_answer_is_503_and_no_file_until_it_is_back() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let server = lab.server(&cluster, "alwaysallow", &["--verbose"]);
@@ -45,6 +46,7 @@ fn with_the_api_server_down_the_answer_is_503_and_no_file_until_it_is_back() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn one_of_three_replicas_is_killed_in_a_storm() {
     let (cluster, lab, joined) = (need!(Cluster::own()), Lab::new(), AtomicUsize::new(0));
     let replicas = [(); 3].map(|()| lab.server(&cluster, "alwaysallow", &[]));
@@ -57,6 +59,7 @@ fn one_of_three_replicas_is_killed_in_a_storm() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_api_server_answers_429() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let server = lab.server(&cluster, "alwaysallow", &["--authorization-timeout=60s"]);
@@ -85,6 +88,7 @@ fn the_api_server_answers_429() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_dead_webhook_refuses_tokens_and_then_approvals_until_it_is_removed() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let server = lab.server(&cluster, "alwaysallow", &[]);
@@ -110,6 +114,7 @@ fn a_dead_webhook_refuses_tokens_and_then_approvals_until_it_is_removed() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_watch_that_goes_silent_is_replaced() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let relay = Relay::to(&cluster.url, Flow::Open);
@@ -127,6 +132,7 @@ fn a_watch_that_goes_silent_is_replaced() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn more_csrs_than_one_page_are_all_decided_after_a_restart() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let token = lab.authorize(&lab.server(&cluster, "alwaysallow", &[]), "own").token();
@@ -137,6 +143,7 @@ fn more_csrs_than_one_page_are_all_decided_after_a_restart() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_watch_that_has_expired_is_listed_again() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let api = cluster.as_token(&cluster.service_account_token());
@@ -164,6 +171,7 @@ fn a_watch_that_has_expired_is_listed_again() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn huge_csrs_stop_no_approval_and_fit_in_the_pods_memory() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let watching = lab.server(&cluster, "alwaysallow", &[]);

@@ -10,6 +10,7 @@ fn server_and_name(lab: &Lab, flags: &[&str]) -> Result<(&'static Cluster, Serve
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn killed_at_each_step_of_writing_it_leaves_the_old_file_or_the_new() {
     need!(program("strace"));
     let lab = Lab::new();
@@ -44,6 +45,7 @@ fn killed_at_each_step_of_writing_it_leaves_the_old_file_or_the_new() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_full_or_read_only_disk_is_named_and_the_old_file_stays() {
     need!(isolated_root());
     let lab = Lab::new();
@@ -68,6 +70,7 @@ fn a_full_or_read_only_disk_is_named_and_the_old_file_stays() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn after_a_lost_reply_it_asks_again_and_the_lost_token_is_deleted() {
     let lab = Lab::new();
     let (cluster, server, name) = need!(server_and_name(&lab, &["--token-ttl=20s", "--verbose"]));
@@ -83,6 +86,7 @@ fn after_a_lost_reply_it_asks_again_and_the_lost_token_is_deleted() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_first_server_that_swallows_packets_does_not_use_up_the_budget() {
     let lab = Lab::new();
     let (cluster, server, name) = need!(server_and_name(&lab, &[]));
@@ -98,6 +102,7 @@ fn a_first_server_that_swallows_packets_does_not_use_up_the_budget() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_node_with_only_ipv6_joins() {
     need!(isolated_root().and(program("ip")));
     let lab = Lab::new();
@@ -116,6 +121,7 @@ fn a_node_with_only_ipv6_joins() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn dns_that_starts_late_is_asked_again_and_each_address_is_tried() {
     need!(isolated_root());
     let lab = Lab::new();

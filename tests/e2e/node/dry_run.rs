@@ -16,6 +16,7 @@ fn assert_fails(finished: Finished, code: i32, step: &str, why: &str) {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn it_runs_the_real_decision_and_mints_and_writes_nothing() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let server = lab.server(&cluster, "x509", &[]);
@@ -29,6 +30,7 @@ fn it_runs_the_real_decision_and_mints_and_writes_nothing() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_failing_line_has_the_reason_and_the_remedy_and_sets_the_exit_status() {
     let (cluster, lab, live) = (need!(Cluster::shared()), Lab::new(), unique("live"));
     let server = lab.server(cluster, "x509", &["--machines", &lab.write("bans", "ban outlaw")]);

@@ -8,6 +8,7 @@ fn as_machine(lab: &Lab, server: &Server, name: &str) -> Answer {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_control_plane_name_is_refused_whatever_the_labels_value_or_the_features() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let servers = [&[][..], &["--feature=verify-registration=false"]].map(|flags| lab.server(cluster, "x509", flags));
@@ -22,6 +23,7 @@ fn a_control_plane_name_is_refused_whatever_the_labels_value_or_the_features() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_machine_gets_its_name_back_only_when_its_kubelet_is_gone() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "x509", &[]);
@@ -40,6 +42,7 @@ fn a_machine_gets_its_name_back_only_when_its_kubelet_is_gone() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_name_that_is_not_shown_to_be_the_machines_is_free_only_once_its_node_is_deleted() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("used"));
     let server = lab.server(cluster, "alwaysallow", &[]);
@@ -52,6 +55,7 @@ fn a_name_that_is_not_shown_to_be_the_machines_is_free_only_once_its_node_is_del
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_registered_name_in_upper_case_or_encoded_is_still_in_use() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("taken"));
     let server = lab.server(cluster, "alwaysallow", &[]);
@@ -67,6 +71,7 @@ fn a_registered_name_in_upper_case_or_encoded_is_still_in_use() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_common_name_is_the_leafs_and_never_another_presented_certificates() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &[]);
@@ -83,6 +88,7 @@ fn the_common_name_is_the_leafs_and_never_another_presented_certificates() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn only_a_machines_own_certificate_names_a_machine() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let both_uses = "extendedKeyUsage=serverAuth,clientAuth\nsubjectAltName=IP:127.0.0.1,DNS:authorizer.test";
@@ -104,6 +110,7 @@ fn only_a_machines_own_certificate_names_a_machine() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_clusters_ca_can_neither_name_machines_nor_be_held_by_the_server() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let bundle =

@@ -4,6 +4,7 @@ use crate::support::csr::ORGANIZATION;
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_token_is_denied_another_name_even_under_the_originals_blanket_approval() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     cluster.approve_every_bootstrapper();
@@ -28,6 +29,7 @@ fn a_token_is_denied_another_name_even_under_the_originals_blanket_approval() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn only_exactly_a_kubelets_request_is_approved() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("shape") + ".a");
     let server = lab.server(cluster, "alwaysallow", &[]);
@@ -52,6 +54,7 @@ fn only_exactly_a_kubelets_request_is_approved() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_name_that_has_become_live_a_masters_or_banned_is_denied() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let server = lab.server(&cluster, "alwaysallow", &["--machines", &lab.write("machines", "# none\n")]);

@@ -21,6 +21,7 @@ fn publish(volume: &Lab, files: [(&str, String); 3]) {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_whole_ca_rotation_under_a_stream_of_joins_fails_none() {
     let cluster = need!(Cluster::shared());
     let [old, new, volume, node] = [(); 4].map(|()| Lab::new());
@@ -85,6 +86,7 @@ fn a_whole_ca_rotation_under_a_stream_of_joins_fails_none() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_broken_set_leaves_the_last_good_one_in_use() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server =
@@ -105,6 +107,7 @@ fn a_broken_set_leaves_the_last_good_one_in_use() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn missing_files_are_waited_for_until_the_ttl_or_a_signal() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let late = lab.file("late.pem");
@@ -123,6 +126,7 @@ fn missing_files_are_waited_for_until_the_ttl_or_a_signal() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_certificate_that_is_not_valid_yet_takes_over_only_when_it_is() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let clock = need!(Clock::new(&lab, "-30m"));
@@ -136,6 +140,7 @@ fn a_certificate_that_is_not_valid_yet_takes_over_only_when_it_is() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_kubeconfig_whose_token_file_comes_late_is_loaded_then() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &cluster.url)]);

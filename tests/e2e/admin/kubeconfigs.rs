@@ -5,6 +5,7 @@ use node_authorizer::base::text::to_base64;
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_user_with_a_certificate_needs_grant_user_and_may_come_in_yaml_or_json() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let signer = Lab::new();
@@ -41,6 +42,7 @@ fn a_user_with_a_certificate_needs_grant_user_and_may_come_in_yaml_or_json() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_kubeconfig_that_cannot_be_used_is_named_without_its_secrets() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let valid = cluster.kubeconfig(json!({"token": "hunter2"})).to_string();
@@ -61,6 +63,7 @@ fn a_kubeconfig_that_cannot_be_used_is_named_without_its_secrets() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn connections_to_the_api_server_are_reused() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let relay = Relay::to(&cluster.url, Flow::Open);
@@ -72,6 +75,7 @@ fn connections_to_the_api_server_are_reused() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn in_a_pod_a_rotated_service_account_token_is_picked_up() {
     need!(isolated_root());
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());

@@ -12,6 +12,7 @@ fn enrolment(lab: &Lab, name: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn lines_ban_pin_and_limit_addresses() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     lab.certs(&["--machine=by-hash,by-name,here,elsewhere,impostor,renamed,unlisted"]);
@@ -44,6 +45,7 @@ fn lines_ban_pin_and_limit_addresses() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_broken_empty_or_missing_file_keeps_the_bans() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let machines = lab.write("machines", "ban outlaw\n");

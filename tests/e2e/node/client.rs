@@ -139,6 +139,7 @@ fn only_a_working_certificate_is_a_reason_to_skip() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn in_1970_a_joined_node_skips_and_a_new_one_blames_the_clock_until_it_is_set() {
     let lab = Lab::new();
     let (clock, server) = (need!(Clock::new(&lab, "@1970-01-02 00:00:00")), willing(&lab));
@@ -158,6 +159,7 @@ fn in_1970_a_joined_node_skips_and_a_new_one_blames_the_clock_until_it_is_set() 
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_clock_that_is_behind_only_the_servers_certificate_is_blamed_too() {
     let lab = Lab::new();
     lab.issue("server", Lab::P256, "/CN=new", Lab::SERVER_USE, 1);

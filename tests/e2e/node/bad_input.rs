@@ -1,6 +1,6 @@
 //! Wrong flags and files are named, and PEM works as people have it.
 
-use crate::client::willing;
+use super::client::willing;
 use crate::support::*;
 
 #[test]
@@ -31,6 +31,7 @@ fn a_wrong_client_flag_is_named_and_the_old_file_stays() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_wrong_server_flag_is_named() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     for (argument, why) in [
@@ -57,6 +58,7 @@ fn a_wrong_server_flag_is_named() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_wrong_certificate_or_key_is_named_with_its_path_by_both_commands() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     lab.issue("v1", Lab::P256, "/CN=a", "", 1);
@@ -94,6 +96,7 @@ fn a_wrong_certificate_or_key_is_named_with_its_path_by_both_commands() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn pem_works_as_people_have_it() {
     let (cluster, lab, stranger) = (need!(Cluster::shared()), Lab::new(), Lab::new());
     let shared_name = "/CN=node-authorizer-client";
@@ -129,6 +132,7 @@ fn pem_works_as_people_have_it() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_failed_handshake_is_explained_on_both_sides() {
     let (cluster, lab, stranger) = (need!(Cluster::shared()), Lab::new(), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &[]);

@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use crate::support::*;
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_machine_gets_a_certificate_for_its_own_name_and_the_token_is_deleted() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("node") + ".example.internal");
     let server = lab.server(cluster, "x509", &["--verbose"]);
@@ -25,6 +26,7 @@ fn a_machine_gets_a_certificate_for_its_own_name_and_the_token_is_deleted() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn two_replicas_share_the_work_and_each_csr_is_decided_once() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let replicas = [(); 2].map(|()| lab.server(&cluster, "alwaysallow", &[]));
@@ -43,6 +45,7 @@ fn two_replicas_share_the_work_and_each_csr_is_decided_once() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_csr_that_waited_out_a_restart_is_approved() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let token = lab.authorize(&lab.server(&cluster, "alwaysallow", &[]), "patient").token();
@@ -55,6 +58,7 @@ fn a_csr_that_waited_out_a_restart_is_approved() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_token_authenticates_only_expires_and_is_deleted_unused() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &[]);
@@ -69,6 +73,7 @@ fn a_token_authenticates_only_expires_and_is_deleted_unused() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_longest_name_that_a_group_can_hold_joins() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let server = lab.server(cluster, "alwaysallow", &[]);

@@ -54,6 +54,7 @@ fn joined(cluster: &Cluster, lab: &Lab, server: &Server, name: &str) {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_healthy_reboot_needs_no_server_no_socket_and_no_bootstrap_file() {
     let (cluster, lab, name) = (need!(Kubelet::available()), Lab::new(), unique("reboot"));
     need!(program("strace"));
@@ -71,6 +72,7 @@ fn a_healthy_reboot_needs_no_server_no_socket_and_no_bootstrap_file() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn an_expired_or_destroyed_certificate_heals_past_a_dead_token() {
     let (cluster, lab, name) = (need!(Kubelet::available()), Lab::new(), unique("heal"));
     let server = lab.server(cluster, "x509", &[]);
@@ -97,6 +99,7 @@ fn an_expired_or_destroyed_certificate_heals_past_a_dead_token() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_kubelet_under_another_name_is_denied_and_logs_why() {
     let (cluster, lab, name, other) = (need!(Kubelet::available()), Lab::new(), unique("own"), unique("other"));
     let server = lab.server(cluster, "x509", &[]);
@@ -110,6 +113,7 @@ fn a_kubelet_under_another_name_is_denied_and_logs_why() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_valid_certificate_for_another_name_is_reported_and_kept() {
     let (cluster, lab, name) = (need!(Kubelet::available()), Lab::new(), unique("baked"));
     let server = lab.server(cluster, "x509", &[]);
@@ -124,6 +128,7 @@ fn a_valid_certificate_for_another_name_is_reported_and_kept() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_pending_csr_outlives_its_token_and_the_certificate_can_be_renewed() {
     need!(Kubelet::available());
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());

@@ -1,18 +1,20 @@
 //! The `--machines` file: who is enrolled under which name, and who is banned.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::{Identity, IdentityKey};
 use crate::base::files;
 use crate::base::text::excerpt;
-use crate::protocol::NodeName;
+use crate::protocol::{Ban, Identity, IdentityKey, NodeName};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// Whether a source could give a machine this identity. The sources use this module, so they pass it in.
+pub type IdentityCheck = fn(&Identity) -> Result<()>;
 
 /// Sorted arrays over shared storage: a map of strings would take several times the memory.
 #[derive(Default)]
@@ -22,7 +24,7 @@ pub struct Machines {
     by_name: Vec<u32>,
     names: String,
     addresses: Vec<IpAddr>,
-    banned_identities: BTreeSet<IdentityKey>,
+    banned_identities: BTreeMap<IdentityKey, Identity>,
     banned_names: BTreeSet<NodeName>,
 }
 
@@ -41,20 +43,20 @@ pub struct Enrolled<'a> {
 
 impl Machines {
     /// An empty file is an error, because a failed write looks the same and would lift every ban.
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&files::read_text_at_most(path, MAX_FILE_BYTES)?).with_context(|| path.display().to_string())
+    pub fn read(path: &Path, check: IdentityCheck) -> Result<Self> {
+        Self::parse(&files::read_text_at_most(path, MAX_FILE_BYTES)?, check).with_context(|| path.display().to_string())
     }
 
-    pub fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str, check: IdentityCheck) -> Result<Self> {
         let mut machines = Self::default();
         for (line, number) in text.lines().zip(1..) {
-            machines.add(line, number).with_context(|| format!("line {number}"))?;
+            machines.add(line, number, check).with_context(|| format!("line {number}"))?;
         }
         machines.index()?;
         Ok(machines)
     }
 
-    fn add(&mut self, line: &str, number: u32) -> Result<()> {
+    fn add(&mut self, line: &str, number: u32, check: IdentityCheck) -> Result<()> {
         // A lone CR would let a comment swallow the bans after it.
         if line.trim_end().contains('\r') {
             bail!("lines must end with LF or CRLF, not with CR alone");
@@ -68,10 +70,10 @@ impl Machines {
                 if words.next().is_some() {
                     bail!("a ban takes one identity or one name; start a remark with #");
                 }
-                self.ban(target)?;
+                self.ban(target, check)?;
             }
             (Some(identity), Some(name)) => {
-                let key = identity.parse::<Identity>()?.key();
+                let key = checked_identity(identity, check)?.key();
                 let (first_letter, first_address) = (self.names.len() as u32, self.addresses.len() as u32);
                 if name.parse::<IpAddr>().is_ok() {
                     bail!("the node name must come before the address {name}");
@@ -90,11 +92,12 @@ impl Machines {
         Ok(())
     }
 
-    fn ban(&mut self, target: &str) -> Result<()> {
+    fn ban(&mut self, target: &str, check: IdentityCheck) -> Result<()> {
         if target.parse::<IpAddr>().is_ok() {
             bail!("a ban takes an identity or a name, not the address {target}");
         } else if target.contains(':') {
-            self.banned_identities.insert(target.parse::<Identity>()?.key());
+            let identity = checked_identity(target, check)?;
+            self.banned_identities.insert(identity.key(), identity);
         } else if target.len() == 64 && target.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             bail!("a key hash needs its source in front, as in tpm:{target}");
         } else {
@@ -147,7 +150,7 @@ impl Machines {
     }
 
     pub fn bans_key(&self, key: IdentityKey) -> bool {
-        self.banned_identities.contains(&key)
+        self.banned_identities.contains_key(&key)
     }
 
     /// Whether the name is banned, or is enrolled to a machine that is.
@@ -155,10 +158,20 @@ impl Machines {
         self.banned_names.contains(name) || self.entry_named(name).is_some_and(|entry| self.bans_key(entry.key))
     }
 
+    pub fn bans(&self) -> impl Iterator<Item = Ban> {
+        let machines = self.banned_identities.values().cloned().map(Ban::Machine);
+        machines.chain(self.banned_names.iter().cloned().map(Ban::Name))
+    }
+
     pub fn summary(&self) -> String {
         let bans = self.banned_identities.len() + self.banned_names.len();
         format!("{} enrolled, {bans} banned", self.by_identity.len())
     }
+}
+
+fn checked_identity(text: &str, check: IdentityCheck) -> Result<Identity> {
+    let identity = text.parse()?;
+    check(&identity).map(|()| identity)
 }
 
 fn widen(range: &Range<u32>) -> Range<usize> {
@@ -168,6 +181,7 @@ fn widen(range: &Range<u32>) -> Range<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::identity::check_identity;
 
     #[test]
     fn a_file_as_people_type_it() {
@@ -175,7 +189,7 @@ mod tests {
         let text = format!(
             "# rack 1\r\n\r\n TPM:{hash}\tEdge-1  192.0.2.1, ::ffff:192.0.2.2 # top\r\nban old\r\naws:i-1 b\nBAN aws:I-1"
         );
-        let machines = Machines::parse(&text).unwrap();
+        let machines = Machines::parse(&text, check_identity).unwrap();
         let enrolled = machines.enrolled(&format!("tpm:{}", "ab".repeat(32)).parse().unwrap()).unwrap();
         assert_eq!(enrolled.name.as_str(), "edge-1");
         assert_eq!(enrolled.addresses, [IpAddr::from([192, 0, 2, 1]), IpAddr::from([192, 0, 2, 2])]);
@@ -198,7 +212,7 @@ mod tests {
             (&format!("ban {}", "a".repeat(64)), "needs its source"),
             ("# bans\rban a\r", "CR alone"),
         ] {
-            let error = format!("{:#}", Machines::parse(text).err().unwrap());
+            let error = format!("{:#}", Machines::parse(text, check_identity).err().unwrap());
             assert!(error.contains(message), "{text:?}: {error}");
         }
     }
@@ -206,7 +220,7 @@ mod tests {
     #[test]
     fn every_one_of_100_000_entries_is_found() {
         let text: String = (0..100_000).map(|n| format!("tpm:{n:064x} node-{n}\n")).collect();
-        let machines = Machines::parse(&text).unwrap();
+        let machines = Machines::parse(&text, check_identity).unwrap();
         for n in 0..100_000 {
             let enrolled = machines.enrolled(&format!("tpm:{n:064x}").parse().unwrap()).unwrap();
             assert_eq!(enrolled.name.as_str(), format!("node-{n}"));

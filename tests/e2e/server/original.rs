@@ -31,6 +31,7 @@ fn manifest(folder: &Path) -> String {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn its_arguments_start_the_server_on_its_rbac_with_binding_off() {
     let folder = need!(samples("original"));
     let (cluster, lab, manifest) = (need!(Cluster::bare()), Lab::new(), manifest(&folder));
@@ -60,6 +61,7 @@ fn its_arguments_start_the_server_on_its_rbac_with_binding_off() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn its_request_gets_its_reply() {
     let folder = need!(samples("original"));
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
@@ -81,6 +83,7 @@ fn its_request_gets_its_reply() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn its_replies_give_its_kubeconfig_but_never_one_with_an_empty_token() {
     let (folder, lab) = (need!(samples("original")), Lab::new());
     let replaying = |name: &str| {

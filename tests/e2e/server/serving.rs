@@ -36,6 +36,7 @@ fn add_master(cluster: &Cluster, name: &str, role: &str, all: &[&str]) {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn its_names_follow_the_masters_and_nothing_that_a_client_sends() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     add_master(&cluster, "a", "control-plane", &["192.0.2.1", "Master-A.Example.", "not a name", "*.example"]);
@@ -77,6 +78,7 @@ fn its_names_follow_the_masters_and_nothing_that_a_client_sends() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn it_renews_itself_before_it_expires() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let clock = need!(Clock::new(&lab, "+0"));

@@ -10,6 +10,7 @@ fn grant(cluster: &Cluster, arguments: &[&str]) -> Finished {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn policies_come_first_a_second_run_changes_nothing_and_drift_is_undone() {
     let cluster = need!(Cluster::bare());
     let printed = binary(&["grant", "--print"]).finish().succeeds().stdout;
@@ -39,6 +40,7 @@ fn policies_come_first_a_second_run_changes_nothing_and_drift_is_undone() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn all_of_a_file_is_checked_before_anything_is_applied() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let role = "apiVersion: rbac.authorization.k8s.io/v1\nkind: ClusterRole\n";
@@ -72,6 +74,7 @@ fn all_of_a_file_is_checked_before_anything_is_applied() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn the_server_can_read_no_secret_and_decide_no_other_csr() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("secret"));
     drop(lab.server(cluster, "x509", &[]));
@@ -105,6 +108,7 @@ fn the_server_can_read_no_secret_and_decide_no_other_csr() {
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn without_its_policies_or_rights_the_server_issues_nothing_and_names_the_remedy() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let admission = |rest: &str| format!("/apis/admissionregistration.k8s.io/v1/validatingadmission{rest}");
@@ -152,6 +156,7 @@ fn without_its_policies_or_rights_the_server_issues_nothing_and_names_the_remedy
 }
 
 #[test]
+#[ignore = "needs tests/run"]
 fn a_running_server_notices_that_a_policy_has_gone() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let server = lab.server(&cluster, "alwaysallow", &[]);

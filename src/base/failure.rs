@@ -1,0 +1,49 @@
+//! How a command ends when it does not succeed. Only `cli/` turns this into an exit status.
+
+use super::retry::AttemptError;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureKind {
+    /// The cause may pass, so the same command could work later.
+    GaveUp,
+    WrongConfiguration,
+    /// The server has turned this machine away for good.
+    Refused,
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub error: anyhow::Error,
+}
+
+impl FailureKind {
+    pub fn because(self, error: impl Into<anyhow::Error>) -> Failure {
+        Failure { kind: self, error: error.into() }
+    }
+}
+
+/// For a command that has made its last attempt.
+impl From<AttemptError> for Failure {
+    fn from(error: AttemptError) -> Self {
+        match error {
+            AttemptError::TryAgain(error) => FailureKind::GaveUp.because(error),
+            AttemptError::Stop(error) => FailureKind::WrongConfiguration.because(error),
+        }
+    }
+}
+
+pub trait OrFail<T> {
+    fn or_misconfigured(self) -> Result<T, Failure>;
+    fn or_give_up(self) -> Result<T, Failure>;
+}
+
+impl<T> OrFail<T> for anyhow::Result<T> {
+    fn or_misconfigured(self) -> Result<T, Failure> {
+        self.map_err(|error| FailureKind::WrongConfiguration.because(error))
+    }
+
+    fn or_give_up(self) -> Result<T, Failure> {
+        self.map_err(|error| FailureKind::GaveUp.because(error))
+    }
+}

@@ -1,0 +1,4 @@
+//! What an administrator runs.
+
+mod certs;
+mod kubeconfigs;

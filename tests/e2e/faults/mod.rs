@@ -1,0 +1,3 @@
+//! Overload, faults and upgrades.
+
+mod listener;
