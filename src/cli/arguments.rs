@@ -1,8 +1,9 @@
 //! Rewrites the arguments into what argh takes: it knows no `--flag=value` and no variables.
 
+use std::collections::BTreeMap;
 use std::env::{self, VarError};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use argh::{CommandInfoWithArgs, FlagInfo, FlagInfoKind};
 
 pub fn from_process(program: &CommandInfoWithArgs) -> Result<Vec<String>> {
@@ -44,6 +45,16 @@ pub fn from_process(program: &CommandInfoWithArgs) -> Result<Vec<String>> {
     words.extend(name);
     words.extend(command.map(Scope::with_variables).transpose()?.unwrap_or_default());
     Ok(words)
+}
+
+/// The words for one command as if these were the only variables. A name that no flag reads is an error.
+pub fn from_variables(flags: &[FlagInfo], variables: &BTreeMap<String, String>) -> Result<Vec<String>> {
+    let mut scope = Scope::new(flags);
+    for (name, value) in variables {
+        let flag = flags.iter().find(|flag| variable_of(flag) == Some(name));
+        scope.add(flag.with_context(|| format!("{name:?} is not one of the variables that `--help` lists"))?, value)?;
+    }
+    Ok(scope.words)
 }
 
 /// The flags of the program or of one command, and the words for them so far.

@@ -1,11 +1,11 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use argh::{ArgsInfo, FromArgs};
 
-use super::{items, parse};
+use super::{arguments, items, parse};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::parse_duration;
 use crate::identity::{AwsSettings, AzureSettings, GcpSettings, ServerSettings, Source};
@@ -130,6 +130,14 @@ pub struct Flags {
     /// what names a node: instance-name (the default) or hostname [$GCP_NODE_NAME]
     #[argh(option, arg_name = "kind")]
     gcp_node_name: Option<String>,
+}
+
+/// The configuration that `server` would take from these variables alone. It touches no file or network.
+#[allow(dead_code)]
+pub fn check(variables: &BTreeMap<String, String>) -> Result<Config> {
+    let words = arguments::from_variables(Flags::get_args_info().flags, variables)?;
+    let flags = Flags::from_args(&["server"], &words.iter().map(String::as_str).collect::<Vec<_>>());
+    flags.map_err(|exit| anyhow!(exit.output.split_whitespace().collect::<Vec<_>>().join(" ")))?.into_config()
 }
 
 impl Flags {

@@ -16,13 +16,45 @@ pub struct Machine {
 }
 
 /// What shows that an existing Node of the same name is this machine.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub enum Ownership {
-    /// The name is the machine's alone.
+    /// No other machine can prove this name, so any Node that has it is this machine.
     Name,
-    /// The Node's `providerID` or, with none set, its InternalIP.
-    ProviderId(String),
+    /// The Node's `providerID` must match. If the Node has none, its InternalIP must be one of the machine's.
+    ProviderId(ProviderId),
+    /// The source cannot tell machines apart, so an existing Node is never taken to be this one.
     Nothing,
+}
+
+/// What a cloud's controller writes into a Node's `spec.providerID` for one machine.
+#[derive(Clone, Debug)]
+pub struct ProviderId {
+    pub(super) text: String,
+    /// Whether two spellings name the same machine. Each cloud has its own rule.
+    pub(super) is_same: fn(&str, &str) -> bool,
+    /// Set where the controller cannot find the machine by its node name, and so must be told the id by kubelet.
+    pub(super) is_needed_by_kubelet: bool,
+}
+
+impl ProviderId {
+    /// Whether a Node's `providerID` names this machine.
+    pub fn matches(&self, registered: &str) -> bool {
+        (self.is_same)(&self.text, registered)
+    }
+}
+
+impl std::ops::Deref for ProviderId {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.text
+    }
+}
+
+impl PartialEq<String> for ProviderId {
+    fn eq(&self, other: &String) -> bool {
+        self.matches(other)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,13 +87,49 @@ impl Machine {
         &self.ownership
     }
 
-    /// `None` where the source cannot know them.
+    /// Whether a Node's `providerID` names this machine. It never does for a machine outside a cloud.
+    pub fn has_provider_id(&self, registered: &str) -> bool {
+        matches!(&self.ownership, Ownership::ProviderId(id) if id.matches(registered))
+    }
+
+    /// The value for kubelet's `--provider-id`, if the cloud's controller cannot do without it.
+    pub fn kubelet_provider_id(&self) -> Option<&str> {
+        match &self.ownership {
+            Ownership::ProviderId(id) if id.is_needed_by_kubelet => Some(&id.text),
+            _ => None,
+        }
+    }
+
+    /// The addresses that the machine may call from, or `None` where the source cannot know them.
     pub fn addresses(&self) -> Option<&[IpAddr]> {
         self.addresses.as_deref()
     }
 
     pub fn role(&self) -> Role {
         self.role
+    }
+}
+
+/// Lets unit tests of the server's decisions make a machine without a proof.
+#[cfg(test)]
+impl Machine {
+    /// A worker that owns its name, as a TPM's does.
+    pub fn for_test(identity: &str, name: &str) -> Self {
+        Self::owning_name(identity.parse().unwrap(), name.parse().unwrap())
+    }
+
+    /// The same machine in a cloud that compares provider ids exactly.
+    pub fn in_cloud(self, provider_id: &str, addresses: &[IpAddr]) -> Self {
+        let id = ProviderId { text: provider_id.to_owned(), is_same: str::eq, is_needed_by_kubelet: false };
+        Self { ownership: Ownership::ProviderId(id), addresses: Some(addresses.to_vec()), ..self }
+    }
+
+    pub fn with_ownership(self, ownership: Ownership) -> Self {
+        Self { ownership, ..self }
+    }
+
+    pub fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
     }
 }
 

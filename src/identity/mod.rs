@@ -18,13 +18,14 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use zeroize::Zeroizing;
 
-pub use machine::{Enrolment, Machine, Ownership, Role};
+pub use machine::{Enrolment, Machine, Ownership, ProviderId, Role};
 pub use settings::{AwsSettings, AzureSettings, GcpSettings, NodeSettings, ServerSettings};
 
 use crate::base::retry::AttemptError;
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
 use crate::inventory::Machines;
+use crate::pki::HostName;
 use crate::protocol::{Identity, NodeName, Refusal};
 
 const SOURCES: [&Source; 6] =
@@ -69,6 +70,35 @@ pub trait Authorizer: Send + Sync {
     fn challenge(&self, request: &[u8], machines: &Machines) -> Result<Challenge, Refusal>;
 
     fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal>;
+
+    /// Tries the server's own credentials and permissions, so that a mistake shows before the first join.
+    /// `Stop` is a definite refusal that names what is missing, and `TryAgain` is an outage. A source that
+    /// calls no service has nothing to try.
+    fn check_access(&self, _deadline: Deadline) -> Result<(), AttemptError> {
+        Ok(())
+    }
+
+    /// What the cloud says now of the cluster's running machine that has this node name, masters included.
+    /// `None` if there is no such machine, or if the source is no cloud.
+    fn look_up(&self, _node: &Whereabouts, _deadline: Deadline) -> Result<Option<CloudRecord>, AttemptError> {
+        Ok(None)
+    }
+}
+
+/// Where to look for a Node's machine. Only the name is certain: the rest is what its kubelet says.
+pub struct Whereabouts<'a> {
+    pub name: &'a NodeName,
+    /// Empty if the Node has none yet.
+    pub provider_id: &'a str,
+    pub addresses: &'a [IpAddr],
+}
+
+/// What a cloud vouches for in a kubelet's serving certificate.
+#[derive(Clone, Debug)]
+pub struct CloudRecord {
+    pub identity: Identity,
+    /// The machine's addresses and DNS names, both private and public.
+    pub names: Vec<HostName>,
 }
 
 /// Decides which of the server's other checks may be turned off.

@@ -12,6 +12,7 @@ use super::ids::{InstanceId, Region};
 use super::sigv4::{self, DATE_HEADER, TOKEN_HEADER};
 use super::xml;
 use crate::base::time::Deadline;
+use crate::identity::ProviderId;
 use crate::identity::cloud::Instance;
 use crate::net::{Reply, TooLarge, encode};
 
@@ -124,7 +125,13 @@ impl Description {
         let instance = Instance {
             identity: id.identity(),
             name: text("privateDnsName"),
-            provider_id: format!("aws:///{}/{id}", text("placement/availabilityZone")),
+            provider_id: ProviderId {
+                text: format!("aws:///{}/{id}", text("placement/availabilityZone")),
+                is_same: |ours, theirs| {
+                    theirs.starts_with("aws:") && ours.rsplit('/').next() == theirs.rsplit('/').next()
+                },
+                is_needed_by_kubelet: false,
+            },
             state: text("instanceState/name"),
             addresses: addresses.filter_map(|address| address.text()?.parse().ok()).collect(),
             tags: tags.map(|tag| (xml::text(tag, "key").to_owned(), xml::text(tag, "value").to_owned())).collect(),

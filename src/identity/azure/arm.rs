@@ -12,6 +12,7 @@ use super::resource_id::ResourceId;
 use super::{SOURCE, items, optional, required};
 use crate::base::sync::lock;
 use crate::base::time::Deadline;
+use crate::identity::ProviderId;
 use crate::identity::cloud::Instance;
 use crate::net::{Http, Reply};
 use crate::protocol::{Reason, Refusal};
@@ -49,7 +50,11 @@ impl ResourceManager {
             identity: SOURCE.identity(vm_id),
             // The instance view has a name too, but the guest reports that one.
             name: optional(properties, "osProfile.computerName")?.unwrap_or_default().to_owned(),
-            provider_id: format!("azure://{id}"),
+            provider_id: ProviderId {
+                text: format!("azure://{id}"),
+                is_same: str::eq_ignore_ascii_case,
+                is_needed_by_kubelet: false,
+            },
             state: state.unwrap_or("unknown").to_owned(),
             addresses: self.addresses(properties, deadline)?,
             tags: tags.map(|(name, value)| (name.to_lowercase(), value.as_str().unwrap_or_default().into())).collect(),

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::identity::{Machine, Ownership, Role};
+use crate::identity::{Machine, Ownership, ProviderId, Role};
 use crate::protocol::Identity;
 use crate::protocol::{Reason, Refusal};
 
@@ -12,7 +12,7 @@ pub struct Instance {
     pub identity: Identity,
     /// Empty while the cloud has not assigned it.
     pub name: String,
-    pub provider_id: String,
+    pub provider_id: ProviderId,
     /// The cloud's word for it, in any case: only `running` passes.
     pub state: String,
     pub addresses: Vec<IpAddr>,

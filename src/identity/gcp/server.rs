@@ -13,7 +13,7 @@ use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{Instance, Nonce};
-use crate::identity::{Authorizer, Challenge, Machine, ProofKind, Registration, ServerSettings};
+use crate::identity::{Authorizer, Challenge, Machine, ProofKind, ProviderId, Registration, ServerSettings};
 use crate::inventory::Machines;
 use crate::protocol::{Reason, Refusal};
 
@@ -86,7 +86,11 @@ impl Project {
         let mut instance = Instance {
             identity: named.identity(),
             name: if self.name_by_hostname { hostname(named, &summary) } else { named.name.clone() },
-            provider_id: format!("gce://{}/{}/{}", named.project, named.zone, named.name),
+            provider_id: ProviderId {
+                text: format!("gce://{}/{}/{}", named.project, named.zone, named.name),
+                is_same: str::eq,
+                is_needed_by_kubelet: self.name_by_hostname,
+            },
             state: summary.status().to_owned(),
             addresses: summary.addresses(),
             tags: summary.labels(),
