@@ -11,3 +11,4 @@ pub mod secret;
 pub mod sync;
 pub mod text;
 pub mod time;
+pub mod watchdog;

@@ -16,7 +16,7 @@ pub fn wait<'a, T>(signal: &Condvar, guard: MutexGuard<'a, T>, longest: Duration
 }
 
 /// `None` if `work` panicked.
-pub fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
+pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).ok()
 }
 
@@ -29,7 +29,7 @@ pub fn spawn(name: &str, work: Box<dyn FnOnce() + Send>) -> Result<()> {
 pub fn repeat(name: &str, mut step: impl FnMut() + Send + 'static) -> Result<()> {
     let forever = move || {
         loop {
-            if contain(&mut step).is_none() {
+            if catch_panic(&mut step).is_none() {
                 thread::sleep(Duration::from_secs(1));
             }
         }
@@ -54,3 +54,5 @@ impl<T> Current<T> {
         let _dropped_after_unlocking = std::mem::replace(&mut *lock(&self.0), Arc::new(value));
     }
 }
+
+pub use catch_panic as contain;

@@ -2,15 +2,15 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use zeroize::Zeroizing;
 
-use super::http::{RequestId, Response};
 use super::routes::Caller;
+use super::transport::http::{RequestId, Response};
+use super::transport::{HangUp, Job};
 use super::{Server, admission, audit, tokens};
-use crate::base::sync::contain;
+use crate::base::sync::catch_panic;
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
 use crate::identity::{Machine, Registration};
@@ -34,13 +34,13 @@ pub struct Join {
     caller: Caller,
     pub deadline: Deadline,
     /// The listener sets this when the client hangs up.
-    pub abandoned: Arc<AtomicBool>,
+    pub abandoned: HangUp,
 }
 
 impl Join {
     pub fn new(server: &Server, ticket: Ticket, document: Zeroizing<Vec<u8>>, caller: Caller) -> Self {
         let deadline = Deadline::after(server.config.authorization_timeout);
-        Self { ticket, document, caller, deadline, abandoned: Arc::default() }
+        Self { ticket, document, caller, deadline, abandoned: HangUp::default() }
     }
 
     pub fn turn_away(self, server: &Server) -> Response {
@@ -50,7 +50,7 @@ impl Join {
     /// Waits on the cloud and the API server, so it runs on a worker.
     pub fn run(mut self, server: &Server) -> Response {
         let outcome =
-            contain(|| self.decide(server)).unwrap_or_else(|| Err(Reason::Unavailable.because("internal error")));
+            catch_panic(|| self.decide(server)).unwrap_or_else(|| Err(Reason::Unavailable.because("internal error")));
         self.ticket.conclude(server, outcome)
     }
 
@@ -114,7 +114,7 @@ impl Join {
     }
 
     fn check_client_is_there(&self) -> Result<(), Refusal> {
-        if self.abandoned.load(Ordering::Relaxed) {
+        if self.abandoned.has_happened() {
             return Err(Reason::Abandoned.because("the client hung up before the answer"));
         }
         Ok(())
@@ -169,4 +169,16 @@ pub fn answer(id: RequestId, peer: IpAddr, name: &str, outcome: Result<Option<&T
     let mut body = serde_json::to_vec(&registration).unwrap_or_default();
     body.push(b'\n');
     Response::new(id, outcome.map_or_else(|refusal| refusal.reason.status(), |_| 200), JSON, body)
+}
+
+impl Job for (Arc<Server>, Join) {
+    fn deadline(&self) -> Deadline {
+        self.1.deadline
+    }
+    fn run(self: Box<Self>, hang_up: &HangUp) -> Response {
+        Join { abandoned: hang_up.clone(), ..self.1 }.run(&self.0)
+    }
+    fn turn_away(self: Box<Self>) -> Response {
+        self.1.turn_away(&self.0)
+    }
 }

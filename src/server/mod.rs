@@ -6,9 +6,7 @@ mod approver;
 mod audit;
 pub mod binding;
 mod config;
-pub mod http;
 mod join;
-mod listener;
 mod masters;
 mod metrics;
 mod readiness;
@@ -17,6 +15,7 @@ mod routes;
 mod serving;
 mod supervisor;
 mod tokens;
+pub mod transport;
 
 use std::sync::Arc;
 use std::thread;
@@ -35,15 +34,15 @@ use crate::base::time::Deadline;
 use crate::identity::{Authorizer, ProofKind};
 use crate::inventory::Machines;
 use crate::kube::Api;
-use listener::Listener;
 use metrics::Metrics;
 use readiness::Readiness;
 use serving::{Serving, TlsSet};
-use supervisor::Supervisor;
 use tokens::Tokens;
+pub use transport::http;
+use transport::{Listener, Service, Stop, Workers};
 
 /// What the threads share. None of it is stored anywhere.
-struct Server {
+pub struct Server {
     config: Config,
     authorizer: Box<dyn Authorizer>,
     api: Current<Api>,
@@ -55,7 +54,9 @@ struct Server {
 }
 
 pub fn run(config: Config) -> Result<(), Failure> {
-    let supervisor = Supervisor::connect().or_give_up()?;
+    let stop = Arc::new(Stop::new().or_give_up()?);
+    let stopper = stop.clone();
+    supervisor::handle_signals(move || stopper.request(), || ()).or_give_up()?;
     let api = Api::connect(config.kubeconfig.as_deref()).or_misconfigured()?;
     let ServingSource { certificate, key, .. } = &config.serving;
     let watched = reload::Watched {
@@ -66,10 +67,10 @@ pub fn run(config: Config) -> Result<(), Failure> {
     let machines = config.machines.as_deref().map(reload::read_machines).transpose().or_misconfigured()?;
     let authorizer = (config.sources[0].authorizer)(&config.identity)?;
     check_features(config.features, authorizer.proof_kind()).or_misconfigured()?;
-    let Some((serving, tls)) = wait_for_certificates(&config, &api, &supervisor)? else {
+    let Some((serving, tls)) = wait_for_certificates(&config, &api, &stop)? else {
         return Ok(());
     };
-    let socket = listener::bind(&config.listen).or_misconfigured()?;
+    let socket = transport::bind(&config.listen).or_misconfigured()?;
     let server = Arc::new(Server {
         config,
         authorizer,
@@ -80,9 +81,6 @@ pub fn run(config: Config) -> Result<(), Failure> {
         readiness: Readiness::default(),
         metrics: Metrics::default(),
     });
-    if cfg!(panic = "abort") {
-        supervisor::start_afresh_on_panic();
-    }
     let serve = || {
         serving.follow_masters(&server)?;
         reload::start(server.clone(), serving, watched)?;
@@ -94,7 +92,15 @@ pub fn run(config: Config) -> Result<(), Failure> {
         let (source, identity) = (server.config.sources[0], &server.config.identity);
         let (version, address) = (crate::VERSION, socket.local_addr()?);
         info!("version {version} listening on {address} for {} machines of {}", source.name, identity.cluster_name);
-        Listener::new(socket, server, &supervisor)?.run()
+        let (for_tls, for_metrics) = (server.clone(), server.clone());
+        let service = Service {
+            job_timeout: server.config.authorization_timeout,
+            tls: Box::new(move || for_tls.tls.get().config.clone()),
+            on_failed_handshake: Box::new(move || for_metrics.metrics.failed_handshakes.add_one()),
+            handler: Box::new(server),
+        };
+        supervisor::announce_start();
+        Listener::new(socket, service, Workers::new()?, &stop)?.run()
     };
     serve().or_give_up()?;
     info!("stopped");
@@ -114,20 +120,16 @@ fn check_features(features: Features, proof: ProofKind) -> Result<()> {
 }
 
 /// `None` if told to stop meanwhile.
-fn wait_for_certificates(
-    config: &Config,
-    api: &Api,
-    supervisor: &Supervisor,
-) -> Result<Option<(Serving, TlsSet)>, Failure> {
+fn wait_for_certificates(config: &Config, api: &Api, stop: &Stop) -> Result<Option<(Serving, TlsSet)>, Failure> {
     let deadline = Deadline::after(config.certificate_ttl);
     let mut settling: Option<Deadline> = None;
-    while !supervisor.wants_stop() {
+    while !stop.is_requested() {
         match Serving::load(config, api) {
             Ok(loaded) => return Ok(Some(loaded)),
             Err(error) if files::is_missing(&error) && !deadline.passed() => {
                 if settling.replace(Deadline::after(files::TIME_TO_BE_WRITTEN)).is_none() {
                     info!("waiting up to {}: {error:#}", humantime::format_duration(config.certificate_ttl));
-                    supervisor.allow_start_to_take(config.certificate_ttl + Duration::from_secs(60));
+                    supervisor::allow_start_to_take(config.certificate_ttl + Duration::from_secs(60));
                 }
             }
             Err(_) if !deadline.passed() && settling.is_some_and(|until| !until.passed()) => {}

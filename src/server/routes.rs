@@ -6,12 +6,14 @@ use percent_encoding::percent_decode_str;
 use zeroize::Zeroizing;
 
 use super::Server;
-use super::http::{Request, RequestId, Response};
 use super::join::{Join, Ticket};
+use super::transport::http::{Request, RequestId, Response};
+use super::transport::{Handler, Peer, Step};
 use crate::base::text::excerpt;
 use crate::identity::{ClientCertificate, Naming};
 use crate::kube::JSON;
 use crate::protocol::{AUTHORIZE_PATH, CHALLENGE_PATH, DRY_RUN_PATH, Reason, Refusal};
+use std::sync::Arc;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -23,21 +25,25 @@ pub struct Caller {
     pub challenge: Option<Zeroizing<Vec<u8>>>,
 }
 
-pub enum Step {
-    Answer(Response),
-    /// Answer, and keep this with the connection for its next request.
-    Challenge(Response, Zeroizing<Vec<u8>>),
-    Work(Box<Join>),
+impl Handler for Arc<Server> {
+    fn handle(&self, request: Request, peer: Peer) -> Step {
+        let certificate = peer.certificate.and_then(|leaf| self.tls.get().describe_client(leaf));
+        route(self, request, Caller { address: peer.address, certificate, challenge: peer.kept })
+    }
+
+    fn reject(&self, peer: IpAddr, refusal: &Refusal) -> Response {
+        refuse_unaudited(RequestId::generate(), peer, refusal)
+    }
 }
 
-pub fn route(server: &Server, request: Request, caller: Caller) -> Step {
+fn route(server: &Arc<Server>, request: Request, caller: Caller) -> Step {
     let id = RequestId::generate();
     let target = |prefix| request.path.strip_prefix(prefix).map(|name| percent_decode_str(name).decode_utf8_lossy());
     let outcome = match (request.method.as_str(), target(AUTHORIZE_PATH), target(DRY_RUN_PATH)) {
         ("POST", Some(name), _) | ("POST", _, Some(name)) => {
             let ticket = Ticket::new(id, caller.address, &name, request.path.starts_with(DRY_RUN_PATH));
             return match check_certificate(server, &caller) {
-                Ok(()) => Step::Work(Box::new(Join::new(server, ticket, request.body, caller))),
+                Ok(()) => Step::Work(Box::new((server.clone(), Join::new(server, ticket, request.body, caller)))),
                 Err(refusal) => Step::Answer(ticket.refuse(server, refusal)),
             };
         }

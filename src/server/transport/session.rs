@@ -2,18 +2,14 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, TcpStream};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow};
 use rustls::ServerConnection;
 use zeroize::Zeroizing;
 
+use super::handler::{HangUp, Job, Peer, Service, Step};
+use super::http::{self, Parsed, Response};
 use crate::pki::explain_to_server;
-use crate::server::Server;
-use crate::server::http::{self, Parsed, RequestId, Response};
-use crate::server::join::Join;
-use crate::server::routes::{self, Caller, Step};
 
 /// Room for a long chain of RSA certificates. rustls alone would buffer 64 KiB for each stranger.
 const MAX_HANDSHAKE_BYTES: usize = 32 << 10;
@@ -31,8 +27,8 @@ pub struct Session {
 
 enum Phase {
     Reading,
-    /// A worker has the request, and this flag.
-    Working(Arc<AtomicBool>),
+    /// A worker has the request.
+    Working(HangUp),
     /// The last answer is on its way. The peer may still be sending.
     Ending {
         unread_input: bool,
@@ -42,7 +38,7 @@ enum Phase {
 pub enum Progress {
     Blocked,
     Challenged,
-    Work(Box<Join>),
+    Work(Box<dyn Job>, HangUp),
     /// All is sent. Closing with unread input would reset the connection and could lose the answer.
     Done {
         unread_input: bool,
@@ -51,8 +47,8 @@ pub enum Progress {
 }
 
 impl Session {
-    pub fn new(server: &Server) -> Result<Box<Self>> {
-        let mut tls = ServerConnection::new(server.tls.get().config.clone())?;
+    pub fn new(service: &Service) -> Result<Box<Self>> {
+        let mut tls = ServerConnection::new((service.tls)())?;
         // Our own answers are the only thing that is buffered, and they are small.
         tls.set_buffer_limit(None);
         let inbox = Zeroizing::default();
@@ -64,8 +60,8 @@ impl Session {
     }
 
     /// Goes as far as the socket allows. Call it again after anything but `Blocked` or an end.
-    pub fn advance(&mut self, socket: &mut TcpStream, peer: IpAddr, server: &Server) -> Progress {
-        match self.exchange(socket, peer, server) {
+    pub fn advance(&mut self, socket: &mut TcpStream, peer: IpAddr, service: &Service) -> Progress {
+        match self.exchange(socket, peer, service) {
             Ok(progress) => progress,
             Err(error) if error.kind() == ErrorKind::WouldBlock => Progress::Blocked,
             Err(error) if self.tls.is_handshaking() => Progress::HandshakeFailed(anyhow!("{error}")),
@@ -73,7 +69,7 @@ impl Session {
         }
     }
 
-    fn exchange(&mut self, socket: &mut TcpStream, peer: IpAddr, server: &Server) -> io::Result<Progress> {
+    fn exchange(&mut self, socket: &mut TcpStream, peer: IpAddr, service: &Service) -> io::Result<Progress> {
         loop {
             while self.tls.wants_write() {
                 self.tls.write_tls(socket)?;
@@ -87,7 +83,7 @@ impl Session {
                 Ok(Parsed::Complete { request, length }) => {
                     self.inbox = self.inbox[length..].to_vec().into();
                     self.sent_continue = false;
-                    if let Some(progress) = self.serve(request, peer, server) {
+                    if let Some(progress) = self.serve(request, peer, service) {
                         return Ok(progress);
                     }
                 }
@@ -103,7 +99,7 @@ impl Session {
                     }
                 }
                 Err(refusal) => {
-                    self.answer(&routes::refuse_unaudited(RequestId::generate(), peer, &refusal));
+                    self.answer(&service.handler.reject(peer, &refusal));
                     self.phase = Phase::Ending { unread_input: true };
                 }
             }
@@ -129,10 +125,9 @@ impl Session {
         self.tls.reader().read_exact(&mut self.inbox[start..]).map(Ok)
     }
 
-    fn serve(&mut self, request: http::Request, address: IpAddr, server: &Server) -> Option<Progress> {
-        let leaf = self.tls.peer_certificates().and_then(<[_]>::first);
-        let certificate = leaf.and_then(|leaf| server.tls.get().describe_client(leaf));
-        match routes::route(server, request, Caller { address, certificate, challenge: self.challenge.take() }) {
+    fn serve(&mut self, request: http::Request, address: IpAddr, service: &Service) -> Option<Progress> {
+        let certificate = self.tls.peer_certificates().and_then(<[_]>::first).map(|leaf| &**leaf);
+        match service.handler.handle(request, Peer { address, certificate, kept: self.challenge.take() }) {
             Step::Answer(response) => {
                 self.answer(&response);
                 None
@@ -142,9 +137,10 @@ impl Session {
                 let _ = self.tls.writer().write_all(&response.to_bytes(true));
                 Some(Progress::Challenged)
             }
-            Step::Work(join) => {
-                self.phase = Phase::Working(join.abandoned.clone());
-                Some(Progress::Work(join))
+            Step::Work(job) => {
+                let hang_up = HangUp::default();
+                self.phase = Phase::Working(hang_up.clone());
+                Some(Progress::Work(job, hang_up))
             }
         }
     }
@@ -159,8 +155,8 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if let Phase::Working(abandoned) = &self.phase {
-            abandoned.store(true, Ordering::Relaxed);
+        if let Phase::Working(hang_up) = &self.phase {
+            hang_up.announce();
         }
     }
 }

@@ -4,11 +4,10 @@ use std::io::{ErrorKind, Read};
 use std::net::{IpAddr, Shutdown, TcpStream};
 use std::time::Duration;
 
+use super::handler::{HangUp, Job, Service};
+use super::http::Response;
 use super::session::{Progress, Session};
 use crate::base::time::Deadline;
-use crate::server::Server;
-use crate::server::http::Response;
-use crate::server::join::Join;
 
 /// How long a peer has for a step, and for how much of that it is safe from being evicted when
 /// others need its room.
@@ -57,7 +56,7 @@ pub enum Outcome {
     Waiting,
     SaidHello,
     Challenged,
-    Work(Box<Join>),
+    Work(Box<dyn Job>, HangUp),
     HandshakeFailed(anyhow::Error),
     Closed,
 }
@@ -93,8 +92,8 @@ impl Connection {
         self.allow(if in_a_crowd { TO_PROVE_IN_A_CROWD } else { TO_PROVE });
     }
 
-    pub fn start_session(&mut self, server: &Server) -> anyhow::Result<()> {
-        self.stage = Stage::Talking(Session::new(server)?);
+    pub fn start_session(&mut self, service: &Service) -> anyhow::Result<()> {
+        self.stage = Stage::Talking(Session::new(service)?);
         self.allow(TO_ASK);
         Ok(())
     }
@@ -107,7 +106,7 @@ impl Connection {
     }
 
     /// Goes as far as the socket allows.
-    pub fn advance(&mut self, server: &Server, scratch: &mut [u8]) -> Outcome {
+    pub fn advance(&mut self, service: &Service, scratch: &mut [u8]) -> Outcome {
         loop {
             let session = match &mut self.stage {
                 Stage::Silent => return self.peek_for_hello(scratch),
@@ -115,14 +114,14 @@ impl Connection {
                 Stage::Draining { .. } => return self.discard(scratch),
                 Stage::Talking(session) => session,
             };
-            match session.advance(&mut self.socket, self.peer, server) {
+            match session.advance(&mut self.socket, self.peer, service) {
                 Progress::Blocked if session.is_working() => return self.wait_unless_gone(),
                 Progress::Blocked => return Outcome::Waiting,
                 Progress::Challenged => return Outcome::Challenged,
-                Progress::Work(_) if self.hung_up => return Outcome::Closed,
-                Progress::Work(join) => {
-                    self.deadline = Deadline::after(join.deadline.left() + WORKER_SLACK);
-                    return Outcome::Work(join);
+                Progress::Work(..) if self.hung_up => return Outcome::Closed,
+                Progress::Work(job, hang_up) => {
+                    self.deadline = Deadline::after(job.deadline().left() + WORKER_SLACK);
+                    return Outcome::Work(job, hang_up);
                 }
                 Progress::Done { unread_input: false } => return Outcome::Closed,
                 Progress::Done { unread_input: true } => self.start_draining(),

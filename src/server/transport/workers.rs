@@ -8,12 +8,11 @@ use anyhow::Result;
 use log::warn;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::ConnectionId;
-use crate::base::sync::{contain, lock, spawn, wait};
+use super::handler::{HangUp, Job};
+use super::http::Response;
+use crate::base::sync::{catch_panic, lock, spawn, wait};
 use crate::base::time::Deadline;
-use crate::server::Server;
-use crate::server::http::Response;
-use crate::server::join::Join;
+use crate::base::watchdog::Watchdog;
 
 const MAX_THREADS: usize = 24;
 /// Past this, the answer is 503.
@@ -24,8 +23,12 @@ const PLENTY_WAITING: usize = 100;
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
+/// Never reused, so a late answer cannot reach another peer.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConnectionId(pub u64);
+
 pub struct Workers {
-    server: Arc<Server>,
+    watchdog: Watchdog,
     queue: Mutex<Queue>,
     submitted: Condvar,
     answers: Mutex<Vec<(ConnectionId, Response)>>,
@@ -35,17 +38,17 @@ pub struct Workers {
 
 #[derive(Default)]
 struct Queue {
-    waiting: VecDeque<(ConnectionId, Box<Join>)>,
+    waiting: VecDeque<(ConnectionId, Box<dyn Job>, HangUp)>,
     threads: usize,
     idle: usize,
     moving_until: Option<Deadline>,
 }
 
 impl Workers {
-    pub fn new(server: Arc<Server>) -> Result<Arc<Self>> {
+    pub fn new() -> Result<Arc<Self>> {
         let answered = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
         Ok(Arc::new(Self {
-            server,
+            watchdog: Watchdog::default(),
             queue: Mutex::default(),
             submitted: Condvar::new(),
             answers: Mutex::default(),
@@ -53,8 +56,13 @@ impl Workers {
         }))
     }
 
-    /// Gives the join back if there is no room for it.
-    pub fn submit(self: &Arc<Self>, connection: ConnectionId, join: Box<Join>) -> Result<(), Box<Join>> {
+    /// Gives the job back if there is no room for it.
+    pub fn submit(
+        self: &Arc<Self>,
+        connection: ConnectionId,
+        job: Box<dyn Job>,
+        hang_up: HangUp,
+    ) -> Result<(), Box<dyn Job>> {
         let mut queue = lock(&self.queue);
         if queue.waiting.len() >= queue.idle && queue.threads < MAX_THREADS {
             let workers = self.clone();
@@ -64,9 +72,9 @@ impl Workers {
             }
         }
         if queue.waiting.len() >= MAX_WAITING || queue.threads == 0 {
-            return Err(join);
+            return Err(job);
         }
-        queue.waiting.push_back((connection, join));
+        queue.waiting.push_back((connection, job, hang_up));
         if queue.idle > 0 {
             self.submitted.notify_one();
         }
@@ -79,20 +87,27 @@ impl Workers {
         queue.waiting.len() >= PLENTY_WAITING && queue.moving_until.is_some_and(|until| !until.passed())
     }
 
+    /// Whether every thread that there can be is past its job's deadline.
+    pub fn are_stuck(&self) -> bool {
+        self.watchdog.overdue() >= MAX_THREADS
+    }
+
     pub fn take_answers(&self) -> Vec<(ConnectionId, Response)> {
         let _ = self.answered.read();
         std::mem::take(&mut lock(&self.answers))
     }
 
     fn work(&self) {
-        while let Some((connection, join)) = self.next() {
-            let Some(response) = contain(|| join.run(&self.server)) else { continue };
+        while let Some((connection, job, hang_up)) = self.next() {
+            let Some(response) = self.watchdog.during(job.deadline(), || catch_panic(|| job.run(&hang_up))) else {
+                continue;
+            };
             lock(&self.answers).push((connection, response));
             let _ = self.answered.write(1);
         }
     }
 
-    fn next(&self) -> Option<(ConnectionId, Box<Join>)> {
+    fn next(&self) -> Option<(ConnectionId, Box<dyn Job>, HangUp)> {
         let retire = Deadline::after(IDLE_LIFE);
         let mut queue = lock(&self.queue);
         while queue.waiting.is_empty() && !retire.passed() {

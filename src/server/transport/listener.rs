@@ -1,11 +1,5 @@
 //! One thread that does all socket I/O without ever waiting on a peer, and shares out the room.
 
-mod connection;
-mod handshake_log;
-mod session;
-mod socket;
-mod workers;
-
 use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;
 use std::net::TcpListener;
@@ -17,15 +11,14 @@ use log::{debug, info};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
-pub use socket::bind;
-
-use super::Server;
-use super::supervisor::Supervisor;
-use crate::base::sync::contain;
+use super::connection::{Connection, Outcome, SCRATCH_BYTES, WORKER_SLACK};
+use super::handler::Service;
+use super::handshake_log::HandshakeLog;
+use super::socket;
+use super::stop::Stop;
+use super::workers::{ConnectionId, Workers};
+use crate::base::sync::catch_panic;
 use crate::base::time::Deadline;
-use connection::{Connection, Outcome, WORKER_SLACK};
-use handshake_log::HandshakeLog;
-use workers::Workers;
 
 /// Sessions are what takes memory. This leaves room for handshakes beside a full queue of work.
 const MAX_SESSIONS: usize = 400;
@@ -39,16 +32,11 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 const WAIT_FOR_ROOM_MILLISECONDS: u16 = 20;
 
 const SOCKET: u64 = 0;
-const SIGNALS: u64 = 1;
+const STOP: u64 = 1;
 const ANSWERS: u64 = 2;
 
-/// Never reused, so a late answer cannot reach another peer.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ConnectionId(u64);
-
-pub struct Listener<'a> {
-    server: Arc<Server>,
-    supervisor: &'a Supervisor,
+pub struct Listener {
+    service: Service,
     workers: Arc<Workers>,
     epoll: Epoll,
     /// `None` once we are stopping.
@@ -65,16 +53,14 @@ pub struct Listener<'a> {
     scratch: Vec<u8>,
 }
 
-impl<'a> Listener<'a> {
-    pub fn new(socket: TcpListener, server: Arc<Server>, supervisor: &'a Supervisor) -> Result<Self> {
-        let workers = Workers::new(server.clone())?;
+impl Listener {
+    pub fn new(socket: TcpListener, service: Service, workers: Arc<Workers>, stop: &Stop) -> Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, SOCKET))?;
-        epoll.add(supervisor.signals(), EpollEvent::new(EpollFlags::EPOLLIN, SIGNALS))?;
+        epoll.add(stop, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, STOP))?;
         epoll.add(&workers.answered, EpollEvent::new(EpollFlags::EPOLLIN, ANSWERS))?;
         Ok(Self {
-            server,
-            supervisor,
+            service,
             workers,
             epoll,
             socket: Some(socket),
@@ -86,13 +72,12 @@ impl<'a> Listener<'a> {
             sessions: 0,
             hellos: VecDeque::new(),
             handshake_log: HandshakeLog::default(),
-            scratch: vec![0; connection::SCRATCH_BYTES],
+            scratch: vec![0; SCRATCH_BYTES],
         })
     }
 
     /// Returns once a stop signal has come and the requests in flight are answered.
     pub fn run(mut self) -> Result<()> {
-        self.supervisor.notify("READY=1");
         let mut events = [EpollEvent::empty(); 256];
         let mut next_sweep = Deadline::after(SWEEP_INTERVAL);
         let mut busy = false;
@@ -126,8 +111,7 @@ impl<'a> Listener<'a> {
     fn dispatch(&mut self, event: &EpollEvent) {
         match event.data() {
             SOCKET => self.may_accept = self.socket.is_some(),
-            SIGNALS if self.supervisor.wants_stop() => self.start_stopping(),
-            SIGNALS => {}
+            STOP => self.start_stopping(),
             ANSWERS => {
                 for (id, response) in self.workers.take_answers() {
                     self.connections.entry(id).and_modify(|connection| connection.answer(&response));
@@ -145,9 +129,8 @@ impl<'a> Listener<'a> {
 
     fn start_stopping(&mut self) {
         info!("stopping, after the requests in flight");
-        self.supervisor.notify("STOPPING=1");
         (self.socket, self.may_accept) = (None, false);
-        self.stop_by.get_or_insert(Deadline::after(self.server.config.authorization_timeout + WORKER_SLACK));
+        self.stop_by.get_or_insert(Deadline::after(self.service.job_timeout + WORKER_SLACK));
         self.close_where(Connection::is_silent);
     }
 
@@ -198,7 +181,7 @@ impl<'a> Listener<'a> {
                 break;
             }
             _ = if holding { self.hellos.pop_front() } else { self.hellos.pop_back() };
-            if self.connections.get_mut(&id).is_some_and(|connection| connection.start_session(&self.server).is_ok()) {
+            if self.connections.get_mut(&id).is_some_and(|connection| connection.start_session(&self.service).is_ok()) {
                 self.sessions += 1;
                 started += 1;
                 self.advance(id);
@@ -210,19 +193,20 @@ impl<'a> Listener<'a> {
     fn advance(&mut self, id: ConnectionId) {
         while let Some(connection) = self.connections.get_mut(&id) {
             let had_session = connection.has_session();
-            let outcome = contain(|| connection.advance(&self.server, &mut self.scratch)).unwrap_or(Outcome::Closed);
+            let outcome =
+                catch_panic(|| connection.advance(&self.service, &mut self.scratch)).unwrap_or(Outcome::Closed);
             self.sessions -= usize::from(had_session && !connection.has_session());
             match outcome {
                 Outcome::Waiting => return,
                 Outcome::SaidHello => return self.hellos.push_back((id, Deadline::after(LONGEST_HOLD))),
                 Outcome::Closed => return self.close(id),
                 Outcome::Challenged => self.await_proof(id),
-                Outcome::Work(join) => match self.workers.submit(id, join) {
+                Outcome::Work(job, hang_up) => match self.workers.submit(id, job, hang_up) {
                     Ok(()) => return,
-                    Err(join) => connection.answer(&join.turn_away(&self.server)),
+                    Err(job) => connection.answer(&job.turn_away()),
                 },
                 Outcome::HandshakeFailed(cause) => {
-                    self.server.metrics.failed_handshakes.add_one();
+                    (self.service.on_failed_handshake)();
                     self.handshake_log.record(connection.peer, &cause);
                 }
             }
