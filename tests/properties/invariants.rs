@@ -81,14 +81,16 @@ pub fn machines(input: &[u8]) -> bool {
     };
     for line in text.split(['\n', '\r']) {
         let content = line.split('#').next().unwrap_or_default().trim_start_matches('\u{feff}').to_ascii_lowercase();
-        match content.split_whitespace().collect::<Vec<_>>()[..] {
-            [] => {}
+        match content.replace([',', ';', '"'], " ").split_whitespace().collect::<Vec<_>>()[..] {
             ["ban", target] if target.contains(':') => assert!(machines.bans_identity(&target.parse().unwrap())),
             ["ban", target] => assert!(machines.bans_name(&target.parse().unwrap())),
-            [identity, name, ..] => {
-                assert_eq!(machines.enrolled(&identity.parse().unwrap()).unwrap().name.as_str(), name)
+            ["ban", ..] => panic!("{line:?} was accepted"),
+            [first, ref rest @ ..] if first.starts_with(char::is_alphabetic) => {
+                // Any other line is a node line, a header or a title.
+                let Ok(identity) = first.parse() else { continue };
+                assert_eq!(machines.enrolled(&identity).unwrap().name.as_str(), rest[0]);
             }
-            [_] => panic!("{line:?} was accepted"),
+            _ => {}
         }
     }
     true

@@ -1,0 +1,164 @@
+//! A whole machines file, and the questions that the server asks of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use ring::digest::{SHA256, digest};
+
+use super::enrolments::{Enrolled, Enrolments};
+use super::node_rules::{NodeRules, StoredTexts};
+use super::rows::rows;
+use super::statement::{IdentityCheck, Statement};
+use crate::base::files;
+use crate::protocol::{Ban, Identity, IdentityKey, NodeName};
+
+const MAX_FILE_BYTES: u64 = 64 << 20;
+/// An error becomes one line of a log, so it names only the first few bad lines.
+const MAX_BAD_LINES_IN_ERROR: usize = 5;
+
+#[derive(Default)]
+pub struct Machines {
+    enrolments: Enrolments,
+    node_rules: NodeRules,
+    banned_identities: BTreeMap<IdentityKey, Identity>,
+    banned_names: BTreeSet<NodeName>,
+    digest: [u8; 32],
+}
+
+pub struct BadLine {
+    pub line: u32,
+    pub problem: String,
+}
+
+/// An empty file is an error, because a failed write looks the same and would lift every ban.
+pub fn read_text(path: &Path) -> Result<String> {
+    files::read_text_at_most(path, MAX_FILE_BYTES)
+}
+
+impl Machines {
+    pub fn read(path: &Path, check: IdentityCheck) -> Result<Self> {
+        Self::parse(&read_text(path)?, check).with_context(|| path.display().to_string())
+    }
+
+    pub fn parse(text: &str, check: IdentityCheck) -> Result<Self> {
+        let (mut shown, mut count) = (Vec::new(), 0);
+        let machines = Self::parse_reporting(text, check, &mut |bad_line| {
+            count += 1;
+            if count <= MAX_BAD_LINES_IN_ERROR {
+                shown.push(bad_line.to_string());
+            }
+        });
+        if count > MAX_BAD_LINES_IN_ERROR {
+            shown.push(format!("`node-authorizer machines --check` lists all {count} errors"));
+        }
+        machines.ok_or_else(|| anyhow!(shown.join(". ")))
+    }
+
+    /// Reports every bad line, with duplicates last. There is a result only if no line was bad.
+    pub fn parse_reporting(text: &str, check: IdentityCheck, report: &mut dyn FnMut(BadLine)) -> Option<Self> {
+        let mut is_valid = true;
+        let mut report = |line, problem| {
+            is_valid = false;
+            report(BadLine { line, problem });
+        };
+        let (mut machines, mut stored) = (Self::default(), StoredTexts::new());
+        for row in rows(text) {
+            match Statement::parse(row, check) {
+                Ok(statement) => machines.add(statement, row.line, &mut stored),
+                Err(error) => report(row.line, format!("{error:#}")),
+            }
+        }
+        machines.enrolments.finish(&mut report);
+        machines.node_rules.finish();
+        machines.digest.copy_from_slice(digest(&SHA256, text.as_bytes()).as_ref());
+        is_valid.then_some(machines)
+    }
+
+    fn add<'a>(&mut self, statement: Statement<'a>, line: u32, stored: &mut StoredTexts<'a>) {
+        match statement {
+            Statement::Enrol(enrolment, properties) => {
+                self.node_rules.add(enrolment.name.as_str(), &properties, stored);
+                self.enrolments.add(enrolment, line);
+            }
+            Statement::Node(pattern, properties) => self.node_rules.add(pattern.as_str(), &properties, stored),
+            Statement::Ban(Ban::Machine(identity)) => drop(self.banned_identities.insert(identity.key(), identity)),
+            Statement::Ban(Ban::Name(name)) => drop(self.banned_names.insert(name)),
+        }
+    }
+
+    /// The SHA-256 of the text, without a byte-order mark if it came from a file.
+    pub fn digest(&self) -> [u8; 32] {
+        self.digest
+    }
+
+    pub fn enrolled(&self, identity: &Identity) -> Option<Enrolled<'_>> {
+        self.enrolled_by_key(identity.key())
+    }
+
+    pub fn enrolled_by_key(&self, key: IdentityKey) -> Option<Enrolled<'_>> {
+        self.enrolments.with_key(key)
+    }
+
+    pub fn enrolled_as(&self, name: &NodeName) -> Option<Enrolled<'_>> {
+        self.enrolments.with_name(name)
+    }
+
+    pub fn has_name(&self, name: &NodeName) -> bool {
+        self.enrolled_as(name).is_some()
+    }
+
+    /// The names whose line has this address. Machines behind one NAT may share it.
+    pub fn name_with_address(&self, address: IpAddr) -> impl Iterator<Item = NodeName> {
+        self.enrolments.with_address(address.to_canonical()).map(|enrolled| enrolled.name)
+    }
+
+    pub fn has_labels_or_taints(&self) -> bool {
+        !self.node_rules.is_empty()
+    }
+
+    pub fn labels_for(&self, name: &NodeName) -> BTreeMap<String, String> {
+        let mut labels = BTreeMap::new();
+        for label in self.node_rules.properties_of(name.as_str()).iter().filter(|it| it.effect.is_none()) {
+            labels.insert(label.key.to_owned(), label.value.to_owned());
+        }
+        labels
+    }
+
+    /// Each is `KEY[=VALUE]:EFFECT`, as kubelet's `--register-with-taints` takes it.
+    pub fn taints_for(&self, name: &NodeName) -> Vec<String> {
+        let properties = self.node_rules.properties_of(name.as_str());
+        properties.iter().filter(|it| it.effect.is_some()).map(|taint| taint.text.to_owned()).collect()
+    }
+
+    pub fn bans_identity(&self, identity: &Identity) -> bool {
+        self.bans_key(identity.key())
+    }
+
+    pub fn bans_key(&self, key: IdentityKey) -> bool {
+        self.banned_identities.contains_key(&key)
+    }
+
+    /// Whether the name is banned, or is enrolled to a machine that is.
+    pub fn bans_name(&self, name: &NodeName) -> bool {
+        self.banned_names.contains(name) || self.enrolled_as(name).is_some_and(|enrolled| self.bans_key(enrolled.key))
+    }
+
+    pub fn bans(&self) -> impl Iterator<Item = Ban> {
+        let machines = self.banned_identities.values().cloned().map(Ban::Machine);
+        machines.chain(self.banned_names.iter().cloned().map(Ban::Name))
+    }
+
+    pub fn summary(&self) -> String {
+        let bans = self.banned_identities.len() + self.banned_names.len();
+        format!("{} enrolled, {bans} banned", self.enrolments.count())
+    }
+}
+
+impl fmt::Display for BadLine {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "line {}: {}", self.line, self.problem)
+    }
+}

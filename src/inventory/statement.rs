@@ -1,0 +1,95 @@
+//! What one row of the file says.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::pattern::NamePattern;
+use super::property::{self, Property};
+use super::rows::{Row, rows};
+use crate::base::text::excerpt;
+use crate::protocol::{Ban, Identity, NodeName};
+
+/// Whether a source could give a machine this identity. The sources use this module, so they pass it in.
+pub type IdentityCheck = fn(&Identity) -> Result<()>;
+
+pub enum Statement<'a> {
+    Enrol(Enrolment, Vec<Property<'a>>),
+    Ban(Ban),
+    Node(NamePattern, Vec<Property<'a>>),
+}
+
+pub struct Enrolment {
+    pub identity: Identity,
+    pub name: NodeName,
+    pub addresses: Vec<IpAddr>,
+}
+
+/// The valid enrolment lines. Unlike `Machines`, which keeps only a hash, these have each identity in full.
+pub fn enrolments(text: &str, check: IdentityCheck) -> impl Iterator<Item = Enrolment> {
+    rows(text).filter_map(move |row| match Statement::parse(row, check) {
+        Ok(Statement::Enrol(enrolment, _)) => Some(enrolment),
+        _ => None,
+    })
+}
+
+impl<'a> Statement<'a> {
+    pub fn parse(row: Row<'a>, check: IdentityCheck) -> Result<Self> {
+        ensure!(!row.has_unclosed_quote(), "a quote is not closed; a cell cannot have a line break in it");
+        let mut words = row.words();
+        let (Some(first), Some(second)) = (words.next(), words.next()) else {
+            bail!("expected `IDENTITY NAME ...`, `node NAME ...`, `ban IDENTITY` or `ban NAME`; start a remark with #");
+        };
+        if first.eq_ignore_ascii_case("ban") {
+            ensure!(words.next().is_none(), "a ban takes one identity or one name; start a remark with #");
+            return parse_ban(second, check).map(Self::Ban);
+        }
+        if first.eq_ignore_ascii_case("node") {
+            let pattern = second.parse()?;
+            let (addresses, properties) = parse_details(words)?;
+            ensure!(addresses.is_empty(), "a node line takes no address; put it on the machine's enrolment line");
+            ensure!(!properties.is_empty(), "a node line needs a label (KEY=VALUE) or a taint (KEY[=VALUE]:EFFECT)");
+            return Ok(Self::Node(pattern, properties));
+        }
+        if !first.contains(':') {
+            let advice = match parse_identity(second, check) {
+                Ok(_) => "a line starts with its identity, `ban` or `node`",
+                Err(_) => "if the line is a title, a header or a remark, start it with #",
+            };
+            bail!("{:?} is not an identity such as tpm:HASH or aws:i-0abc; {advice}", excerpt(first));
+        }
+        let identity = parse_identity(first, check)?;
+        ensure!(second.parse::<IpAddr>().is_err(), "the node name must come before the address {second}");
+        let name = second.parse()?;
+        let (addresses, properties) = parse_details(words)?;
+        Ok(Self::Enrol(Enrolment { identity, name, addresses }, properties))
+    }
+}
+
+fn parse_ban(target: &str, check: IdentityCheck) -> Result<Ban> {
+    ensure!(target.parse::<IpAddr>().is_err(), "a ban takes an identity or a name, not the address {target}");
+    if target.contains(':') {
+        return parse_identity(target, check).map(Ban::Machine);
+    }
+    let is_hash = target.len() == 64 && target.bytes().all(|byte| byte.is_ascii_hexdigit());
+    ensure!(!is_hash, "a key hash needs its source in front, as in tpm:{target}");
+    target.parse().map(Ban::Name)
+}
+
+fn parse_identity(text: &str, check: IdentityCheck) -> Result<Identity> {
+    let identity = text.parse()?;
+    check(&identity).map(|()| identity)
+}
+
+/// The words after the name, which may come in any order.
+fn parse_details<'a>(words: impl Iterator<Item = &'a str>) -> Result<(Vec<IpAddr>, Vec<Property<'a>>)> {
+    let (mut addresses, mut properties) = (Vec::new(), Vec::new());
+    for word in words {
+        match word.parse::<IpAddr>() {
+            Ok(address) => addresses.push(address.to_canonical()),
+            Err(_) => properties.push(Property::parse(word).with_context(|| format!("{:?}", excerpt(word)))?),
+        }
+    }
+    property::check_distinct(&properties)?;
+    Ok((addresses, properties))
+}
