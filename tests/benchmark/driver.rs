@@ -4,28 +4,18 @@
 #[path = "../e2e/support/mod.rs"]
 mod support;
 
-#[allow(dead_code)]
-#[path = "../e2e/aws/cloud.rs"]
-mod aws;
-#[allow(dead_code)]
-#[path = "../e2e/azure/cloud.rs"]
-mod azure;
-#[allow(dead_code)]
-#[path = "../e2e/gcp/cloud.rs"]
-mod gcp;
-#[allow(dead_code)]
-#[path = "../e2e/tpm/swtpm.rs"]
-mod swtpm;
-
+mod clouds;
 mod commands;
+mod kubeadm;
 mod load;
 mod measure;
 mod peer;
 mod storm;
 
-const SECTIONS: [(&str, fn()); 6] = [
+const SECTIONS: &[(&str, fn())] = &[
     ("client", commands::client),
-    ("sources", storm::sources),
+    ("sources", clouds::run),
+    ("kubeadm", kubeadm::run),
     ("commands", commands::others),
     ("load", load::tokens),
     ("stalls", load::stalls),

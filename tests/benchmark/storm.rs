@@ -4,12 +4,12 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::load::{DIRECT_CONNECTIONS, burst, direct, in_parallel};
-use crate::measure::{Cost, cpu_ms};
+use crate::measure::cpu_ms;
+use crate::peer;
 use crate::support::*;
-use crate::{aws, azure, gcp, peer, swtpm};
 
 /// Returns how many wrote a kubeconfig, `node-N` in the lab, with a token.
-fn start_together(lab: &Lab, nodes: usize, client: &dyn Fn(usize) -> Command) -> usize {
+pub fn start_together(lab: &Lab, nodes: usize, client: &dyn Fn(usize) -> Command) -> usize {
     let commands: Vec<_> = (0..nodes).map(client).collect();
     let start = |(number, mut command): (usize, Command)| {
         command.env("KUBECONFIG_BOOTSTRAP", lab.file(&format!("node-{number}"))).env_remove("INTERVAL");
@@ -23,64 +23,6 @@ fn start_together(lab: &Lab, nodes: usize, client: &dyn Fn(usize) -> Command) ->
         .map(|(mut child, number)| child.wait().unwrap().success() && has_token(number))
         .filter(|joined| *joined)
         .count()
-}
-
-fn source(name: &str, lab: &Lab, server: &Server, nodes: usize, client: &dyn Fn(usize) -> Command) {
-    let mut number = 0..;
-    Cost::of(51, || client(number.next().unwrap() % nodes)).print(&format!("{name}: client"), None);
-    let (cpu_before, started) = (cpu_ms(server), Instant::now());
-    let joined = start_together(lab, nodes, client);
-    let cpu = (cpu_ms(server) - cpu_before) / joined as f64;
-    println!(
-        "{name}: {joined} of {nodes} together in {:.1?}, server {cpu:.2} ms CPU a token, peak {:.1} MiB",
-        started.elapsed(),
-        server.peak_mib()
-    );
-}
-
-fn with(mut command: Command, environment: impl IntoIterator<Item = (&'static str, String)>) -> Command {
-    command.envs(environment);
-    command
-}
-
-/// The clouds are mocks on loopback, over plain HTTP.
-pub fn sources() {
-    const NODES: usize = 500;
-    let (cluster, lab) = (Cluster::own().unwrap(), Lab::new());
-    let start = |source, flags: Vec<String>, environment: Vec<_>| {
-        Server::ready(with(lab.server_command(&cluster, source, &[]), environment).args(flags))
-    };
-    let client = |server: &Server, source| lab.client(&cluster, &server.url, source, &[]);
-
-    let server = start("alwaysallow", vec![], vec![]);
-    source("alwaysallow", &lab, &server, NODES, &|_| client(&server, "alwaysallow"));
-
-    let server = start("x509", vec![], vec![]);
-    source("x509", &lab, &server, NODES, &|number| lab.machine(&cluster, &server.url, &format!("machine-{number}")));
-
-    let cloud = aws::Cloud::start();
-    let server = start("aws", vec![], cloud.server_environment());
-    source("aws", &lab, &server, NODES, &|number| {
-        with(client(&server, "aws"), cloud.client_environment(aws::Instance(number as u32 + 1)))
-    });
-
-    let cloud = azure::Cloud::start().unwrap();
-    let server = start("azure", cloud.server_flags(), cloud.server_environment());
-    source("azure", &lab, &server, NODES, &|number| with(client(&server, "azure"), cloud.client_environment(number)));
-
-    let cloud = gcp::Cloud::start().unwrap();
-    let server = start("gcp", vec![], cloud.server_environment().into());
-    source("gcp", &lab, &server, NODES, &|number| {
-        with(client(&server, "gcp"), cloud.client_environment(number as u64))
-    });
-
-    let chips: Vec<_> = (0..50).map(|_| swtpm::Swtpm::start().unwrap()).collect();
-    let enrolled: String =
-        chips.iter().zip(0..).map(|(chip, number)| chip.enrolment(&format!("chip-{number}"))).collect();
-    let server = start("tpm", vec![format!("--machines={}", lab.write("enrolled", enrolled))], vec![]);
-    source("tpm", &lab, &server, chips.len(), &|number| {
-        with(client(&server, "tpm"), [("TPM", chips[number].socket.clone())])
-    });
 }
 
 pub fn whole_joins() {

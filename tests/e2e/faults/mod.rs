@@ -1,3 +1,4 @@
 //! Overload, faults and upgrades.
 
+mod api_errors;
 mod listener;

@@ -1,6 +1,7 @@
 //! What the end-to-end tests, the property tests and the benchmark share.
 #![allow(dead_code, unused_imports, unused_macros, reason = "each uses a part")]
 
+mod api_proxy;
 mod clock;
 mod cluster;
 pub mod csr;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+pub use api_proxy::{ApiCall, ApiProxy};
 pub use clock::Clock;
 pub use cluster::{Cluster, Decision};
 pub use csr::CsrShape;

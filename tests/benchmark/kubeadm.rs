@@ -1,0 +1,3 @@
+//! The client beside `kubeadm join`.
+
+pub fn run() {}
