@@ -1,8 +1,8 @@
 //! Bounded reads, atomic writes, and noticing that a file has changed.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -53,39 +53,76 @@ pub fn is_missing(error: &anyhow::Error) -> bool {
 /// A file that was missing a moment ago may be caught half written, so it gets this long to become valid.
 pub const TIME_TO_BE_WRITTEN: Duration = Duration::from_secs(2);
 
-/// Puts `content` at `path` in one step: a crash or a failure leaves the old file whole.
+/// Puts `content` at `path` in one step, for the owner alone. A crash or a failure leaves the old file whole.
 pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
-    publish(path, content, PRIVATE, |sibling| fs::rename(sibling, path))
+    replace_as(path, content, PRIVATE)
 }
 
-/// Like [`replace`], but fails if `path` exists.
+/// Like [`replace`], with this mode whatever the umask is.
+pub fn replace_as(path: &Path, content: &[u8], mode: u32) -> Result<()> {
+    publish(path, &|sibling| write_new(sibling, content, mode).and_then(|()| fs::rename(sibling, path)))
+}
+
+/// Like [`replace_as`], but leaves a file that has this content already. Says whether it wrote.
+pub fn update(path: &Path, content: &[u8], mode: u32) -> Result<bool> {
+    if read(path).is_ok_and(|present| *present == content) {
+        return Ok(false);
+    }
+    replace_as(path, content, mode).map(|()| true)
+}
+
+/// Like [`replace_as`], but fails if `path` exists.
 pub fn create(path: &Path, content: &[u8], mode: u32) -> Result<()> {
-    publish(path, content, mode, |sibling| fs::hard_link(sibling, path).and_then(|()| fs::remove_file(sibling)))
+    publish(path, &|sibling| {
+        write_new(sibling, content, mode)?;
+        fs::hard_link(sibling, path)?;
+        fs::remove_file(sibling)
+    })
 }
 
-fn publish(path: &Path, content: &[u8], mode: u32, commit: impl Fn(&Path) -> io::Result<()>) -> Result<()> {
+/// Makes `path` a symbolic link to `target`, in one step.
+pub fn replace_with_link(path: &Path, target: &Path) -> Result<()> {
+    publish(path, &|sibling| symlink(target, sibling).and_then(|()| fs::rename(sibling, path)))
+}
+
+/// A file that is not there is no error.
+pub fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// The folder that holds `path`, also if that is a bare name.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))
+}
+
+/// Lends `write_and_rename` a temporary name beside `path`, and then syncs the folder.
+fn publish(path: &Path, write_and_rename: &dyn Fn(&Path) -> io::Result<()>) -> Result<()> {
     let name = path.file_name().with_context(|| format!("{} does not name a file", path.display()))?;
-    let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    // One fixed name, so that killed runs do not pile up files that hold tokens.
+    let folder = folder_of(path);
+    // The name is always the same, so that killed runs do not pile up files that hold tokens.
     let sibling = folder.join(format!(".{}.new", name.display()));
     let write = || {
         DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
         let folder = File::open(folder)?;
         folder.lock()?;
         let _ = fs::remove_file(&sibling);
-        let written = OpenOptions::new()
-            .write(true)
-            .create_new(true)
-            .mode(mode)
-            .open(&sibling)
-            .and_then(|mut file| file.write_all(content).and_then(|()| file.sync_all()))
-            .and_then(|()| commit(&sibling));
+        let written = write_and_rename(&sibling);
         if written.is_err() {
             let _ = fs::remove_file(&sibling);
         }
         written.and_then(|()| folder.sync_all())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn write_new(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    file.write_all(content)?;
+    file.sync_all()
 }
 
 /// Device, inode, size and change time, behind any symlinks.

@@ -14,7 +14,8 @@ use x509_cert::ext::pkix::name::{DirectoryString, GeneralName};
 use x509_cert::ext::pkix::{BasicConstraints, SubjectAltName};
 use x509_cert::name::Name;
 
-use super::ClockBehind;
+use super::signature::Signed;
+use super::tls_error::ClockBehind;
 use crate::base::time::rfc3339;
 
 pub(super) const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
@@ -72,9 +73,15 @@ impl Certificate {
         matches!(self.fields().get_extension::<BasicConstraints>(), Ok(Some((_, constraints))) if constraints.ca)
     }
 
-    /// By name only: this checks no signature.
+    /// Compares names only, and many CAs share a name. [`Self::is_signed_by`] tells them apart.
     pub fn names_as_issuer(&self, issuer: &Self) -> bool {
         self.fields().issuer() == issuer.fields().subject()
+    }
+
+    /// Checks the signature alone, and not the dates or what the issuer may sign.
+    pub fn is_signed_by(&self, issuer: &Self) -> bool {
+        self.names_as_issuer(issuer)
+            && Signed::from_der(&self.der).is_ok_and(|signed| signed.is_signed_by(&issuer.public_key()))
     }
 
     pub fn host_names(&self) -> Vec<HostName> {
@@ -108,7 +115,7 @@ impl Certificate {
         if now < valid_from { Err(ClockBehind { now, valid_from }) } else { Ok(()) }
     }
 
-    /// Go accepts both of these shapes, and plain openssl commands make them, but rustls does not.
+    /// Plain openssl commands make v1 certificates and self-signed CAs. Go takes them as TLS peers, but rustls does not.
     pub fn check_usable_as_leaf(&self) -> Result<()> {
         const REMEDY: &str = "issue it again with `node-authorizer certs`, or with openssl and the extension \
                               basicConstraints=CA:FALSE";
@@ -117,6 +124,12 @@ impl Certificate {
         }
         ensure!(!self.is_ca(), "the certificate is a CA (CA:TRUE), which cannot be a TLS peer; {REMEDY}");
         Ok(())
+    }
+}
+
+impl PartialEq for Certificate {
+    fn eq(&self, other: &Self) -> bool {
+        self.der == other.der
     }
 }
 

@@ -19,6 +19,7 @@ pub struct PrivateKey {
     pub signer: Arc<dyn SigningKey>,
 }
 
+#[derive(Clone)]
 pub struct Credential {
     pub leaf: Certificate,
     /// The other certificates that came with it.
@@ -67,6 +68,12 @@ impl PrivateKey {
     }
 }
 
+impl Clone for PrivateKey {
+    fn clone(&self) -> Self {
+        Self { der: self.der.clone_key(), signer: self.signer.clone() }
+    }
+}
+
 impl Drop for PrivateKey {
     fn drop(&mut self) {
         self.der.zeroize();
@@ -74,7 +81,7 @@ impl Drop for PrivateKey {
 }
 
 impl Credential {
-    /// The leaf is the key's certificate, wherever it stands; of several, the one that lasts longest.
+    /// The leaf is the certificate that matches the key, in any position. If several do, it is the one that lasts longest.
     pub fn new(certificates: Vec<Certificate>, key: PrivateKey) -> Result<Self> {
         let public_key = key.public_key();
         let (own, others): (Vec<_>, _) = certificates.into_iter().partition(|it| it.public_key() == public_key);
@@ -103,6 +110,16 @@ impl Credential {
 
     pub fn chain(&self) -> impl Iterator<Item = &Certificate> {
         std::iter::once(&self.leaf).chain(&self.others)
+    }
+
+    /// When the first certificate of the chain expires.
+    pub fn expires(&self) -> SystemTime {
+        self.chain().map(Certificate::not_after).fold(self.leaf.not_after(), SystemTime::min)
+    }
+
+    /// Whether one of these CAs signed the leaf or an intermediate that came with it.
+    pub fn is_from(&self, authorities: &[Certificate]) -> bool {
+        self.chain().any(|certificate| authorities.iter().any(|authority| certificate.is_signed_by(authority)))
     }
 
     pub fn certified_key(&self) -> CertifiedKey {

@@ -21,6 +21,7 @@ use x509_cert::serial_number::SerialNumber;
 use x509_cert::time::{Time, Validity};
 
 use super::certificate::COMMON_NAME;
+use super::signature::Signed;
 use super::{Certificate, Credential, HostName, PrivateKey};
 use crate::base::random;
 
@@ -59,13 +60,6 @@ struct ToBeSigned {
     public_key: Any,
     #[asn1(context_specific = "3")]
     extensions: Vec<Extension>,
-}
-
-#[derive(Sequence)]
-struct Signed {
-    content: ToBeSigned,
-    algorithm: Any,
-    signature: BitString,
 }
 
 impl Authority {
@@ -123,8 +117,9 @@ fn sign(
         public_key: Any::from_der(public_key)?,
         extensions: extensions(issuer, public_key, purpose)?,
     };
-    let signature = BitString::from_bytes(&signer.sign(&content.to_der()?)?)?;
-    Certificate::from_der(&Signed { content, algorithm, signature }.to_der()?)
+    let content = content.to_der()?;
+    let signature = BitString::from_bytes(&signer.sign(&content)?)?;
+    Certificate::from_der(&Signed { content: Any::from_der(&content)?, algorithm, signature }.to_der()?)
 }
 
 fn extensions(issuer: Option<&Certificate>, public_key: &[u8], purpose: &Purpose) -> Result<Vec<Extension>> {

@@ -6,6 +6,7 @@ mod credential;
 mod issue;
 pub mod pem;
 mod request;
+mod signature;
 mod tls_error;
 
 use std::sync::{Arc, LazyLock};
@@ -27,7 +28,7 @@ pub fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         #[allow(deprecated)]
         let mut provider = rustls::crypto::ring::default_provider();
-        // The defaults start with P-384, which alone costs more than the rest of a join, and SHA-384.
+        // The defaults prefer P-384 and SHA-384, and P-384 alone costs more than the rest of a join.
         provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
         provider.cipher_suites.retain(|suite| *suite != TLS13_AES_128_GCM_SHA256);
         provider.cipher_suites.insert(0, TLS13_AES_128_GCM_SHA256);
@@ -36,8 +37,9 @@ pub fn provider() -> Arc<CryptoProvider> {
     PROVIDER.clone()
 }
 
-/// A rustls server asks any client that knows P-384 to say hello again with it, whatever our order.
-/// X25519 and P-256 are as strong as the certificates, and every TLS 1.3 client has one of them.
+/// Leaves out P-384. If it were offered, a rustls server would ask each client that knows it to repeat
+/// its hello with it, which costs a round trip. X25519 and P-256 are as strong as our certificates,
+/// and every TLS 1.3 client has one of them.
 pub fn provider_for_serving() -> Arc<CryptoProvider> {
     CryptoProvider { kx_groups: vec![kx_group::X25519, kx_group::SECP256R1], ..CryptoProvider::clone(&provider()) }
         .into()

@@ -8,7 +8,7 @@ use rustls::{AlertDescription as Alert, CertificateError as Bad, Error};
 
 use crate::base::time::{from_unix_seconds, rfc3339};
 
-/// A certificate is not valid yet. That passes, once the clock is set.
+/// A certificate is not valid yet. It is worth trying again, because the clock may soon be set.
 #[derive(Debug)]
 pub struct ClockBehind {
     pub now: SystemTime,
@@ -72,7 +72,7 @@ fn certificate_problem(problem: &Bad) -> String {
         _ => None,
     };
     match (problem, from_webpki) {
-        // BadSignature is what another CA with the same name looks like.
+        // A certificate from another CA with the same name fails as a bad signature.
         (Bad::UnknownIssuer | Bad::BadSignature, _) => {
             "is not from a CA that is trusted here; check the CA file (--tls-client-ca, or the API server's)".to_owned()
         }
