@@ -87,6 +87,7 @@ impl Lab {
             ("TLS_PRIVATE_KEY", self.file("client-key.pem")),
             ("KUBECONFIG_BOOTSTRAP", self.file("bootstrap.kubeconfig")),
             ("KUBELET_KUBECONFIG", self.file("kubelet.kubeconfig")),
+            ("KUBELET_CERT_DIR", self.file("pki")),
         ]);
         command
     }
