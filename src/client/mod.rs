@@ -3,6 +3,7 @@
 mod attempt;
 pub mod dry_run;
 mod join;
+pub mod kubeadm;
 mod kubelet;
 mod trust;
 

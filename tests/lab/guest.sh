@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# A Debian guest under QEMU, in the current folder. Source it under `isolate`.
+# A Debian guest under QEMU, in the current folder. Source it under `isolate`, after layouts.sh.
 #
 # The guest reaches this namespace's loopback at $host_address. That is also the
 # address of the `kubernetes` Service, so a pod needs no kube-proxy.
@@ -21,9 +21,7 @@ prepare_guest_root() { # DEBIAN_ROOT ROOT
   tr -d - </proc/sys/kernel/random/uuid >"$root/etc/machine-id"
   printf '[Match]\nName=e*\n[Network]\nAddress=%s/24\nGateway=%s\nLinkLocalAddressing=no\n' \
     "$guest_address" "$host_address" >"$root/etc/systemd/network/lab.network"
-  # Any CNI file makes containerd report NetworkReady.
-  mkdir -p "$root/etc/cni/net.d"
-  echo '{"cniVersion":"1.0.0","name":"lab","plugins":[{"type":"loopback"}]}' >"$root/etc/cni/net.d/lab.conflist"
+  lay_out_network "$root"
   cat >"$root/etc/containerd/config.toml" <<TOML
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]

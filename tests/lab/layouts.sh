@@ -23,7 +23,6 @@ EnvironmentFile=-/etc/default/kubelet
 ExecStart=
 ExecStart=/usr/bin/kubelet $KUBELET_KUBECONFIG_ARGS $KUBELET_CONFIG_ARGS $KUBELET_KUBEADM_ARGS $KUBELET_EXTRA_ARGS
 UNIT
-  mkdir -p "$1/etc/kubernetes/manifests" "$1/var/lib/kubelet"
 }
 
 lay_out_kops() { # ROOT
@@ -44,4 +43,10 @@ UNIT
 DAEMON_ARGS="--hostname-override=not-this-name --kubeconfig=/var/lib/kubelet/kubeconfig --config=/var/lib/kubelet/kubelet.conf"
 VARIABLES
   mkdir -p "$1/etc/kubernetes/manifests" "$1/var/lib/kubelet"
+}
+
+# Any CNI file makes containerd report NetworkReady. No plugin is run.
+lay_out_network() { # ROOT
+  mkdir -p "$1/etc/cni/net.d"
+  echo '{"cniVersion":"1.0.0","name":"lab","plugins":[{"type":"loopback"}]}' >"$1/etc/cni/net.d/lab.conflist"
 }

@@ -1,0 +1,78 @@
+//! The address of the container runtime.
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Result, ensure};
+
+use crate::base::text::excerpt;
+use crate::protocol::MAX_CRI_SOCKET_BYTES;
+
+const SCHEME: &str = "unix://";
+/// Spelled as kubeadm spells it.
+const CONTAINERD: &str = "unix:///var/run/containerd/containerd.sock";
+
+/// A `unix://` URL that needs no quoting in YAML, an environment file or an HTTP header.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CriSocket(String);
+
+impl CriSocket {
+    pub fn containerd() -> Self {
+        Self(CONTAINERD.to_owned())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn path(&self) -> &Path {
+        Path::new(self.0.trim_start_matches(SCHEME))
+    }
+}
+
+impl FromStr for CriSocket {
+    type Err = anyhow::Error;
+
+    /// Like kubeadm, it also takes a bare path.
+    fn from_str(text: &str) -> Result<Self> {
+        let path = text.trim().strip_prefix(SCHEME).unwrap_or(text.trim());
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);
+        ensure!(
+            path.starts_with('/') && !path.ends_with('/') && path.bytes().all(is_plain),
+            "{:?} is not a socket such as {CONTAINERD}; its path must be absolute, of letters, digits and / . _ -",
+            excerpt(text)
+        );
+        let url = format!("{SCHEME}{path}");
+        ensure!(url.len() <= MAX_CRI_SOCKET_BYTES, "the socket's URL is over {MAX_CRI_SOCKET_BYTES} bytes long");
+        Ok(Self(url))
+    }
+}
+
+impl fmt::Display for CriSocket {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_and_its_url_are_the_same_socket() {
+        for text in ["/run/crio/crio.sock", "unix:///run/crio/crio.sock", " /run/crio/crio.sock\r"] {
+            let socket: CriSocket = text.parse().unwrap();
+            assert_eq!(socket.as_str(), "unix:///run/crio/crio.sock");
+            assert_eq!(socket.path(), Path::new("/run/crio/crio.sock"));
+        }
+    }
+
+    #[test]
+    fn what_a_file_or_a_header_would_interpret_is_refused() {
+        let long = format!("/{}", "a".repeat(MAX_CRI_SOCKET_BYTES));
+        for text in ["", "/", "crio", "unix://run/a", "tcp://a:1", "/a b", "/a\"", "/a\nb: c", "/$a", "/a#", &long] {
+            assert!(text.parse::<CriSocket>().is_err(), "{text:?}");
+        }
+    }
+}
