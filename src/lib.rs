@@ -1,5 +1,6 @@
 //! The parts of the `node-authorizer` binary. They are public for its tests and fuzz targets only.
 
+pub mod admin;
 pub mod cli;
 pub mod client;
 pub mod server;

@@ -6,6 +6,7 @@ mod client;
 mod describe;
 mod grant;
 mod identity;
+mod machines;
 mod server;
 
 use std::fmt::Display;
@@ -16,6 +17,7 @@ use std::str::FromStr;
 use argh::{ArgsInfo, FromArgs};
 
 use crate::base::failure::{Failure, FailureKind};
+use crate::base::text::printable;
 use crate::base::{glibc, logging};
 
 const NAME: &str = "node-authorizer";
@@ -35,7 +37,7 @@ struct Program {
     verbose: bool,
     /// print the version
     #[argh(switch)]
-    #[allow(dead_code, reason = "it is answered before parsing, so that it needs no required flag")]
+    #[allow(dead_code, reason = "it is handled before parsing, so that it works without a command's required flags")]
     version: bool,
     #[argh(subcommand)]
     command: Option<Command>,
@@ -49,13 +51,19 @@ enum Command {
     Server(server::Flags),
     Grant(grant::Flags),
     Certs(certs::Flags),
+    Machines(machines::Flags),
     Identity(identity::Flags),
     Describe(describe::Flags),
 }
 
 pub fn main() -> ExitCode {
     glibc::configure();
-    let Err(Failure { kind, error }) = run() else { return ExitCode::SUCCESS };
+    let status = run().map_or_else(report, |()| ExitCode::SUCCESS);
+    logging::flush();
+    status
+}
+
+fn report(Failure { kind, error }: Failure) -> ExitCode {
     logging::start(false);
     let (status, what) = match kind {
         FailureKind::GaveUp => (1, "gave up"),
@@ -81,11 +89,12 @@ fn run() -> Result<(), Failure> {
         Err(exit) => return Err(misused(&exit.output)),
     };
     logging::start(program.verbose);
-    match program.command.ok_or_else(|| misused("name a command: client, server, grant, certs or identity"))? {
+    match program.command.ok_or_else(|| misused("name a command, such as install, client or server"))? {
         Command::Client(flags) => flags.run(),
         Command::Server(flags) => flags.run(),
         Command::Grant(flags) => flags.run(),
         Command::Certs(flags) => flags.run(),
+        Command::Machines(flags) => flags.run(),
         Command::Identity(flags) => flags.run(),
         Command::Describe(flags) => flags.run(),
     }
@@ -97,7 +106,12 @@ fn print(line: impl Display) -> Result<(), Failure> {
     written.map_err(|error| FailureKind::GaveUp.because(anyhow::anyhow!("cannot write to standard output: {error}")))
 }
 
-/// For `from_str_fn`: argh alone would show only the outermost cause.
+/// Shows a step of a command that changes things. A closed pipe must not stop such a command half way.
+fn say(line: &str) {
+    let _ = print(printable(line));
+}
+
+/// For `from_str_fn`: it shows an error with its causes, which argh alone would leave out.
 fn parse<T: FromStr<Err = anyhow::Error>>(text: &str) -> Result<T, String> {
     text.parse().map_err(|error| format!("{error:#}"))
 }

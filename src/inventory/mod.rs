@@ -13,6 +13,7 @@ mod text_pool;
 
 pub use enrolments::Enrolled;
 pub use machines::{BadLine, Machines, read_text};
+pub use property::Taint;
 pub use statement::{Enrolment, IdentityCheck, enrolments};
 
 #[cfg(test)]

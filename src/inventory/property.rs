@@ -1,5 +1,8 @@
 //! A label or a taint, checked by Kubernetes' rules so that neither the API server nor kubelet can refuse it later.
 
+use std::fmt;
+use std::str::FromStr;
+
 use anyhow::{Result, bail, ensure};
 
 use crate::kube::objects::CONTROL_PLANE_LABELS;
@@ -48,6 +51,25 @@ impl<'a> Property<'a> {
     /// A Node has one label for each key, and one taint for each key and effect.
     pub fn replaces(&self, other: &Property) -> bool {
         (self.key, self.effect) == (other.key, other.effect)
+    }
+}
+
+/// A valid `KEY[=VALUE]:EFFECT`. It holds nothing that a shell, a unit file or a list of flags would interpret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Taint(String);
+
+impl FromStr for Taint {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        ensure!(Property::parse(text)?.effect.is_some(), "a taint is KEY[=VALUE]:EFFECT");
+        Ok(Self(text.to_owned()))
+    }
+}
+
+impl fmt::Display for Taint {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
     }
 }
 

@@ -2,3 +2,4 @@
 
 mod certs;
 mod kubeconfigs;
+mod like_kubectl;

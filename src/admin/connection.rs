@@ -1,0 +1,114 @@
+//! Reaching the cluster as kubectl would.
+
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::call_deadline;
+use super::exec_plugin::Plugin;
+use crate::base::failure::{Failure, OrFail};
+use crate::base::files;
+use crate::base::secret::Secret;
+use crate::base::text::from_value;
+use crate::kube::Api;
+use crate::kube::kubeconfig::{Access, File, Selection};
+use crate::net::BaseUrl;
+
+/// The administrator's `--kubeconfig` and `--context`.
+pub struct Kubeconfig {
+    pub file: Option<PathBuf>,
+    pub context: Option<String>,
+}
+
+pub struct Connection {
+    pub api: Api,
+    pub server: BaseUrl,
+    /// Who the API server takes us for.
+    pub user: String,
+}
+
+#[derive(Deserialize)]
+struct AuthProvider {
+    config: AuthProviderConfig,
+}
+
+#[derive(Deserialize)]
+struct AuthProviderConfig {
+    #[serde(rename = "id-token")]
+    id_token: Secret,
+}
+
+impl Kubeconfig {
+    pub fn connect(&self) -> Result<Connection, Failure> {
+        let (api, server) = self.open().or_misconfigured()?;
+        let user = api.user_name(call_deadline()).context("cannot use the Kubernetes API").or_give_up()?;
+        Ok(Connection { api, server, user })
+    }
+
+    fn open(&self) -> Result<(Api, BaseUrl)> {
+        let paths = self.paths()?;
+        if paths.is_empty() {
+            ensure!(self.context.is_none(), "--context needs a kubeconfig, and there is no ~/.kube/config");
+            return open_with(Access::in_pod()?);
+        }
+        let read = |path: &PathBuf| {
+            File::parse(&files::read_text(path)?, path).with_context(|| format!("kubeconfig {}", path.display()))
+        };
+        let files = paths.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
+        let selection = Selection::choose(&files, self.context.as_deref());
+        selection.and_then(open_selected).with_context(|| format!("kubeconfig {}", names.join(":")))
+    }
+
+    /// The files to merge. With none, this may still be a pod.
+    fn paths(&self) -> Result<Vec<PathBuf>> {
+        if let Some(file) = &self.file {
+            return Ok(vec![file.clone()]);
+        }
+        let Some(list) = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) else {
+            let at_home = std::env::home_dir().map(|home| home.join(".kube/config"));
+            return Ok(at_home.into_iter().filter(|path| has_content(path)).collect());
+        };
+        let paths: Vec<_> = std::env::split_paths(&list).filter(|path| has_content(path)).collect();
+        ensure!(!paths.is_empty(), "every file in $KUBECONFIG is missing or empty: {}", list.display());
+        Ok(paths)
+    }
+}
+
+/// kubectl passes over a file that is missing or empty. One that cannot be read is an error, once it is read.
+fn has_content(path: &Path) -> bool {
+    match path.metadata() {
+        Ok(file) => file.len() > 0 || file.file_type().is_fifo(),
+        Err(error) => error.kind() != std::io::ErrorKind::NotFound,
+    }
+}
+
+/// Takes out of the user what only an administrator's command follows, and has `Access` load the rest.
+fn open_selected(mut selection: Selection) -> Result<(Api, BaseUrl)> {
+    let plugin = selection.user.exec.take();
+    if let Some(provider) = selection.user.auth_provider.take() {
+        let provider: AuthProvider =
+            from_value(provider).context("the auth-provider has no id-token; run kubectl once to log in")?;
+        selection.user.token = Some(provider.config.id_token);
+    }
+    if let Some(server) = selection.cluster.server.as_mut().filter(|server| !server.contains("://")) {
+        server.insert_str(0, "https://");
+    }
+    let mut access = Access::load(&selection)?;
+    // Like kubectl, we run the plugin only for a user who has no other credential.
+    if let Some(plugin) = plugin
+        && access.token.is_none()
+        && access.credential.is_none()
+        && access.unsupported.is_none()
+    {
+        Plugin::parse(&plugin)?.log_in(&selection, &mut access)?;
+    }
+    open_with(access)
+}
+
+fn open_with(access: Access) -> Result<(Api, BaseUrl)> {
+    let server = access.server.clone();
+    Ok((Api::new(access)?, server))
+}

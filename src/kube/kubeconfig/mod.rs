@@ -1,0 +1,153 @@
+//! Where the API server is and who we are to it: from a kubeconfig, or from a pod's service account.
+
+mod file;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use serde_json::json;
+use zeroize::Zeroizing;
+
+pub use file::{Cluster, File, Selection, User, without_empty_fields};
+
+use crate::base::files;
+use crate::base::secret::Secret;
+use crate::base::text::{from_base64, to_base64};
+use crate::net::BaseUrl;
+use crate::pki::{Certificate, Credential, PrivateKey, pem};
+use crate::protocol::Token;
+
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+pub struct Access {
+    pub server: BaseUrl,
+    /// The name in the server's certificate, if it is not the URL's.
+    pub server_name: Option<String>,
+    pub proxy: Option<Secret>,
+    /// `None` trusts the public web.
+    pub roots: Option<Vec<Certificate>>,
+    pub credential: Option<Credential>,
+    pub token: Option<Secret>,
+    /// A key of the kubeconfig that kubelet would follow, and that `Api` refuses.
+    pub unsupported: Option<&'static str>,
+    /// Every file that this came from.
+    pub files: Vec<PathBuf>,
+}
+
+impl Access {
+    pub fn in_pod() -> Result<Self> {
+        let (Ok(host), Ok(port)) = (std::env::var("KUBERNETES_SERVICE_HOST"), std::env::var("KUBERNETES_SERVICE_PORT"))
+        else {
+            bail!("this is not a pod (KUBERNETES_SERVICE_HOST is not set), so give --kubeconfig");
+        };
+        let host = if host.contains(':') { format!("[{host}]") } else { host };
+        let [ca, token] = ["ca.crt", "token"].map(|name| Path::new(SERVICE_ACCOUNT).join(name));
+        Ok(Self {
+            server: format!("https://{host}:{port}").parse()?,
+            server_name: None,
+            proxy: None,
+            roots: Some(pem::read_certificates(&ca)?),
+            credential: None,
+            token: Some(Secret::new(files::read_text(&token)?.trim())),
+            unsupported: None,
+            files: vec![ca, token],
+        })
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = files::read_text(path)?;
+        Self::parse(&text, path).with_context(|| format!("kubeconfig {}", path.display()))
+    }
+
+    /// Paths inside the text are relative to the folder of `path`.
+    pub fn parse(text: &str, path: &Path) -> Result<Self> {
+        Self::load(&Selection::choose(&[File::parse(text, path)?], None)?)
+    }
+
+    /// Reads the files that the cluster and the user name. It never runs a plugin, and reports one as unsupported.
+    pub fn load(Selection { cluster, cluster_file, user, user_file }: &Selection) -> Result<Self> {
+        let mut files = vec![cluster_file.clone(), user_file.clone()];
+        files.dedup();
+        let mut load = |kubeconfig: &Path, key: &str, inline: &Option<Secret>, file: &Option<String>| {
+            if let Some(inline) = inline {
+                let origin = format!("{key}-data");
+                let bytes = from_base64(inline.expose()).context(origin.clone())?;
+                return Ok(Some(Content { origin, bytes: Zeroizing::new(bytes) }));
+            }
+            let Some(path) = file.as_ref().map(|file| beside(kubeconfig, file)) else { return anyhow::Ok(None) };
+            let content = Content { origin: path.display().to_string(), bytes: files::read(&path)? };
+            files.push(path);
+            Ok(Some(content))
+        };
+        let Cluster { certificate_authority: ca_file, certificate_authority_data: ca_data, .. } = cluster;
+        let roots = load(cluster_file, "certificate-authority", ca_data, ca_file)?;
+        let chain = load(user_file, "client-certificate", &user.client_certificate_data, &user.client_certificate)?;
+        let key = load(user_file, "client-key", &user.client_key_data, &user.client_key)?;
+        let credential = match (chain, key) {
+            (Some(chain), Some(key)) => {
+                let key = PrivateKey::from_pem(&key.bytes).context(key.origin)?;
+                Some(Credential::new(chain.certificates()?, key)?)
+            }
+            (None, None) => None,
+            _ => bail!("the user needs both a client-certificate and a client-key"),
+        };
+        let token_file = user.token_file.as_ref().map(|file| beside(user_file, file));
+        let token = match &token_file {
+            Some(path) => Some(Secret::new(files::read_text(path)?.trim())),
+            None => user.token.clone(),
+        };
+        files.extend(token_file);
+        let unsupported = [
+            ("exec", user.exec.is_some()),
+            ("auth-provider", user.auth_provider.is_some()),
+            ("username", user.username.is_some()),
+            ("as", user.as_user.is_some()),
+            ("insecure-skip-tls-verify", cluster.insecure_skip_tls_verify),
+        ];
+        Ok(Self {
+            server: cluster.server.as_ref().context("the cluster has no server")?.parse()?,
+            server_name: cluster.tls_server_name.clone(),
+            proxy: cluster.proxy_url.clone(),
+            roots: roots.map(Content::certificates).transpose()?,
+            credential,
+            token,
+            unsupported: unsupported.into_iter().find_map(|(key, is_set)| is_set.then_some(key)),
+            files,
+        })
+    }
+}
+
+/// What a `KEY-data` field holds, or else the file that `KEY` names.
+struct Content {
+    /// The field or the file, for messages.
+    origin: String,
+    bytes: Zeroizing<Vec<u8>>,
+}
+
+impl Content {
+    fn certificates(self) -> Result<Vec<Certificate>> {
+        pem::certificates(&self.bytes).context(self.origin)
+    }
+}
+
+/// Where a path that is written in a kubeconfig leads.
+pub fn beside(kubeconfig: &Path, path: &str) -> PathBuf {
+    kubeconfig.parent().unwrap_or(Path::new("")).join(path)
+}
+
+/// The file from which kubelet asks for its first certificate.
+pub fn bootstrap(server: &BaseUrl, roots: &[Certificate], token: &Token) -> Result<Secret> {
+    let config = json!({
+        "kind": "Config",
+        "apiVersion": "v1",
+        "preferences": {},
+        "clusters": [{"name": "cluster", "cluster": {
+            "server": server.to_string(),
+            "certificate-authority-data": to_base64(pem::encode_certificates(roots)?),
+        }}],
+        "users": [{"name": "bootstrap-context", "user": {"token": token.whole().expose()}}],
+        "contexts": [{"name": "bootstrap-context", "context": {"cluster": "cluster", "user": "bootstrap-context"}}],
+        "current-context": "bootstrap-context",
+    });
+    Ok(Secret::new(format!("{config:#}\n")))
+}
