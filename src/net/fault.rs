@@ -26,7 +26,7 @@ impl fmt::Display for TooLarge {
     }
 }
 
-/// The peer is there, and one side refused the other.
+/// The cause of an error when the peer was reached, and one side refused the other's TLS.
 #[derive(Debug)]
 pub struct HandshakeFailed;
 

@@ -2,26 +2,24 @@
 
 use std::io::{ErrorKind, Read};
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use ureq::Body;
 use ureq::http::{Request, Response};
-use ureq::unversioned::transport::{ConnectProxyConnector, Connector, TcpConnector};
-use ureq::{Agent, Body};
 use zeroize::Zeroizing;
 
-use super::resolver::Dial;
-use super::tls::{BUFFER_BYTES, Tls, Trust};
+use super::pool::{Connections, Pool, Streamed};
+use super::tls::{Tls, Trust};
 use super::{BaseUrl, HandshakeFailed, ProxyRules, Reply, TimedOut, TooLarge, proxy};
 use crate::base::time::{Backoff, Deadline};
-use crate::pki;
+use crate::pki::{self, HostName};
 
 const MAX_REPLY_BYTES: u64 = 1 << 20;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// Short enough that a connection which died silently leaves time to try another.
+/// An attempt that hangs must leave time for another.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_UNANSWERED_ATTEMPTS: usize = 3;
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(2);
-const MAX_IDLE_CONNECTIONS: usize = 32;
 
 /// How to reach the origin.
 pub enum Route<'a> {
@@ -39,7 +37,7 @@ pub enum Route<'a> {
 
 pub struct Http {
     base: BaseUrl,
-    agent: Agent,
+    pool: Pool,
 }
 
 pub struct Call<'a> {
@@ -49,6 +47,14 @@ pub struct Call<'a> {
     headers: Vec<(&'a str, &'a str)>,
     body: &'a [u8],
     limit: u64,
+}
+
+/// The limits on time for one attempt.
+#[derive(Clone, Copy)]
+struct Limits {
+    deadline: Deadline,
+    until_the_answer_starts: Option<Duration>,
+    between_reads: Option<Duration>,
 }
 
 impl Http {
@@ -71,24 +77,12 @@ impl Http {
             Route::Address(address) => (None, format!("https://{address}").parse()?),
         };
         let dialled = proxy.as_ref().map_or(Ok(target), |proxy| BaseUrl::origin_of(proxy.uri()))?;
-        // Under TLS, the socket's buffers only pass bytes on.
-        let socket_buffer = if base.https { 4 << 10 } else { BUFFER_BYTES };
-        let config = Agent::config_builder()
-            .proxy(proxy)
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .user_agent(concat!("node-authorizer/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .max_idle_connections(MAX_IDLE_CONNECTIONS)
-            .max_idle_connections_per_host(MAX_IDLE_CONNECTIONS)
-            .max_idle_age(Duration::from_secs(30))
-            .max_response_header_size(BUFFER_BYTES)
-            .input_buffer_size(socket_buffer)
-            .output_buffer_size(socket_buffer)
-            .build();
-        let connector =
-            ().chain(ConnectProxyConnector::default()).chain(TcpConnector::default()).chain(Tls::new(trust)?);
-        Ok(Self { base, agent: Agent::with_parts(config, connector, Dial::to(dialled)) })
+        Ok(Self { pool: Pool::new(dialled, proxy, Tls::new(trust)?, base.https), base })
+    }
+
+    /// The names and addresses in the certificates that the origin has presented so far. Wildcards stay as they are.
+    pub fn peer_names(&self) -> Vec<HostName> {
+        self.pool.tls.peer_names()
     }
 
     pub fn base(&self) -> &BaseUrl {
@@ -116,10 +110,9 @@ impl<'a> Call<'a> {
         Self { limit, ..self }
     }
 
-    /// One attempt. Any status is a reply.
+    /// Makes one attempt, and returns the reply whatever its status.
     pub fn once(&self, deadline: Deadline) -> Result<Reply> {
-        let response = self.start(deadline, None)?;
-        self.finish(response)
+        self.attempt(deadline, None)
     }
 
     /// Retries 429 and 5xx, and requests that got no answer.
@@ -132,12 +125,12 @@ impl<'a> Call<'a> {
     /// reported at once and holds no thread.
     pub fn send_retrying(&self, deadline: Deadline, again: &dyn Fn(&Reply) -> bool) -> Result<Reply> {
         let mut backoff = Backoff::up_to(LONGEST_RETRY_PAUSE);
-        let mut unanswered = 0;
+        let (mut unanswered, mut patience) = (0, self.http.pool.patience());
         loop {
-            let outcome = self.once(deadline.within(ATTEMPT_TIMEOUT));
+            let outcome = self.attempt(deadline.within(ATTEMPT_TIMEOUT), patience.take());
             let asked = match &outcome {
                 Ok(reply) if again(reply) => reply.retry_after(),
-                Err(error) if unanswered < 2 && !error.is::<TooLarge>() => {
+                Err(error) if unanswered + 1 < MAX_UNANSWERED_ATTEMPTS && !error.is::<TooLarge>() => {
                     unanswered += 1;
                     Duration::ZERO
                 }
@@ -149,18 +142,32 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// The body of a 200 as it arrives, of any size, failing after `silence` without a byte.
-    /// Any other status is the inner error.
+    /// The body of a 200 as it arrives, of any size. Reading it fails after `silence` without a byte.
+    /// A reply with any other status is the inner error.
     pub fn stream(&self, deadline: Deadline, silence: Duration) -> Result<Result<impl Read + use<>, Reply>> {
-        let response = self.start(deadline, Some(silence))?;
+        let (mut connections, patience) = (self.http.pool.connections(), self.http.pool.patience());
+        let limits = Limits { deadline, until_the_answer_starts: patience, between_reads: Some(silence) };
+        let response = match self.start(&connections, limits) {
+            Err(error) if patience.is_some() && error.is::<TimedOut>() && !deadline.passed() => {
+                connections = self.http.pool.connections();
+                self.start(&connections, Limits { until_the_answer_starts: None, ..limits })
+            }
+            outcome => outcome,
+        }?;
         if response.status() != 200 {
-            return self.finish(response).map(Err);
+            return self.finish(&connections, response).map(Err);
         }
-        Ok(Ok(response.into_body().into_reader()))
+        Ok(Ok(Streamed(response.into_body().into_reader(), connections)))
     }
 
-    fn start(&self, deadline: Deadline, silence: Option<Duration>) -> Result<Response<Body>> {
-        if deadline.passed() {
+    fn attempt(&self, deadline: Deadline, until_the_answer_starts: Option<Duration>) -> Result<Reply> {
+        let connections = self.http.pool.connections();
+        let response = self.start(&connections, Limits { deadline, until_the_answer_starts, between_reads: None })?;
+        self.finish(&connections, response)
+    }
+
+    fn start(&self, connections: &Connections, limits: Limits) -> Result<Response<Body>> {
+        if limits.deadline.passed() {
             bail!("{}: no time was left to ask", self.http.base);
         }
         let mut request = Request::builder().method(self.method).uri(format!("{}{}", self.http.base, self.path));
@@ -168,33 +175,44 @@ impl<'a> Call<'a> {
             request = request.header(*name, *value);
         }
         let request = request.body(self.body).context("cannot form the request")?;
-        let agent = &self.http.agent;
-        let request = agent.configure_request(request).timeout_global(Some(deadline.left())).timeout_per_read(silence);
-        let request = request.build();
+        let (agent, started) = (&connections.agent, Instant::now());
+        let request = agent
+            .configure_request(request)
+            .timeout_global(Some(limits.deadline.left()))
+            .timeout_recv_response(limits.until_the_answer_starts)
+            .timeout_per_read(limits.between_reads)
+            .build();
         // Metadata services refuse a GET that has a Content-Length.
         let outcome = if self.method == "GET" { agent.run(request.map(drop)) } else { agent.run(request) };
-        outcome.map_err(|error| self.explain(error))
+        let response = outcome.map_err(|error| self.fail(connections, error))?;
+        self.http.pool.note_answer(connections, started.elapsed());
+        Ok(response)
     }
 
-    fn finish(&self, response: Response<Body>) -> Result<Reply> {
+    fn finish(&self, connections: &Connections, response: Response<Body>) -> Result<Reply> {
         let (head, body) = response.into_parts();
-        let body = body.into_with_config().limit(self.limit + 1).read_to_vec().map_err(|error| self.explain(error))?;
-        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body: Zeroizing::new(body) })
+        let body = body.into_with_config().limit(self.limit + 1).read_to_vec();
+        let body = Zeroizing::new(body.map_err(|error| self.fail(connections, error))?);
+        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body })
     }
 
-    fn explain(&self, error: ureq::Error) -> anyhow::Error {
+    /// Puts the error into a user's words, and discards the pool after a timeout.
+    fn fail(&self, connections: &Connections, error: ureq::Error) -> anyhow::Error {
         let explained = match error {
             ureq::Error::Io(error) => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
                 Some(error) => pki::explain_to_client(error).context(HandshakeFailed),
                 None if error.kind() == ErrorKind::UnexpectedEof => anyhow!("the connection closed before the answer"),
                 None => anyhow!("{error}"),
             },
-            ureq::Error::Timeout(_) => anyhow!(TimedOut),
+            ureq::Error::Timeout(_) => {
+                connections.discard();
+                anyhow!(TimedOut)
+            }
             ureq::Error::BodyExceedsLimit(_) => anyhow!(TooLarge(self.limit)),
             ureq::Error::Other(error) => anyhow!("{error}"),
             error => anyhow!("{error}"),
         };
-        match self.http.agent.config().proxy() {
+        match self.http.pool.proxy() {
             Some(proxy) => {
                 explained.context(format!("{} through the proxy {}:{}", self.http.base, proxy.host(), proxy.port()))
             }

@@ -1,7 +1,8 @@
-//! Outgoing HTTP: how every agent is built, and how calls are retried.
+//! Outgoing HTTP: how connections are made and kept, and how calls are retried.
 
 mod fault;
 mod http;
+mod pool;
 mod proxy;
 mod reply;
 mod resolver;

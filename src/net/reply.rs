@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 use ureq::http::HeaderMap;
 use zeroize::Zeroizing;
 
@@ -14,6 +14,19 @@ pub struct Reply {
     pub status: u16,
     pub body: Zeroizing<Vec<u8>>,
     pub(super) headers: HeaderMap,
+}
+
+/// Kubernetes explains an error in `message`, and an OAuth server in `error_description`.
+#[derive(Deserialize)]
+struct Complaint {
+    message: Option<String>,
+    error_description: Option<String>,
+}
+
+/// Azure and Google Cloud wrap their explanation in an object.
+#[derive(Deserialize)]
+struct WrappedComplaint {
+    error: Complaint,
 }
 
 impl Reply {
@@ -41,11 +54,10 @@ impl Reply {
 
     /// The message of an error reply from Kubernetes, a cloud or an OAuth server.
     pub fn complaint(&self) -> String {
-        let body: Value = from_json(&self.body).unwrap_or_default();
-        let message = [&body["message"], &body["error"]["message"], &body["error_description"]]
-            .into_iter()
-            .find_map(Value::as_str);
-        excerpt(message.unwrap_or(&String::from_utf8_lossy(&self.body)))
+        let complaint =
+            from_json(&self.body).map(|WrappedComplaint { error }| error).or_else(|_| from_json(&self.body));
+        let message = complaint.ok().and_then(|complaint| complaint.message.or(complaint.error_description));
+        excerpt(&message.unwrap_or_else(|| String::from_utf8_lossy(&self.body).into_owned()))
     }
 
     pub fn text(&self) -> Result<&str> {
@@ -54,5 +66,24 @@ impl Reply {
 
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         from_json(&self.body).context("malformed reply")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_services_explanation_is_found() {
+        for (body, complaint) in [
+            (r#"{"kind": "Status", "message": "forbidden"}"#, "forbidden"),
+            (r#"{"error": {"code": 403, "message": "no permission"}}"#, "no permission"),
+            (r#"{"error": "invalid_client", "error_description": "wrong secret"}"#, "wrong secret"),
+            (r#"{"error": "unexplained"}"#, r#"{"error": "unexplained"}"#),
+            ("Bad Gateway\n", "Bad Gateway"),
+        ] {
+            let reply = Reply { status: 500, body: body.as_bytes().to_vec().into(), headers: HeaderMap::new() };
+            assert_eq!(reply.complaint(), complaint);
+        }
     }
 }

@@ -14,17 +14,17 @@ use super::BaseUrl;
 use crate::base::sync::{lock, spawn};
 use crate::base::time::Deadline;
 
-/// ureq resolves before every request, even one that reuses a connection.
+/// Answers are remembered, because ureq resolves before every request, even one that reuses a connection.
 const REMEMBER_FOR: Duration = Duration::from_secs(5);
 const LONGEST_LOOKUP: Duration = Duration::from_secs(30);
-/// As many as ureq holds.
+/// ureq has room for no more.
 const MAX_ADDRESSES: usize = 16;
 
 pub fn resolve(url: &BaseUrl, deadline: Deadline) -> Result<Vec<SocketAddr>> {
     if let Some(ip) = url.ip() {
         return Ok(vec![SocketAddr::new(ip, url.port())]);
     }
-    // getaddrinfo has no time limit of its own.
+    // getaddrinfo has no time limit of its own, so it runs on a thread that we can walk away from.
     let (sender, receiver) = mpsc::sync_channel(1);
     let target = (url.host.clone(), url.port());
     spawn("resolver", Box::new(move || drop(sender.send(target.to_socket_addrs()))))?;
@@ -33,7 +33,7 @@ pub fn resolve(url: &BaseUrl, deadline: Deadline) -> Result<Vec<SocketAddr>> {
     Ok(found.take(MAX_ADDRESSES).collect())
 }
 
-/// The resolver of an agent, which serves one origin and so dials one place.
+/// A resolver for ureq that ignores the request's URL, because each pool connects to one place only.
 #[derive(Debug)]
 pub(super) struct Dial {
     target: BaseUrl,

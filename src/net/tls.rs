@@ -1,9 +1,12 @@
-//! TLS under ureq. Its own connector drops the alert of a failed handshake, which is how the server
-//! learns the cause, and panics on a client certificate that it cannot use.
+//! TLS for outgoing connections.
+//!
+//! We do not use ureq's own connector. It drops the alert of a failed handshake, from which the server learns the
+//! cause, and it panics on a client certificate that it cannot use.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::io::{self, IoSlice, Read, Write};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use rustls::client::Resumption;
@@ -15,11 +18,14 @@ use ureq::unversioned::transport::{
     Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport, TransportAdapter,
 };
 
-use crate::pki::{self, Certificate, Credential};
+use crate::base::sync::lock;
+use crate::pki::{self, Certificate, Credential, HostName};
 
-/// Room for the largest head. ureq's default of 128 KiB, four times for each connection, would be
-/// most of our memory.
+/// Room for the largest head of a request or a response. Each connection has four buffers, and at ureq's default
+/// of 128 KiB they would be most of our memory.
 pub(super) const BUFFER_BYTES: usize = 12 << 10;
+/// Each server behind a load balancer can have a certificate of its own, and each is renewed now and then.
+const MAX_REMEMBERED_CERTIFICATES: usize = 32;
 
 /// Whom to trust, and as whom to appear. The default trusts the public web and is anonymous.
 #[derive(Clone, Copy, Default)]
@@ -28,8 +34,12 @@ pub struct Trust<'a> {
     pub credential: Option<&'a Credential>,
 }
 
-#[derive(Debug)]
-pub(super) struct Tls(Arc<ClientConfig>);
+#[derive(Clone)]
+pub(super) struct Tls {
+    config: Arc<ClientConfig>,
+    /// The peer's own certificates in DER, with the one that was seen last at the back.
+    presented: Arc<Mutex<VecDeque<Vec<u8>>>>,
+}
 
 struct Encrypted {
     stream: StreamOwned<ClientConnection, Socket>,
@@ -51,7 +61,28 @@ impl Tls {
             config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(credential.certified_key()));
         }
         config.resumption = Resumption::disabled();
-        Ok(Self(config.into()))
+        Ok(Self { config: config.into(), presented: Arc::default() })
+    }
+
+    pub fn peer_names(&self) -> Vec<HostName> {
+        let mut names = Vec::new();
+        for certificate in lock(&self.presented).iter().flat_map(|der| Certificate::from_der(der)) {
+            for name in certificate.host_names() {
+                if !names.contains(&name) {
+                    names.push(name);
+                }
+            }
+        }
+        names
+    }
+
+    fn remember(&self, certificate: &[u8]) {
+        let mut presented = lock(&self.presented);
+        presented.retain(|known| known != certificate);
+        if presented.len() == MAX_REMEMBERED_CERTIFICATES {
+            presented.pop_front();
+        }
+        presented.push_back(certificate.to_vec());
     }
 }
 
@@ -65,11 +96,14 @@ impl<In: Transport> Connector<In> for Tls {
         }
         let host = details.uri.host().unwrap_or_default().trim_matches(['[', ']']);
         let name = ServerName::try_from(host.to_owned()).map_err(|_| Error::Tls("the host name is not valid"))?;
-        let mut session = ClientConnection::new(self.0.clone(), name).map_err(io::Error::other)?;
+        let mut session = ClientConnection::new(self.config.clone(), name).map_err(io::Error::other)?;
         let mut socket = Socket(TransportAdapter::new(below, details.current_time.clone()));
         socket.0.set_timeout(details.timeout);
         session.set_buffer_limit(None);
         session.complete_io(&mut socket)?;
+        if let Some([certificate, ..]) = session.peer_certificates() {
+            self.remember(certificate);
+        }
         let buffers = LazyBuffers::new(BUFFER_BYTES, BUFFER_BYTES);
         Ok(Some(Box::new(Encrypted { stream: StreamOwned::new(session, socket), buffers })))
     }
@@ -80,7 +114,7 @@ impl Transport for Encrypted {
         &mut self.buffers
     }
 
-    /// The next read sends it, so that a head and its body travel together.
+    /// This only encrypts the output. The next read sends it, so that a head and its body travel together.
     fn transmit_output(&mut self, amount: usize, _: NextTimeout) -> Result<(), Error> {
         Ok(self.stream.conn.writer().write_all(&self.buffers.output()[..amount])?)
     }
@@ -118,6 +152,12 @@ impl Write for Socket {
 
     fn flush(&mut self) -> io::Result<()> {
         self.0.flush()
+    }
+}
+
+impl fmt::Debug for Tls {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("TLS")
     }
 }
 

@@ -32,14 +32,14 @@ pub struct BaseUrl {
 }
 
 impl BaseUrl {
-    /// For peers that get a token or a proof from us.
+    /// Demands TLS. Use it for peers that get a token or a proof from us.
     pub fn parse_https(text: &str) -> Result<Self> {
         let url: Self = text.parse()?;
         ensure!(url.https, "{url} must start with https://, because a token travels over it");
         Ok(url)
     }
 
-    /// For a service that gets our credentials or vouches for machines. Loopback needs no TLS.
+    /// Demands TLS except on loopback. Use it for a service that gets our credentials or vouches for machines.
     pub fn parse_protected(text: &str) -> Result<Self> {
         let url: Self = text.parse()?;
         ensure!(url.https || url.is_loopback(), "{url} must start with https://, unless it is on loopback");
@@ -91,7 +91,7 @@ impl FromStr for BaseUrl {
         ensure!(!text.contains(['@', '?', '#']), "a URL here cannot have a user name, a query or a fragment");
         let uri: Uri = text.parse().with_context(|| format!("{text:?} is not a URL"))?;
         let origin = Self::origin_of(&uri).with_context(|| format!("{text:?}"))?;
-        // The parser takes a port that is out of range as no port.
+        // The parser silently drops a port that is out of range, so we look for one ourselves.
         let has_port = uri.authority().is_some_and(|authority| Some(authority.as_str()) != uri.host());
         ensure!(!has_port || origin.explicit_port.is_some_and(|port| port > 0), "{text:?} has an invalid port");
         Ok(Self { path: uri.path().trim_end_matches('/').to_owned(), ..origin })
