@@ -13,8 +13,8 @@ pub fn configure() {
         // SAFETY: the signature is that of <nss.h>, and both strings are static and terminated.
         unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
     }
-    // Otherwise each thread keeps a heap as large as the most it ever needed, and large buffers stay
-    // resident once they are freed.
+    // One heap for all threads, and large buffers go back to the kernel when they are freed. By default each thread
+    // keeps a heap as large as the most that it ever needed.
     #[cfg(target_env = "gnu")]
     for (setting, value) in [(nix::libc::M_ARENA_MAX, 1), (nix::libc::M_MMAP_THRESHOLD, 128 << 10)] {
         // SAFETY: it takes two integers, and no other thread is allocating.

@@ -2,28 +2,21 @@
 
 use std::io::{ErrorKind, Read};
 use std::net::{IpAddr, Shutdown, TcpStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::handler::{HangUp, Job, Service};
 use super::http::Response;
 use super::session::{Progress, Session};
 use crate::base::time::Deadline;
 
-/// How long a peer has for a step, and for how much of that it is safe from being evicted when
-/// others need its room.
-#[derive(Clone, Copy)]
-struct Allowance {
-    total: Duration,
-    protected: Duration,
-}
-
-/// The handshake and the request together.
-const TO_ASK: Allowance = Allowance { total: Duration::from_secs(10), protected: Duration::from_millis(300) };
-/// A TPM chip or a metadata service can take seconds.
-const TO_PROVE: Allowance = Allowance { total: Duration::from_secs(60), protected: Duration::from_secs(10) };
-const TO_PROVE_IN_A_CROWD: Allowance = Allowance { protected: TO_ASK.protected, ..TO_PROVE };
-const TO_READ_THE_ANSWER: Allowance = Allowance { total: Duration::from_secs(2), protected: Duration::ZERO };
-/// What a worker may take beyond `--authorization-timeout` to say that it timed out.
+/// How long a peer has for the handshake and its request together.
+const TIME_TO_ASK: Duration = Duration::from_secs(10);
+/// How long it has to answer a challenge. A TPM chip or a metadata service can take seconds.
+const TIME_TO_PROVE: Duration = Duration::from_secs(60);
+const TIME_TO_READ_THE_ANSWER: Duration = Duration::from_secs(2);
+/// A peer is never closed to make room until its turn has lasted this long.
+const GRACE: Duration = Duration::from_millis(300);
+/// How long past its deadline a job may take to say that it timed out.
 pub const WORKER_SLACK: Duration = Duration::from_secs(5);
 
 const RECORD_HEADER_BYTES: usize = 5;
@@ -35,8 +28,11 @@ pub struct Connection {
     socket: TcpStream,
     pub peer: IpAddr,
     stage: Stage,
+    /// When it was accepted or, once it has a session, when that started.
+    pub since: Instant,
+    /// It is closed if it is still at the same step by then.
     pub deadline: Deadline,
-    pub protected_until: Deadline,
+    pub grace: Deadline,
     /// The peer has closed its side.
     pub hung_up: bool,
 }
@@ -47,6 +43,7 @@ enum Stage {
     /// It has said hello, and waits for room.
     Queued,
     Talking(Box<Session>),
+    /// Our side is closed. What the peer still sends is thrown away, so that it gets to read our last words.
     Draining {
         discarded: usize,
     },
@@ -55,7 +52,6 @@ enum Stage {
 pub enum Outcome {
     Waiting,
     SaidHello,
-    Challenged,
     Work(Box<dyn Job>, HangUp),
     HandshakeFailed(anyhow::Error),
     Closed,
@@ -63,8 +59,8 @@ pub enum Outcome {
 
 impl Connection {
     pub fn new(socket: TcpStream, peer: IpAddr) -> Self {
-        let (deadline, protected_until) = (Deadline::after(TO_ASK.total), Deadline::after(TO_ASK.protected));
-        Self { socket, peer, stage: Stage::Silent, deadline, protected_until, hung_up: false }
+        let (deadline, grace) = (Deadline::after(TIME_TO_ASK), Deadline::after(GRACE));
+        Self { socket, peer, stage: Stage::Silent, since: Instant::now(), deadline, grace, hung_up: false }
     }
 
     pub fn has_session(&self) -> bool {
@@ -84,28 +80,21 @@ impl Connection {
         }
     }
 
-    pub fn has_long_protection(&self) -> bool {
-        self.waits_on_peer() && self.protected_until.left() > TO_ASK.protected
-    }
-
-    pub fn await_proof(&mut self, in_a_crowd: bool) {
-        self.allow(if in_a_crowd { TO_PROVE_IN_A_CROWD } else { TO_PROVE });
-    }
-
     pub fn start_session(&mut self, service: &Service) -> anyhow::Result<()> {
         self.stage = Stage::Talking(Session::new(service)?);
-        self.allow(TO_ASK);
+        self.since = Instant::now();
+        self.allow(TIME_TO_ASK);
         Ok(())
     }
 
     pub fn answer(&mut self, response: &Response) {
         if let Stage::Talking(session) = &mut self.stage {
             session.answer(response);
-            self.allow(TO_READ_THE_ANSWER);
+            self.allow(TIME_TO_READ_THE_ANSWER);
         }
     }
 
-    /// Goes as far as the socket allows.
+    /// Reads and writes until the socket would block, or until the listener has to act.
     pub fn advance(&mut self, service: &Service, scratch: &mut [u8]) -> Outcome {
         loop {
             let session = match &mut self.stage {
@@ -117,7 +106,7 @@ impl Connection {
             match session.advance(&mut self.socket, self.peer, service) {
                 Progress::Blocked if session.is_working() => return self.wait_unless_gone(),
                 Progress::Blocked => return Outcome::Waiting,
-                Progress::Challenged => return Outcome::Challenged,
+                Progress::Challenged => self.allow(TIME_TO_PROVE),
                 Progress::Work(..) if self.hung_up => return Outcome::Closed,
                 Progress::Work(job, hang_up) => {
                     self.deadline = Deadline::after(job.deadline().left() + WORKER_SLACK);
@@ -139,7 +128,7 @@ impl Connection {
             Err(error) if error.kind() == ErrorKind::WouldBlock => &[],
             Err(_) => return Outcome::Closed,
         };
-        // What is not a handshake goes to rustls at once, which says so.
+        // Bytes that are no TLS handshake go to rustls at once, so that it can name the fault.
         let is_whole = match *seen {
             [HANDSHAKE_RECORD, _, _, high, low, ..] => {
                 seen.len() >= SCRATCH_BYTES.min(RECORD_HEADER_BYTES + usize::from(u16::from_be_bytes([high, low])))
@@ -161,7 +150,7 @@ impl Connection {
     fn start_draining(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Write);
         self.stage = Stage::Draining { discarded: 0 };
-        self.allow(TO_READ_THE_ANSWER);
+        self.allow(TIME_TO_READ_THE_ANSWER);
     }
 
     fn discard(&mut self, scratch: &mut [u8]) -> Outcome {
@@ -177,8 +166,8 @@ impl Connection {
         self.wait_unless_gone()
     }
 
-    fn allow(&mut self, allowance: Allowance) {
-        (self.deadline, self.protected_until) =
-            (Deadline::after(allowance.total), Deadline::after(allowance.protected));
+    /// Starts the peer's turn.
+    fn allow(&mut self, time: Duration) {
+        (self.deadline, self.grace) = (Deadline::after(time), Deadline::after(GRACE));
     }
 }

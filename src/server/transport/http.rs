@@ -22,6 +22,14 @@ pub struct Request {
     /// Without the query.
     pub path: String,
     pub body: Zeroizing<Vec<u8>>,
+    headers: Vec<(String, String)>,
+}
+
+impl Request {
+    /// The value of the first header with this name, in any case.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -66,7 +74,13 @@ pub fn parse(input: &[u8]) -> Result<Parsed, Refusal> {
         return Ok(Parsed::Incomplete { expects_continue });
     };
     let path = head.path.unwrap_or_default().split('?').next().unwrap_or_default().to_owned();
-    let request = Request { method: head.method.unwrap_or_default().to_owned(), path, body: body.to_vec().into() };
+    let as_text = |header: &httparse::Header| (header.name.to_owned(), String::from_utf8_lossy(header.value).into());
+    let request = Request {
+        method: head.method.unwrap_or_default().to_owned(),
+        path,
+        body: body.to_vec().into(),
+        headers: head.headers.iter().map(as_text).collect(),
+    };
     Ok(Parsed::Complete { request, length })
 }
 
@@ -91,7 +105,7 @@ pub struct Response {
     pub status: u16,
     pub content_type: &'static str,
     pub body: Zeroizing<Vec<u8>>,
-    /// For the answer to a `HEAD`.
+    /// The answer to a `HEAD` states the body's length, and leaves the body out.
     pub head_only: bool,
 }
 

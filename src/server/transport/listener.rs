@@ -1,8 +1,11 @@
 //! One thread that does all socket I/O without ever waiting on a peer, and shares out the room.
+//!
+//! A connection first costs only a descriptor. Once its TLS hello is whole, it queues for a session, which costs
+//! memory. Both are limited, and [`room`] decides who has to give way.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;
-use std::net::TcpListener;
+use std::net::{IpAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +15,9 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::connection::{Connection, Outcome, SCRATCH_BYTES, WORKER_SLACK};
+use super::flood_log::FloodLog;
 use super::handler::Service;
-use super::handshake_log::HandshakeLog;
+use super::room::{self, Holdings, Stalled};
 use super::socket;
 use super::stop::Stop;
 use super::workers::{ConnectionId, Workers};
@@ -25,12 +29,13 @@ const MAX_SESSIONS: usize = 400;
 /// While the workers are busy, a hello waits in the kernel, which costs less than a handshake that
 /// ends in 503. It gets its answer before our client's three seconds for connecting are up.
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
-/// Few at a time, so that the sessions under way finish first.
+/// Only a few start in each turn of the loop, so that the sessions under way finish first.
 const HANDSHAKES_PER_TURN: usize = 8;
 const ACCEPTS_PER_TURN: usize = 256;
 const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 const WAIT_FOR_ROOM_MILLISECONDS: u16 = 20;
 
+// What epoll reports for the descriptors that are no connection. The ids of connections start above these.
 const SOCKET: u64 = 0;
 const STOP: u64 = 1;
 const ANSWERS: u64 = 2;
@@ -42,15 +47,23 @@ pub struct Listener {
     /// `None` once we are stopping.
     socket: Option<TcpListener>,
     stop_by: Option<Deadline>,
+    /// The kernel may have connections that we have not accepted yet.
     may_accept: bool,
     connections: BTreeMap<ConnectionId, Connection>,
     connection_limit: usize,
     last_id: u64,
-    sessions: usize,
-    /// Served newest first: under overload, the oldest would give up just as we answered it.
-    hellos: VecDeque<(ConnectionId, Deadline)>,
-    handshake_log: HandshakeLog,
+    sessions: Holdings,
+    /// The connections that wait for a session, oldest first.
+    hellos: VecDeque<Hello>,
+    failed_handshakes: FloodLog,
+    evictions: FloodLog,
     scratch: Vec<u8>,
+}
+
+struct Hello {
+    id: ConnectionId,
+    peer: IpAddr,
+    held_until: Deadline,
 }
 
 impl Listener {
@@ -69,9 +82,10 @@ impl Listener {
             connections: BTreeMap::new(),
             connection_limit: socket::connection_limit()?,
             last_id: ANSWERS,
-            sessions: 0,
+            sessions: Holdings::default(),
             hellos: VecDeque::new(),
-            handshake_log: HandshakeLog::default(),
+            failed_handshakes: FloodLog::new("handshakes failed", 10),
+            evictions: FloodLog::new("connections were closed to make room", 1),
             scratch: vec![0; SCRATCH_BYTES],
         })
     }
@@ -87,21 +101,23 @@ impl Listener {
                 outcome => outcome?,
             };
             events[..count].iter().for_each(|event| self.dispatch(event));
-            // With events still unread, a peer that has answered would look stalled.
+            // Room is made only once every event is read. Until then, a peer that has answered would look stalled.
             busy = count == events.len() || (self.accept() | self.start_sessions());
             if next_sweep.passed() {
                 self.close_where(|connection| connection.deadline.passed());
-                self.handshake_log.summarise();
+                self.failed_handshakes.summarise();
+                self.evictions.summarise();
                 next_sweep = Deadline::after(SWEEP_INTERVAL);
             }
         }
         Ok(())
     }
 
+    /// How long to wait for events. `busy` says that the last turn got something done, so the next may too.
     fn patience(&self, busy: bool) -> EpollTimeout {
         if self.may_accept || !self.hellos.is_empty() {
             if busy { EpollTimeout::ZERO } else { WAIT_FOR_ROOM_MILLISECONDS.into() }
-        } else if self.connections.is_empty() && !self.handshake_log.is_open() {
+        } else if self.connections.is_empty() && !self.failed_handshakes.is_open() && !self.evictions.is_open() {
             EpollTimeout::NONE
         } else {
             (SWEEP_INTERVAL.as_millis() as u16).into()
@@ -114,6 +130,10 @@ impl Listener {
             STOP => self.start_stopping(),
             ANSWERS => {
                 for (id, response) in self.workers.take_answers() {
+                    let Some(response) = response else {
+                        self.close(id);
+                        continue;
+                    };
                     self.connections.entry(id).and_modify(|connection| connection.answer(&response));
                     self.advance(id);
                 }
@@ -136,9 +156,10 @@ impl Listener {
 
     /// Returns whether it accepted any.
     fn accept(&mut self) -> bool {
-        let first_id = self.last_id;
+        let (first_id, mut evictable) = (self.last_id, None);
         for _ in 0..ACCEPTS_PER_TURN {
-            if !self.may_accept || (self.connections.len() >= self.connection_limit && !self.evict(|_| true)) {
+            let is_full = self.connections.len() >= self.connection_limit;
+            if !self.may_accept || (is_full && !self.evict(&mut evictable, |_| true)) {
                 break;
             }
             let Some(listening) = &self.socket else { break };
@@ -158,7 +179,7 @@ impl Listener {
                 Err(error) => {
                     debug!("cannot accept a connection: {error}");
                     if matches!(error.raw_os_error().map(Errno::from_raw), Some(Errno::EMFILE | Errno::ENFILE)) {
-                        self.evict(|_| true);
+                        self.evict(&mut evictable, |_| true);
                     }
                     break;
                 }
@@ -169,20 +190,19 @@ impl Listener {
 
     /// Returns whether it started any.
     fn start_sessions(&mut self) -> bool {
-        let (mut started, holding) = (0, self.workers.are_busy());
+        let (mut started, mut evictable) = (0, None);
+        let workers_are_busy = self.workers.are_busy();
         while started < HANDSHAKES_PER_TURN
-            && let Some(&(id, held_until)) = if holding { self.hellos.front() } else { self.hellos.back() }
-            && (!holding || held_until.passed())
+            && let Some(position) = self.next_hello(workers_are_busy)
         {
-            if self.connections.contains_key(&id)
-                && self.sessions >= MAX_SESSIONS
-                && !self.evict(Connection::has_session)
-            {
+            let Hello { id, peer, .. } = self.hellos[position];
+            let needs_room = self.connections.contains_key(&id) && self.sessions.total() >= MAX_SESSIONS;
+            if needs_room && !self.evict(&mut evictable, Connection::has_session) {
                 break;
             }
-            _ = if holding { self.hellos.pop_front() } else { self.hellos.pop_back() };
+            self.hellos.remove(position);
             if self.connections.get_mut(&id).is_some_and(|connection| connection.start_session(&self.service).is_ok()) {
-                self.sessions += 1;
+                self.sessions.add(peer);
                 started += 1;
                 self.advance(id);
             }
@@ -190,51 +210,62 @@ impl Listener {
         started > 0
     }
 
+    /// The position of the hello whose turn it is.
+    fn next_hello(&self, workers_are_busy: bool) -> Option<usize> {
+        let due = self.hellos.partition_point(|hello| !workers_are_busy || hello.held_until.passed());
+        room::next_to_admit(self.hellos.range(..due).map(|hello| hello.peer), &self.sessions)
+    }
+
     fn advance(&mut self, id: ConnectionId) {
         while let Some(connection) = self.connections.get_mut(&id) {
             let had_session = connection.has_session();
             let outcome =
                 catch_panic(|| connection.advance(&self.service, &mut self.scratch)).unwrap_or(Outcome::Closed);
-            self.sessions -= usize::from(had_session && !connection.has_session());
+            let peer = connection.peer;
+            if had_session && !connection.has_session() {
+                self.sessions.remove(peer);
+            }
             match outcome {
                 Outcome::Waiting => return,
-                Outcome::SaidHello => return self.hellos.push_back((id, Deadline::after(LONGEST_HOLD))),
+                Outcome::SaidHello => {
+                    return self.hellos.push_back(Hello { id, peer, held_until: Deadline::after(LONGEST_HOLD) });
+                }
                 Outcome::Closed => return self.close(id),
-                Outcome::Challenged => self.await_proof(id),
                 Outcome::Work(job, hang_up) => match self.workers.submit(id, job, hang_up) {
                     Ok(()) => return,
                     Err(job) => connection.answer(&job.turn_away()),
                 },
                 Outcome::HandshakeFailed(cause) => {
                     (self.service.on_failed_handshake)();
-                    self.handshake_log.record(connection.peer, &cause);
+                    self.failed_handshakes.record(format!("TLS handshake with {peer} failed: {cause:#}"));
                 }
             }
         }
     }
 
-    /// Half of the sessions may be slow to prove, so that slow machines finish and stalled ones keep nobody out.
-    fn await_proof(&mut self, id: ConnectionId) {
-        let protected = || self.connections.values().filter(|connection| connection.has_long_protection()).count();
-        let in_a_crowd = self.sessions > MAX_SESSIONS / 2 && protected() >= MAX_SESSIONS / 2;
-        self.connections.entry(id).and_modify(|connection| connection.await_proof(in_a_crowd));
-    }
-
-    /// Closes the connection that has kept us waiting longest past its protection, if there is one.
-    fn evict(&mut self, frees_room: fn(&Connection) -> bool) -> bool {
-        let stalled =
-            self.connections.iter().filter(|(_, connection)| connection.waits_on_peer() && frees_room(connection));
-        let stalest = stalled.map(|(id, connection)| (connection.protected_until, *id)).min();
-        stalest.filter(|(protected_until, _)| protected_until.passed()).map(|(_, id)| self.close(id)).is_some()
+    /// Closes one connection that `frees_room`, if any has to give way. The order is worked out at the first call
+    /// and kept in `evictable`, because that is too costly to do for each connection in a flood.
+    fn evict(&mut self, evictable: &mut Option<Vec<Stalled>>, frees_room: fn(&Connection) -> bool) -> bool {
+        let evictable = evictable.get_or_insert_with(|| {
+            let stalled = self.connections.iter().filter(|(_, it)| it.waits_on_peer() && frees_room(it));
+            room::evictable(stalled.map(|(id, it)| Stalled::new(*id, it.peer, it.since, it.grace.passed())).collect())
+        });
+        let Some(Stalled { id, peer, held_by_peer, .. }) = evictable.pop() else { return false };
+        self.evictions
+            .record(format!("out of room: closed a connection from {peer}, which has {held_by_peer} stalled"));
+        self.close(id);
+        true
     }
 
     fn close(&mut self, id: ConnectionId) {
-        self.sessions -= usize::from(self.connections.remove(&id).is_some_and(|connection| connection.has_session()));
+        if let Some(connection) = self.connections.remove(&id).filter(Connection::has_session) {
+            self.sessions.remove(connection.peer);
+        }
     }
 
     fn close_where(&mut self, condition: fn(&Connection) -> bool) {
-        self.connections.retain(|_, connection| !condition(connection));
-        self.hellos.retain(|(id, _)| self.connections.contains_key(id));
-        self.sessions = self.connections.values().filter(|connection| connection.has_session()).count();
+        let ids: Vec<_> = self.connections.iter().filter(|(_, it)| condition(it)).map(|(id, _)| *id).collect();
+        ids.into_iter().for_each(|id| self.close(id));
+        self.hellos.retain(|hello| self.connections.contains_key(&hello.id));
     }
 }

@@ -1,10 +1,11 @@
 //! Sockets, TLS sessions, HTTP and their limits. It knows a [`Handler`], and nothing of joins.
 
 mod connection;
+mod flood_log;
 mod handler;
-mod handshake_log;
 pub mod http;
 mod listener;
+mod room;
 mod session;
 mod socket;
 mod stop;

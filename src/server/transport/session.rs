@@ -13,7 +13,7 @@ use crate::pki::explain_to_server;
 
 /// Room for a long chain of RSA certificates. rustls alone would buffer 64 KiB for each stranger.
 const MAX_HANDSHAKE_BYTES: usize = 32 << 10;
-/// Above two requests of the largest size; it ends a peer that sends records with nothing in them.
+/// This is more than two requests of the largest size. It stops a peer that sends empty records for ever.
 const MAX_SESSION_BYTES: usize = 256 << 10;
 
 pub struct Session {
@@ -21,6 +21,7 @@ pub struct Session {
     inbox: Zeroizing<Vec<u8>>,
     received: usize,
     sent_continue: bool,
+    /// What the handler left for this connection's next request.
     challenge: Option<Zeroizing<Vec<u8>>>,
     phase: Phase,
 }
@@ -39,7 +40,8 @@ pub enum Progress {
     Blocked,
     Challenged,
     Work(Box<dyn Job>, HangUp),
-    /// All is sent. Closing with unread input would reset the connection and could lose the answer.
+    /// The last answer is sent. Unread input has to be drained, because closing would reset the connection and
+    /// could lose that answer.
     Done {
         unread_input: bool,
     },
@@ -59,7 +61,7 @@ impl Session {
         matches!(self.phase, Phase::Working(_))
     }
 
-    /// Goes as far as the socket allows. Call it again after anything but `Blocked` or an end.
+    /// Reads and writes until the socket would block or something happens. Call it again after `Challenged`.
     pub fn advance(&mut self, socket: &mut TcpStream, peer: IpAddr, service: &Service) -> Progress {
         match self.exchange(socket, peer, service) {
             Ok(progress) => progress,
@@ -106,6 +108,7 @@ impl Session {
         }
     }
 
+    /// The outer error is the socket's, and the inner one is a failure of TLS.
     fn receive(&mut self, socket: &mut TcpStream) -> io::Result<Result<()>> {
         let count = self.tls.read_tls(socket)?;
         if count == 0 {

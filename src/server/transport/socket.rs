@@ -9,8 +9,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt};
 
 const MAX_CONNECTIONS: u64 = 4096;
-/// For the API server, the cloud and files, so that a flood cannot cut us off from them.
-const RESERVED_DESCRIPTORS: u64 = 128;
+/// These are kept for the API server, the cloud and files, so that a flood cannot cut us off from them.
+const RESERVED_DESCRIPTORS: u64 = 256;
 
 /// `HOST:PORT`, or `:PORT` for every address of both families.
 pub fn bind(listen: &str) -> Result<TcpListener> {
@@ -41,7 +41,7 @@ fn open(address: SocketAddr) -> nix::Result<TcpListener> {
     Ok(descriptor.into())
 }
 
-/// Raises the limit on descriptors as far as we need and may.
+/// How many connections may be open at once. It first raises the process's limit on descriptors, if it has to.
 pub fn connection_limit() -> Result<usize> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let wanted = soft.max(hard.min(MAX_CONNECTIONS + RESERVED_DESCRIPTORS));

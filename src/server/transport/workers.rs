@@ -14,16 +14,17 @@ use crate::base::sync::{catch_panic, lock, spawn, wait};
 use crate::base::time::Deadline;
 use crate::base::watchdog::Watchdog;
 
-const MAX_THREADS: usize = 24;
-/// Past this, the answer is 503.
-const MAX_WAITING: usize = 300;
-/// Enough to keep every thread busy.
+/// A join waits for a few calls in turn. With 50 ms or more for each, it takes this many threads to fill a core.
+const MAX_THREADS: usize = 64;
+/// When this many jobs wait for a thread, the next one is turned away.
+const MAX_WAITING: usize = 260;
+/// This many waiting jobs keep every thread busy, so more handshakes would gain nothing.
 const PLENTY_WAITING: usize = 100;
-/// With no request started for this long, the queue is stuck, not busy.
+/// If no job has started for this long, waiting will not make room.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
-/// Never reused, so a late answer cannot reach another peer.
+/// An id is never reused, so that a late answer cannot reach another peer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ConnectionId(pub u64);
 
@@ -31,7 +32,8 @@ pub struct Workers {
     watchdog: Watchdog,
     queue: Mutex<Queue>,
     submitted: Condvar,
-    answers: Mutex<Vec<(ConnectionId, Response)>>,
+    /// A job that panicked has no response.
+    answers: Mutex<Vec<(ConnectionId, Option<Response>)>>,
     /// Wakes the listener when there are answers.
     pub answered: EventFd,
 }
@@ -41,6 +43,7 @@ struct Queue {
     waiting: VecDeque<(ConnectionId, Box<dyn Job>, HangUp)>,
     threads: usize,
     idle: usize,
+    /// The queue counts as moving until then. Each job that starts puts it off.
     moving_until: Option<Deadline>,
 }
 
@@ -92,21 +95,20 @@ impl Workers {
         self.watchdog.overdue() >= MAX_THREADS
     }
 
-    pub fn take_answers(&self) -> Vec<(ConnectionId, Response)> {
+    pub fn take_answers(&self) -> Vec<(ConnectionId, Option<Response>)> {
         let _ = self.answered.read();
         std::mem::take(&mut lock(&self.answers))
     }
 
     fn work(&self) {
         while let Some((connection, job, hang_up)) = self.next() {
-            let Some(response) = self.watchdog.during(job.deadline(), || catch_panic(|| job.run(&hang_up))) else {
-                continue;
-            };
+            let response = self.watchdog.during(job.deadline(), || catch_panic(|| job.run(&hang_up)));
             lock(&self.answers).push((connection, response));
             let _ = self.answered.write(1);
         }
     }
 
+    /// Waits for a job. `None` tells a thread that has been idle for long to end.
     fn next(&self) -> Option<(ConnectionId, Box<dyn Job>, HangUp)> {
         let retire = Deadline::after(IDLE_LIFE);
         let mut queue = lock(&self.queue);

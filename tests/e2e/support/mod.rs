@@ -5,10 +5,12 @@ mod api_proxy;
 mod clock;
 mod cluster;
 pub mod csr;
+mod hog;
 mod lab;
 mod mock;
 mod process;
 mod relay;
+mod unread_log;
 mod wire;
 
 use std::fs::OpenOptions;
@@ -22,11 +24,13 @@ pub use api_proxy::{ApiCall, ApiProxy};
 pub use clock::Clock;
 pub use cluster::{Cluster, Decision};
 pub use csr::CsrShape;
+pub use hog::Hog;
 pub use lab::{Lab, Server};
 pub use mock::{Mock, MockReply, MockRequest};
 pub use process::{Background, Finished, Run, binary, binary_path, tool};
 pub use relay::{Flow, Relay};
 pub use serde_json::{Value, json};
+pub use unread_log::UnreadLog;
 pub use wire::{Answer, Wire};
 
 /// Only a broken test waits this long. It is no measure of speed.

@@ -1,0 +1,62 @@
+//! A log that nobody reads.
+
+use nix::sys::signal::Signal;
+
+use crate::support::*;
+
+#[test]
+#[ignore = "needs tests/run"]
+fn joins_go_on_and_every_line_is_either_written_or_counted() {
+    let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("unheard"));
+    let mut log = UnreadLog::new(&lab);
+    let server = log.server(&mut lab.server_command(cluster, "alwaysallow", &[]));
+
+    // Each of these is refused with one long audit line. Together they are more than the queue holds.
+    let refusals = 900;
+    let bad_name = "_".repeat(400);
+    (0..refusals).for_each(|_| assert_eq!(lab.authorize(&server, &bad_name).status, 403));
+    cluster.redeem(&lab.authorize(&server, &name).token(), &name);
+    assert_eq!([lab.get(&server, "/health").status, lab.get(&server, "/ready").status], [200, 200]);
+
+    let report = log.read_until("log lines were dropped");
+    let dropped: usize = report.split_once("] ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+    let written = log.text().lines().filter(|line| line.contains("____")).count();
+    assert!(written > 0 && written < refusals && written + dropped >= refusals, "{written} and {dropped}");
+
+    lab.authorize(&server, "heard-again").token();
+    log.read_until("heard-again");
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn sigterm_stops_the_server() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let mut log = UnreadLog::new(&lab);
+    let mut server = log.server(&mut lab.server_command(cluster, "alwaysallow", &[]));
+    lab.authorize(&server, &unique("last")).token();
+    server.signal(Signal::SIGTERM);
+    server.wait().succeeds();
+}
+
+#[test]
+fn the_client_keeps_its_timeout() {
+    let lab = Lab::new();
+    let mut log = UnreadLog::new(&lab);
+    log.fill();
+    let mut client = log.attach(&mut lab.lone_client("https://127.0.0.1:9", "alwaysallow", &["--timeout=1s"]));
+    assert_eq!(client.start().wait().code, Some(1));
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn what_is_queued_at_exit_reaches_a_reader_that_comes_back() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let mut log = UnreadLog::new(&lab);
+    let mut server = log.server(&mut lab.server_command(cluster, "alwaysallow", &[]));
+    (0..20).for_each(|number| drop(lab.authorize(&server, &format!("queued_{number}"))));
+    server.signal(Signal::SIGTERM);
+    until("it stops listening", || std::net::TcpStream::connect(("127.0.0.1", server.port)).is_err());
+    log.read_until("stopped");
+    server.wait().succeeds();
+    assert_eq!(log.text().lines().filter(|line| line.contains("queued_")).count(), 20);
+}
