@@ -45,7 +45,7 @@ struct Program {
 
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand)]
-#[expect(clippy::large_enum_variant, reason = "there is one, for the life of the process")]
+#[allow(clippy::large_enum_variant, reason = "there is one, for the life of the process")]
 enum Command {
     Client(client::Flags),
     Server(server::Flags),
