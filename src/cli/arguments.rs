@@ -1,4 +1,4 @@
-//! Rewrites the arguments into what argh takes: it knows no `--flag=value` and no variables.
+//! Rewrites the arguments into the form that argh takes. By itself it knows neither `--flag=value` nor variables.
 
 use std::collections::BTreeMap;
 use std::env::{self, VarError};
@@ -38,7 +38,7 @@ pub fn from_process(program: &CommandInfoWithArgs) -> Result<Vec<String>> {
         }
     }
     let mut words = Vec::new();
-    // The command's name is the last of the program's own words, unless a flag of those followed it.
+    // argh wants the program's own flags before the command's name, wherever the user put them.
     let name = own.words.iter().position(|word| command.is_some() && program.commands.iter().any(|it| it.name == word));
     let name = name.map(|position| own.words.remove(position));
     words.extend(own.with_variables()?);

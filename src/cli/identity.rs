@@ -52,7 +52,8 @@ impl Flags {
     }
 }
 
-/// A hostname that is no node name matters only to a source that would grant it.
+/// The name to ask for. A hostname that is not a valid node name is an error only if the source would grant it.
+/// Other sources ignore the name that is asked for, so a placeholder will do.
 pub fn node_name(given: Option<NodeName>, source: &Source) -> Result<NodeName> {
     if let Some(name) = given {
         return Ok(name);

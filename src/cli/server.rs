@@ -3,12 +3,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use argh::{ArgsInfo, FromArgs};
+use argh::{
+    ArgsInfo, CommandInfo, CommandInfoWithArgs, EarlyExit, FlagInfo, FlagInfoKind, FromArgs, Optionality, SubCommand,
+};
 
 use super::{arguments, items, parse};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::parse_duration;
-use crate::identity::{AwsSettings, AzureSettings, GcpSettings, ServerSettings, Source};
+use crate::identity::{Flag, Naming, ProofKind, SOURCES, ServerSettings, Source};
 use crate::net::BaseUrl;
 use crate::pki::HostName;
 use crate::protocol::DEFAULT_CLIENT_COMMON_NAME;
@@ -17,7 +19,7 @@ use crate::server::{self, Config, Features, MAX_NAMES, ServingSource};
 /// On the masters: check each machine's proof, and issue a token for its name.
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "server")]
-pub struct Flags {
+struct CommonFlags {
     /// how machines prove who they are: aws, azure, gcp, tpm, x509 or alwaysallow; repeat it or separate with commas
     /// [$AUTHORIZER]
     #[argh(option, arg_name = "source")]
@@ -62,7 +64,7 @@ pub struct Flags {
     #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(3600)")]
     certificate_ttl: Duration,
     /// a switch, as NAME or NAME=false: verify-registration, verify-ip, verify-client-cert, bind-node-name (all on),
-    /// verify-iam-profile, serving-certificates (both off); repeatable [$FEATURES]
+    /// serving-certificates (off), or one that a source's flag mentions; repeatable [$FEATURES]
     #[argh(option, arg_name = "name")]
     feature: Vec<String>,
     /// how to reach Kubernetes; default: the pod's service account [$KUBECONFIG]
@@ -81,55 +83,87 @@ pub struct Flags {
     /// the cloud's metadata service, if not at its usual address [$METADATA_URL]
     #[argh(option, arg_name = "url", from_str_fn(parse))]
     metadata_url: Option<BaseUrl>,
-    /// the nodes' AWS account; default: this machine's [$AWS_ACCOUNT]
-    #[argh(option, arg_name = "id")]
-    aws_account: Option<String>,
-    /// the nodes' AWS region; default: this machine's [$AWS_REGION]
-    #[argh(option, arg_name = "region")]
-    aws_region: Option<String>,
-    /// the nodes' VPC; default: this machine's [$AWS_VPC]
-    #[argh(option, arg_name = "id")]
-    aws_vpc: Option<String>,
-    /// the region's RSA-2048 certificate, to check signed documents in place of calling STS [$AWS_IDENTITY_CERT]
-    #[argh(option, arg_name = "file")]
-    aws_identity_cert: Option<PathBuf>,
-    /// the instance profile that verify-iam-profile requires; default: nodes.CLUSTER [$AWS_IAM_PROFILE]
-    #[argh(option, arg_name = "name")]
-    aws_iam_profile: Option<String>,
-    /// what names a node: private-dns-name (the default) or instance-id [$AWS_NODE_NAME]
-    #[argh(option, arg_name = "kind")]
-    aws_node_name: Option<String>,
-    /// public, usgovernment or china; default: this machine's [$AZURE_CLOUD]
-    #[argh(option, arg_name = "cloud")]
-    azure_cloud: Option<String>,
-    /// the nodes' Azure subscription; default: this machine's [$AZURE_SUBSCRIPTION]
-    #[argh(option, arg_name = "id")]
-    azure_subscription: Option<String>,
-    /// the nodes' resource group; default: this machine's [$AZURE_RESOURCE_GROUP]
-    #[argh(option, arg_name = "name")]
-    azure_resource_group: Option<String>,
-    /// intermediate certificates, for masters that cannot fetch them [$AZURE_CERTS]
-    #[argh(option, arg_name = "file")]
-    azure_certs: Option<PathBuf>,
-    /// roots to trust for attested documents, in place of the public web's [$AZURE_ROOTS]
-    #[argh(option, arg_name = "file")]
-    azure_roots: Option<PathBuf>,
-    /// an AzureClusterIdentity with its Secret and Namespace; default: this machine's managed identity
-    /// [$AZURE_IDENTITY]
-    #[argh(option, arg_name = "file")]
-    azure_identity: Option<PathBuf>,
-    /// the cluster's namespace in Cluster API, which the identity must allow [$CLUSTER_NAMESPACE]
-    #[argh(option, arg_name = "name")]
-    cluster_namespace: Option<String>,
-    /// the nodes' Google Cloud project; default: this machine's [$GCP_PROJECT]
-    #[argh(option, arg_name = "id")]
-    gcp_project: Option<String>,
-    /// a service account that nodes may run as; repeatable; default: any [$GCP_SERVICE_ACCOUNT]
-    #[argh(option, arg_name = "email")]
-    gcp_service_account: Vec<String>,
-    /// what names a node: instance-name (the default) or hostname [$GCP_NODE_NAME]
-    #[argh(option, arg_name = "kind")]
-    gcp_node_name: Option<String>,
+}
+
+/// The flags above, which argh derives, and the flags that the sources declare as data.
+pub struct Flags {
+    common: CommonFlags,
+    source_values: Vec<(&'static str, String)>,
+}
+
+fn source_flags() -> impl Iterator<Item = &'static Flag> {
+    SOURCES.iter().flat_map(|source| source.flags)
+}
+
+impl SubCommand for Flags {
+    const COMMAND: &'static CommandInfo = CommonFlags::COMMAND;
+}
+
+/// The variables, the manual page and the completions are all made from this.
+impl ArgsInfo for Flags {
+    fn get_args_info() -> CommandInfoWithArgs {
+        let of_sources = source_flags().map(|flag| FlagInfo {
+            kind: FlagInfoKind::Option { arg_name: flag.value_name },
+            optionality: if flag.is_repeatable { Optionality::Repeating } else { Optionality::Optional },
+            long: flag.name,
+            description: flag.help,
+            ..FlagInfo::default()
+        });
+        let common = CommonFlags::get_args_info();
+        // argh wants the list to last for ever, and does not let us clone its entries.
+        let copies = common.flags.iter().map(|flag| FlagInfo {
+            kind: match flag.kind {
+                FlagInfoKind::Option { arg_name } => FlagInfoKind::Option { arg_name },
+                FlagInfoKind::Switch => FlagInfoKind::Switch,
+            },
+            optionality: match flag.optionality {
+                Optionality::Required => Optionality::Required,
+                Optionality::Repeating => Optionality::Repeating,
+                _ => Optionality::Optional,
+            },
+            ..*flag
+        });
+        CommandInfoWithArgs { flags: copies.chain(of_sources).collect::<Vec<_>>().leak(), ..common }
+    }
+}
+
+impl FromArgs for Flags {
+    fn from_args(command: &[&str], words: &[&str]) -> Result<Self, EarlyExit> {
+        let (mut common_words, mut source_values) = (Vec::new(), Vec::new());
+        let mut words = words.iter().copied();
+        while let Some(word) = words.next() {
+            let Some(flag) = source_flags().find(|flag| flag.name == word) else {
+                common_words.push(word);
+                continue;
+            };
+            let value = words.next().ok_or_else(|| format!("{word} needs a value"))?.to_owned();
+            if flag.is_repeatable {
+                source_values.extend(items(&[value]).map(|item| (flag.name, item.to_owned())));
+            } else if source_values.iter().any(|(name, _)| *name == word) {
+                return Err(format!("{word} is given twice").into());
+            } else {
+                source_values.push((flag.name, value));
+            }
+        }
+        match CommonFlags::from_args(command, &common_words) {
+            Ok(common) => Ok(Self { common, source_values }),
+            Err(help) if help.status.is_ok() => Err(EarlyExit { output: help.output + &source_help(), ..help }),
+            Err(mistake) => Err(mistake),
+        }
+    }
+}
+
+/// A section of `--help` for each source that has flags, laid out by argh like the rest.
+fn source_help() -> String {
+    let sections = SOURCES.iter().filter(|source| !source.flags.is_empty()).map(|source| {
+        let rows = source.flags.iter().map(|flag| CommandInfo {
+            name: flag.name,
+            description: flag.help,
+            ..CommandInfo::default()
+        });
+        format!("\nOptions for {}:{}\n", source.name, argh::print_subcommands(rows.collect::<Vec<_>>().iter()))
+    });
+    sections.collect()
 }
 
 /// The configuration that `server` would take from these variables alone. It touches no file or network.
@@ -146,76 +180,49 @@ impl Flags {
     }
 
     fn into_config(self) -> Result<Config> {
-        let mut features = Features::default();
-        items(&self.feature).try_for_each(|setting| features.set(setting))?;
+        let Self { common: flags, source_values } = self;
+        let (features, source_features) = Features::parse(items(&flags.feature))?;
+        ensure!(flags.token_ttl >= Duration::from_secs(1), "--token-ttl must be at least 1s");
+        ensure!(!flags.authorization_timeout.is_zero(), "--authorization-timeout must be above zero");
         ensure!(
-            self.tls_client_ca.is_some() || !features.verify_client_cert,
-            "--tls-client-ca (or $TLS_CLIENT_CA) is required"
-        );
-        ensure!(self.token_ttl >= Duration::from_secs(1), "--token-ttl must be at least 1s");
-        ensure!(!self.authorization_timeout.is_zero(), "--authorization-timeout must be above zero");
-        ensure!(
-            self.cluster_name.len() <= 253 && self.cluster_name.bytes().all(|byte| byte.is_ascii_graphic()),
+            flags.cluster_name.len() <= 253 && flags.cluster_name.bytes().all(|byte| byte.is_ascii_graphic()),
             "--cluster-name must be at most 253 ASCII characters, with no spaces"
         );
-        ensure!(
-            self.aws_iam_profile.is_none() || features.verify_iam_profile,
-            "--aws-iam-profile has no effect without --feature=verify-iam-profile"
-        );
-        let sources =
-            items(&self.authorizer).map(str::parse).collect::<Result<Vec<&Source>>>().context("--authorizer")?;
-        ensure!(!sources.is_empty(), "--authorizer (or $AUTHORIZER) is required");
+        let (sources, serving) = (parse_sources(&flags.authorizer)?, flags.serving_source()?);
+        let identity = ServerSettings {
+            cluster_name: flags.cluster_name,
+            cluster_tag: flags.cluster_tag,
+            client_common_name: flags.client_common_name,
+            metadata_url: flags.metadata_url,
+            has_machines_file: flags.machines.is_some(),
+            approves_serving_certificates: features.serving_certificates,
+            values: source_values,
+            features: source_features,
+        };
+        let proofs = sources.iter().map(|source| (source.check)(&identity)).collect::<Result<Vec<_>>>()?;
+        check_features(features, &proofs)?;
+        let needs_client_ca = features.verify_client_cert || proofs.iter().any(|proof| *proof != ProofKind::Fresh);
+        ensure!(flags.tls_client_ca.is_some() || !needs_client_ca, "--tls-client-ca (or $TLS_CLIENT_CA) is required");
         let network = |text: &str| text.parse().with_context(|| format!("--node-network {text:?} is not a CIDR"));
         Ok(Config {
             sources,
-            api_url: self.kubeapi_url.as_deref().map(BaseUrl::parse_https).transpose().context("--kubeapi-url")?,
-            node_networks: items(&self.node_network).map(network).collect::<Result<_>>()?,
+            identity,
+            api_url: flags.kubeapi_url.as_deref().map(BaseUrl::parse_https).transpose().context("--kubeapi-url")?,
+            node_networks: items(&flags.node_network).map(network).collect::<Result<_>>()?,
             features,
-            serving: self.serving_source()?,
-            listen: self.listen,
-            client_ca: self.tls_client_ca.filter(|_| features.verify_client_cert),
-            kubeconfig: self.kubeconfig,
-            token_ttl: self.token_ttl,
-            authorization_timeout: self.authorization_timeout,
-            certificate_ttl: self.certificate_ttl,
-            identity: ServerSettings {
-                cluster_name: self.cluster_name,
-                cluster_tag: self.cluster_tag,
-                client_common_name: self.client_common_name,
-                metadata_url: self.metadata_url,
-                has_machines_file: self.machines.is_some(),
-                aws: AwsSettings {
-                    account: self.aws_account,
-                    region: self.aws_region,
-                    vpc: self.aws_vpc,
-                    identity_cert: self.aws_identity_cert,
-                    verify_iam_profile: features.verify_iam_profile,
-                    iam_profile: self.aws_iam_profile,
-                    name_by_instance_id: is_second(
-                        "--aws-node-name",
-                        self.aws_node_name,
-                        ["private-dns-name", "instance-id"],
-                    )?,
-                },
-                azure: AzureSettings {
-                    cloud: self.azure_cloud,
-                    subscription: self.azure_subscription,
-                    resource_group: self.azure_resource_group,
-                    certs: self.azure_certs,
-                    roots: self.azure_roots,
-                    identity: self.azure_identity,
-                    cluster_namespace: self.cluster_namespace,
-                },
-                gcp: GcpSettings {
-                    project: self.gcp_project,
-                    service_accounts: items(&self.gcp_service_account).map(str::to_owned).collect(),
-                    name_by_hostname: is_second("--gcp-node-name", self.gcp_node_name, ["instance-name", "hostname"])?,
-                },
-            },
-            machines: self.machines,
+            serving,
+            listen: flags.listen,
+            client_ca: flags.tls_client_ca.filter(|_| needs_client_ca),
+            kubeconfig: flags.kubeconfig,
+            token_ttl: flags.token_ttl,
+            authorization_timeout: flags.authorization_timeout,
+            certificate_ttl: flags.certificate_ttl,
+            machines: flags.machines,
         })
     }
+}
 
+impl CommonFlags {
     fn serving_source(&self) -> Result<ServingSource> {
         let names =
             items(&self.tls_san).map(str::parse).collect::<Result<BTreeSet<HostName>>>().context("--tls-san")?;
@@ -238,8 +245,82 @@ impl Flags {
     }
 }
 
-fn is_second(flag: &str, value: Option<String>, [default, second]: [&str; 2]) -> Result<bool> {
-    let value = value.as_deref().unwrap_or(default);
-    ensure!(value == default || value == second, "{flag} takes {default} or {second}, not {value:?}");
-    Ok(value == second)
+fn parse_sources(values: &[String]) -> Result<Vec<&'static Source>> {
+    let sources = items(values).map(str::parse).collect::<Result<Vec<&Source>>>().context("--authorizer")?;
+    ensure!(!sources.is_empty(), "--authorizer (or $AUTHORIZER) is required");
+    for (position, Source { name, naming, .. }) in sources.iter().enumerate() {
+        ensure!(sources[..position].iter().all(|earlier| earlier.name != *name), "--authorizer lists {name} twice");
+        ensure!(
+            *naming != Naming::Asked || sources.len() == 1,
+            "--authorizer={name} must stand alone, because it would give away the names of the other sources' machines"
+        );
+    }
+    Ok(sources)
+}
+
+/// Refuses to turn off a check without which one of the proofs would be worthless.
+fn check_features(features: Features, proofs: &[ProofKind]) -> Result<()> {
+    ensure!(
+        features.verify_client_cert || proofs.contains(&ProofKind::Fresh),
+        "verify-client-cert=false needs a source with a fresh proof: not x509, alwaysallow or --aws-identity-cert"
+    );
+    ensure!(
+        features.verify_ip || !proofs.contains(&ProofKind::Replayable),
+        "verify-ip=false cannot be used with --aws-identity-cert, whose documents can be replayed"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Words of the form `NAME=VALUE`, over settings that are complete but for the source.
+    fn check_with(settings: &str) -> Result<Config> {
+        let all = format!("CLUSTER_NAME=a TLS_CLIENT_CA=/none MACHINES=/none {settings}");
+        let pairs = all.split(' ').filter_map(|word| word.split_once('='));
+        let mut variables = BTreeMap::new();
+        variables.extend(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        check(&variables)
+    }
+
+    #[test]
+    fn wrong_settings_are_named_without_a_file_or_the_network() {
+        for (settings, complaint) in [
+            ("AUTHORIZER=,", "is required"),
+            ("AUTHORIZER=tpm,TPM", "lists tpm twice"),
+            ("AUTHORIZER=x509,alwaysallow", "alwaysallow must stand alone"),
+            ("AUTHORIZER=x509,tpm MACHINES=", "needs --machines"),
+            ("AUTHORIZER=x509 FEATURES=verify-client-cert=false", "fresh proof"),
+            ("AUTHORIZER=tpm,x509 FEATURES=verify-client-cert=false TLS_CLIENT_CA=", "--tls-client-ca"),
+            ("AUTHORIZER=tpm,aws AWS_IDENTITY_CERT=/none FEATURES=verify-ip=false", "replayed"),
+            ("AUTHORIZER=aws AWS_IAM_PROFILE=a", "no effect"),
+            ("AUTHORIZER=aws AWS_IAM_PROFILE=a FEATURES=verify-iam-profile,verify-iam-profile=false", "no effect"),
+            ("AUTHORIZER=aws AWS_REGION=eu-west-1a", "--aws-region"),
+            ("AUTHORIZER=aws FEATURES=verify-iam", "verify-iam-profile"),
+            ("AUTHORIZER=azure AZURE_NODE_NAME=name", "takes computer-name or vm-name"),
+            ("AUTHORIZER=azure AZURE_SUBSCRIPTION=mine", "a GUID"),
+            ("AUTHORIZER=gcp GCP_SERVICE_ACCOUNT=a@b,c", "not \"c\""),
+            ("AUTHORIZER=gcp GCP_PROJEKT=a", "GCP_PROJEKT"),
+        ] {
+            let error = check_with(settings).err().map(|error| format!("{error:#}")).unwrap_or_default();
+            assert!(error.contains(complaint), "{settings}: {error}");
+        }
+    }
+
+    #[test]
+    fn the_client_ca_stays_while_any_source_needs_it() {
+        for (sources, has_ca) in [("tpm,gcp", false), ("tpm,x509", true)] {
+            let config = check_with(&format!("AUTHORIZER={sources} FEATURES=verify-client-cert=false")).unwrap();
+            assert_eq!(config.client_ca.is_some(), has_ca, "{sources}");
+        }
+    }
+
+    #[test]
+    fn every_sources_flag_is_in_the_help_and_has_a_variable() {
+        let help = Flags::from_args(&["server"], &["--help"]).err().unwrap().output;
+        for flag in source_flags() {
+            assert!(help.contains(flag.name) && flag.help.ends_with(']'), "{}", flag.name);
+        }
+    }
 }

@@ -1,36 +1,43 @@
 //! For trials: whoever holds the shared client certificate gets the name that it asks for.
 
 use super::by_certificate::{ByCertificate, needs_no_challenge};
-use super::{Authorizer, Challenge, Enrolment, Machine, Naming, Ownership, ProofKind, Registration, Source};
+use crate::identity::machine::{Enrolment, Machine, Ownership};
+use crate::identity::source::{Authorizer, Challenge, Naming, ProofKind, Registration, Source};
 use crate::inventory::Machines;
-use crate::protocol::Refusal;
+use crate::protocol::{Identity, Refusal};
+
+const NAME: &str = "alwaysallow";
 
 pub const SOURCE: Source = Source {
-    name: "alwaysallow",
+    name: NAME,
     naming: Naming::Asked,
     id_is_key_hash: false,
+    is_cloud: false,
+    flags: &[],
+    features: &[],
+    check: |_| Ok(ProofKind::Certificate),
     verifier: |settings| {
         let name = settings.node_name.clone();
-        let enrolment = move || Ok(Enrolment { identity: SOURCE.identity(name.as_str()), name: name.clone() });
+        let enrolment = move || Ok(Enrolment { identity: Identity::new(NAME, name.as_str()), name: name.clone() });
         Ok(Box::new(ByCertificate(enrolment)))
     },
-    authorizer: |_| Ok(Box::new(AlwaysAllow)),
+    authorizer: |_| Ok(Box::new(AlwaysAllowAuthorizer)),
 };
 
-struct AlwaysAllow;
+struct AlwaysAllowAuthorizer;
 
-impl Authorizer for AlwaysAllow {
+impl Authorizer for AlwaysAllowAuthorizer {
     fn proof_kind(&self) -> ProofKind {
         ProofKind::Certificate
     }
 
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
-        Err(needs_no_challenge(&SOURCE))
+        Err(needs_no_challenge(NAME))
     }
 
     fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal> {
         let name = registration.asked_name;
-        let machine = Machine::owning_name(SOURCE.identity(name.as_str()), name.clone());
+        let machine = Machine::owning_name(Identity::new(NAME, name.as_str()), name.clone());
         Ok(Machine { ownership: Ownership::Nothing, ..machine })
     }
 }

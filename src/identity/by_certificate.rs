@@ -1,11 +1,12 @@
-//! What the two sources share whose whole proof is the TLS handshake.
+//! What `x509` and `alwaysallow` share. For both, the client certificate of the TLS handshake is the whole proof.
 
 use anyhow::Result;
 use zeroize::Zeroizing;
 
-use super::{Enrolment, Source, Verifier};
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
+use crate::identity::machine::Enrolment;
+use crate::identity::source::Verifier;
 use crate::protocol::{Reason, Refusal};
 
 /// A node's half that sends nothing. The function says what the machine would prove.
@@ -25,6 +26,6 @@ impl<F: Fn() -> Result<Enrolment>> Verifier for ByCertificate<F> {
     }
 }
 
-pub fn needs_no_challenge(source: &Source) -> Refusal {
-    Reason::BadProof.because(format!("the server's --authorizer is {}, which has no challenge", source.name))
+pub fn needs_no_challenge(source: &str) -> Refusal {
+    Reason::BadProof.because(format!("the server's --authorizer is {source}, which has no challenge"))
 }

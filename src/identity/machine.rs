@@ -1,12 +1,12 @@
-//! A machine whose proof held.
+//! A machine whose proof has been checked.
 
 use std::fmt;
 use std::net::IpAddr;
 
 use crate::protocol::{Identity, NodeName};
 
-/// Only a source can make one, and only one of these gets a token.
-#[derive(Debug)]
+/// Only a source can make a `Machine`, and the server issues a token only for a `Machine`.
+#[derive(Clone, Debug)]
 pub struct Machine {
     pub(super) identity: Identity,
     pub(super) name: NodeName,

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Context, Result};
+
 use crate::net::BaseUrl;
 use crate::protocol::NodeName;
 
@@ -21,36 +23,57 @@ pub struct ServerSettings {
     pub client_common_name: String,
     pub metadata_url: Option<BaseUrl>,
     pub has_machines_file: bool,
-    pub aws: AwsSettings,
-    pub azure: AzureSettings,
-    pub gcp: GcpSettings,
+    pub approves_serving_certificates: bool,
+    /// The values given for the sources' own flags, each after its flag's name.
+    pub values: Vec<(&'static str, String)>,
+    /// The sources' own features that are turned on.
+    pub features: Vec<&'static str>,
 }
 
-#[derive(Default)]
-pub struct AwsSettings {
-    pub account: Option<String>,
-    pub region: Option<String>,
-    pub vpc: Option<String>,
-    pub identity_cert: Option<PathBuf>,
-    pub verify_iam_profile: bool,
-    pub iam_profile: Option<String>,
-    pub name_by_instance_id: bool,
+/// A flag of the `server` command that belongs to one source.
+pub struct Flag {
+    /// With its two dashes.
+    pub name: &'static str,
+    /// What the help calls its value.
+    pub value_name: &'static str,
+    /// It ends with the flag's variable, as `[$NAME]`.
+    pub help: &'static str,
+    pub is_repeatable: bool,
 }
 
-#[derive(Default)]
-pub struct AzureSettings {
-    pub cloud: Option<String>,
-    pub subscription: Option<String>,
-    pub resource_group: Option<String>,
-    pub certs: Option<PathBuf>,
-    pub roots: Option<PathBuf>,
-    pub identity: Option<PathBuf>,
-    pub cluster_namespace: Option<String>,
+impl Flag {
+    pub(super) const fn new(name: &'static str, value_name: &'static str, help: &'static str) -> Self {
+        Self { name, value_name, help, is_repeatable: false }
+    }
+
+    pub(super) const fn repeatable(self) -> Self {
+        Self { is_repeatable: true, ..self }
+    }
 }
 
-#[derive(Default)]
-pub struct GcpSettings {
-    pub project: Option<String>,
-    pub service_accounts: Vec<String>,
-    pub name_by_hostname: bool,
+impl ServerSettings {
+    pub(super) fn all(&self, flag: &Flag) -> impl Iterator<Item = &str> {
+        self.values.iter().filter(|(name, _)| *name == flag.name).map(|(_, value)| value.as_str())
+    }
+
+    pub(super) fn text(&self, flag: &Flag) -> Option<&str> {
+        self.all(flag).next()
+    }
+
+    pub(super) fn path(&self, flag: &Flag) -> Option<PathBuf> {
+        self.text(flag).map(PathBuf::from)
+    }
+
+    /// An error names the flag.
+    pub(super) fn parsed<T>(&self, flag: &Flag, parse: fn(&str) -> Result<T>) -> Result<Option<T>> {
+        self.text(flag).map(parse).transpose().context(flag.name)
+    }
+
+    /// The meaning of the word that was given. The first choice is the default.
+    pub(super) fn choice<T: Copy>(&self, flag: &Flag, choices: [(&str, T); 2]) -> Result<T> {
+        let [(default, _), (other, _)] = choices;
+        let given = self.text(flag).unwrap_or(default);
+        let chosen = choices.iter().find(|(word, _)| *word == given).map(|(_, meaning)| *meaning);
+        chosen.with_context(|| format!("{} takes {default} or {other}, not {given:?}", flag.name))
+    }
 }

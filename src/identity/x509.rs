@@ -5,20 +5,27 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::by_certificate::{ByCertificate, needs_no_challenge};
-use super::{Authorizer, Challenge, Enrolment, Machine, Naming, ProofKind, Registration, Source};
+use crate::identity::machine::{Enrolment, Machine};
+use crate::identity::source::{Authorizer, Challenge, Naming, ProofKind, Registration, Source};
 use crate::inventory::Machines;
 use crate::pki::{pem, sha256_hex};
-use crate::protocol::{Reason, Refusal};
+use crate::protocol::{Identity, Reason, Refusal};
+
+const NAME: &str = "x509";
 
 pub const SOURCE: Source = Source {
-    name: "x509",
+    name: NAME,
     naming: Naming::ClientCertificate,
     id_is_key_hash: true,
+    is_cloud: false,
+    flags: &[],
+    features: &[],
+    check: |_| Ok(ProofKind::Certificate),
     verifier: |settings| {
         let path = settings.certificate.clone().context("--authorizer=x509 needs --tls-cert")?;
         Ok(Box::new(ByCertificate(move || enrolment(&path))))
     },
-    authorizer: |settings| Ok(Box::new(CommonName { shared: settings.client_common_name.clone() })),
+    authorizer: |settings| Ok(Box::new(X509Authorizer { shared_name: settings.client_common_name.clone() })),
 };
 
 fn enrolment(certificate: &Path) -> Result<Enrolment> {
@@ -27,31 +34,31 @@ fn enrolment(certificate: &Path) -> Result<Enrolment> {
     let leaf = leaves.max_by_key(|leaf| leaf.not_after()).with_context(|| format!("{path} holds only CAs"))?;
     let name = leaf.common_name().with_context(|| format!("{path} does not have one common name"))?;
     let name = name.parse().with_context(|| format!("the common name in {path}"))?;
-    Ok(Enrolment { identity: SOURCE.identity(&sha256_hex(&leaf.public_key())), name })
+    Ok(Enrolment { identity: Identity::new(NAME, &sha256_hex(&leaf.public_key())), name })
 }
 
-struct CommonName {
+struct X509Authorizer {
     /// The name in the certificate that all nodes share under other sources.
-    shared: String,
+    shared_name: String,
 }
 
-impl Authorizer for CommonName {
+impl Authorizer for X509Authorizer {
     fn proof_kind(&self) -> ProofKind {
         ProofKind::Certificate
     }
 
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
-        Err(needs_no_challenge(&SOURCE))
+        Err(needs_no_challenge(NAME))
     }
 
     fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal> {
         let certificate =
             registration.certificate.ok_or_else(|| Reason::BadClientCert.because("none was presented"))?;
-        let identity = SOURCE.identity(&certificate.key_hash);
+        let identity = Identity::new(NAME, &certificate.key_hash);
         let refuse = |detail| Reason::BadClientCert.because(detail).of(&identity);
         let common_name =
             certificate.common_name.as_deref().ok_or_else(|| refuse("it does not have one common name"))?;
-        let shared_names = [self.shared.as_str(), crate::protocol::DEFAULT_CLIENT_COMMON_NAME];
+        let shared_names = [self.shared_name.as_str(), crate::protocol::DEFAULT_CLIENT_COMMON_NAME];
         if shared_names.iter().any(|shared| common_name.trim().eq_ignore_ascii_case(shared)) {
             return Err(refuse("the shared client certificate names no machine"));
         }

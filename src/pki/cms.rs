@@ -21,13 +21,13 @@ const DSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10040.4.1");
 const DSA_WITH_SHA_1: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10040.4.3");
 
 const SET_OF: u8 = 0x31;
-/// BER lets the chunks of a string nest without end. Nothing else here recurses.
+/// BER lets the chunks of a string nest without end, which could overflow the stack. Nothing else here recurses.
 const MAX_CHUNK_DEPTH: u8 = 4;
 
 type Decoded<T> = Result<T, DecodeError<Infallible>>;
 
 pub struct SignedData {
-    /// As the sender embedded them: nothing vouches for these.
+    /// The certificates that the sender embedded. Nothing vouches for them yet.
     pub certificates: Vec<Certificate>,
     content: Vec<u8>,
     signer: Signer,

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 
-use crate::identity::{ServerSettings, Source};
+use crate::identity::{SOURCES, ServerSettings, Source};
 use crate::net::BaseUrl;
 use crate::pki::HostName;
 
@@ -17,11 +17,11 @@ pub struct Config {
     pub features: Features,
     pub listen: String,
     pub serving: ServingSource,
-    /// `None` only with `verify-client-cert` off.
+    /// `None` only if no source needs a client certificate: `verify-client-cert` is off, and every proof is fresh.
     pub client_ca: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
     pub machines: Option<PathBuf>,
-    /// What nodes that follow the server are told, in place of the address in `cluster-info`.
+    /// The API server's URL to give to nodes, in place of the one in `cluster-info`.
     pub api_url: Option<BaseUrl>,
     /// Where a node may have addresses that neither its cloud nor the machines file vouches for.
     pub node_networks: Vec<IpNet>,
@@ -41,7 +41,6 @@ pub struct ServingSource {
 pub struct Features {
     pub verify_registration: bool,
     pub verify_ip: bool,
-    pub verify_iam_profile: bool,
     pub verify_client_cert: bool,
     pub bind_node_name: bool,
     pub serving_certificates: bool,
@@ -52,7 +51,6 @@ impl Default for Features {
         Self {
             verify_registration: true,
             verify_ip: true,
-            verify_iam_profile: false,
             verify_client_cert: true,
             bind_node_name: true,
             serving_certificates: false,
@@ -61,28 +59,37 @@ impl Default for Features {
 }
 
 impl Features {
-    /// Applies `NAME` or `NAME=BOOL`.
-    pub fn set(&mut self, setting: &str) -> Result<()> {
-        let (name, value) = setting.split_once('=').unwrap_or((setting, "true"));
-        let on = match value.trim().to_ascii_lowercase().as_str() {
-            "true" | "t" | "1" => true,
-            "false" | "f" | "0" => false,
-            _ => bail!("--feature {setting:?}: the value must be true or false"),
-        };
-        match name.trim() {
-            "verify-registration" => self.verify_registration = on,
-            "verify-ip" => self.verify_ip = on,
-            "verify-iam-profile" => self.verify_iam_profile = on,
-            "verify-client-cert" => self.verify_client_cert = on,
-            "bind-node-name" => self.bind_node_name = on,
-            "serving-certificates" => self.serving_certificates = on,
-            "verify-signature" if on => {}
-            "verify-signature" => bail!("--feature verify-signature cannot be turned off"),
-            _ => bail!(
-                "--feature {name:?} is not one of verify-registration, verify-ip, verify-signature, \
-                 verify-iam-profile, verify-client-cert, bind-node-name, serving-certificates"
-            ),
+    /// Reads settings of the form `NAME` or `NAME=BOOL`. Also returns the sources' own features that are on.
+    pub fn parse<'a>(settings: impl Iterator<Item = &'a str>) -> Result<(Self, Vec<&'static str>)> {
+        let (mut features, mut of_sources) = (Self::default(), Vec::new());
+        let known_to_sources = || SOURCES.iter().flat_map(|source| source.features).copied();
+        for setting in settings {
+            let (name, value) = setting.split_once('=').unwrap_or((setting, "true"));
+            let on = match value.trim().to_ascii_lowercase().as_str() {
+                "true" | "t" | "1" => true,
+                "false" | "f" | "0" => false,
+                _ => bail!("--feature {setting:?}: the value must be true or false"),
+            };
+            match name.trim() {
+                "verify-registration" => features.verify_registration = on,
+                "verify-ip" => features.verify_ip = on,
+                "verify-client-cert" => features.verify_client_cert = on,
+                "bind-node-name" => features.bind_node_name = on,
+                "serving-certificates" => features.serving_certificates = on,
+                "verify-signature" => ensure!(on, "--feature verify-signature cannot be turned off"),
+                name => {
+                    let Some(name) = known_to_sources().find(|known| *known == name) else {
+                        bail!(
+                            "--feature {name:?} is not one of verify-registration, verify-ip, verify-signature, \
+                             verify-client-cert, bind-node-name, serving-certificates, {}",
+                            known_to_sources().collect::<Vec<_>>().join(", ")
+                        );
+                    };
+                    of_sources.retain(|earlier| *earlier != name);
+                    of_sources.extend(on.then_some(name));
+                }
+            }
         }
-        Ok(())
+        Ok((features, of_sources))
     }
 }

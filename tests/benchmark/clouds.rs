@@ -1,4 +1,4 @@
-//! What a join costs with each identity source.
+//! What a join costs with each identity source, and how many joins a second each cloud's quotas allow.
 
 #[allow(dead_code)]
 #[path = "../e2e/aws/cloud.rs"]
@@ -14,7 +14,7 @@ mod gcp;
 mod swtpm;
 
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::measure::{Cost, cpu_ms};
 use crate::storm::start_together;
@@ -38,8 +38,59 @@ fn with(mut command: Command, environment: impl IntoIterator<Item = (&'static st
     command
 }
 
-/// The clouds are mocks on loopback, over plain HTTP.
 pub fn run() {
+    within_quotas();
+    costs();
+}
+
+/// Each cloud's APIs are 100 ms away, behind TLS, and throttle as their documents say.
+fn within_quotas() {
+    const LATENCY: Duration = Duration::from_millis(100);
+    let lab = Lab::new();
+    let measure = |source,
+                   nodes,
+                   api: &Mock,
+                   server: &dyn Fn(Command) -> Command,
+                   node: &dyn Fn(usize) -> Vec<(&'static str, String)>| {
+        let cluster = Cluster::own().unwrap();
+        let server =
+            Server::ready(server(lab.server_command(&cluster, source, &[])).env("SSL_CERT_FILE", lab.file("ca.pem")));
+        let started = Instant::now();
+        let joined =
+            start_together(&lab, nodes, &|number| with(lab.client(&cluster, &server.url, source, &[]), node(number)));
+        let seconds = started.elapsed().as_secs_f64();
+        println!(
+            "{source}, 100 ms away and throttled: {joined} of {nodes} in {seconds:.1} s = {:.0} joins a second, {} calls, peak {:.1} MiB",
+            joined as f64 / seconds,
+            api.requests().len(),
+            server.peak_mib()
+        );
+    };
+
+    let cloud = aws::Cloud::start();
+    let api = cloud.0.remote(&lab, LATENCY);
+    let server = |command| with(with(command, cloud.server_environment()), [("AWS_ENDPOINT_URL", api.url.clone())]);
+    measure("aws", 1000, &api, &server, &|number| cloud.client_environment(aws::Instance(number as u32 + 1)));
+
+    // A join costs two reads. After the first 125 machines, Azure allows 12.5 a second, so more would only take longer.
+    let cloud = azure::Cloud::start().unwrap();
+    let api = cloud.mock.remote(&lab, LATENCY);
+    let server = |command| {
+        let mut command = with(command, cloud.server_environment());
+        command.args(cloud.server_flags()).env("AZURE_RESOURCE_MANAGER_ENDPOINT", &api.url);
+        command
+    };
+    measure("azure", 400, &api, &server, &|number| cloud.client_environment(number));
+
+    // A join costs one read, so these fit into one minute's quota. Beyond it, Google allows 25 a second.
+    let cloud = gcp::Cloud::start().unwrap();
+    let api = cloud.mock.remote(&lab, LATENCY);
+    let server = |command| with(command, cloud.environment_through(&api));
+    measure("gcp", 1000, &api, &server, &|number| cloud.client_environment(number as u64).into());
+}
+
+/// The clouds are on loopback, over plain HTTP, so that only our own costs show.
+fn costs() {
     const NODES: usize = 500;
     let (cluster, lab) = (Cluster::own().unwrap(), Lab::new());
     let start = |source, flags: Vec<String>, environment: Vec<_>| {
@@ -60,6 +111,7 @@ pub fn run() {
     });
 
     let cloud = azure::Cloud::start().unwrap();
+    cloud.limit_reads(1e6, 1e6);
     let server = start("azure", cloud.server_flags(), cloud.server_environment());
     source("azure", &lab, &server, NODES, &|number| with(client(&server, "azure"), cloud.client_environment(number)));
 

@@ -8,8 +8,12 @@ use node_authorizer::identity::tpm::messages::{Proof, PublicAreas};
 use node_authorizer::identity::tpm::public::{EndorsementKey, ObjectName};
 use node_authorizer::identity::tpm::wire;
 use node_authorizer::inventory::Machines;
+use node_authorizer::pki::Certificate;
 use node_authorizer::pki::cms::SignedData;
-use node_authorizer::server::http::{self, MAX_BODY_BYTES, MAX_HEAD_BYTES, Parsed};
+use node_authorizer::server::transport::http::{self, MAX_BODY_BYTES, MAX_HEAD_BYTES, Parsed};
+
+/// The secret from which the example of a TPM's proof is made.
+pub const TPM_SECRET: &[u8] = b"secret";
 
 /// A request does not depend on how its bytes arrive, and the wait for one is bounded.
 pub fn http(input: &[u8]) -> bool {
@@ -33,7 +37,7 @@ pub fn http(input: &[u8]) -> bool {
     }
 }
 
-/// Azure's reading of a document agrees with the parser's, and content is never invented.
+/// Azure's reading of a document agrees with the parser's, and the signature covers the content.
 pub fn cms(input: &[u8]) -> bool {
     let opened = Signed::open(&to_base64(input));
     let Ok(signed) = SignedData::parse(input) else {
@@ -42,21 +46,44 @@ pub fn cms(input: &[u8]) -> bool {
     };
     for certificate in &signed.certificates {
         let _ = (certificate.common_name(), certificate.host_names(), certificate.is_ca(), certificate.not_after());
-        assert!(signed.verify(certificate).map_or(true, |content| content.len() < input.len()));
+        if let Ok(content) = signed.verify(certificate) {
+            check_content_is_covered(input, content, certificate);
+        }
     }
     assert!(opened.map_or(true, |opened| signed.verify(opened.signer()).is_ok()));
     true
+}
+
+/// A document that verifies must stop verifying when a bit of its content changes.
+fn check_content_is_covered(document: &[u8], content: &[u8], signer: &Certificate) {
+    // Content that is empty, or that BER has cut into chunks, cannot be found this way.
+    let Some(start) = document.windows(content.len().max(1)).position(|window| window == content) else { return };
+    let mut altered = document.to_vec();
+    altered[start] ^= 1;
+    let verified = SignedData::parse(&altered).and_then(|signed| signed.verify(signer).map(<[u8]>::to_vec));
+    assert!(verified.map_or(true, |verified| verified == content), "altered content was accepted");
 }
 
 /// What a TPM answers, and what either side makes of the other's messages.
 pub fn tpm(input: &[u8]) -> bool {
     let header = wire::header(input);
     assert!(header.as_ref().map_or(true, |it| (wire::HEADER_BYTES..=wire::MAX_MESSAGE_BYTES).contains(&it.size)));
-    for part in [wire::created_area(input), wire::read_area(input), wire::activated_secret(input)] {
-        assert!(part.map_or(true, |part| part.len() < input.len()));
+    // Each reader finds a buffer exactly if a size and that many bytes stand at its offset.
+    for (offset, part) in
+        [(8, wire::created_area(input)), (0, wire::read_area(input)), (4, wire::activated_secret(input))]
+    {
+        let size = input.get(offset..offset + 2).map(|size| usize::from(size[0]) << 8 | usize::from(size[1]));
+        assert_eq!(part.ok(), size.and_then(|size| input.get(offset + 2..offset + 2 + size)));
     }
-    assert!(wire::listed_handles(input).map_or(true, |handles| handles.len() * 4 < input.len()));
-    assert!(Proof::parse(input).map_or(true, |proof| !proof.is_of(b"a secret that no input was made from")));
+    if let Ok(handles) = wire::listed_handles(input) {
+        let count = handles.len() as u32;
+        let encoded: Vec<_> =
+            [count].into_iter().chain(handles.iter().map(|handle| handle.0)).flat_map(u32::to_be_bytes).collect();
+        assert!(input[5..].starts_with(&encoded), "the handles are not those that were listed");
+    }
+    if let Ok(proof) = Proof::parse(input) {
+        assert_eq!(proof.is_of(TPM_SECRET), proof.to_json() == Proof::of(TPM_SECRET).to_json());
+    }
     if let Ok(credential) = Credential::parse(input) {
         assert_eq!(Credential::parse(&credential.to_json()).ok().map(|again| again.blob), Some(credential.blob));
     }

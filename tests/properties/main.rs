@@ -5,6 +5,10 @@
 #[path = "../e2e/support/mod.rs"]
 mod support;
 
+#[allow(dead_code)]
+#[path = "../e2e/gcp/cloud.rs"]
+mod gcp;
+
 mod approver;
 mod invariants;
 mod parsers;

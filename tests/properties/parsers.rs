@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use node_authorizer::base::text::{from_base64, printable, to_base64};
+use node_authorizer::base::text::{from_base64, printable};
 use node_authorizer::base::time::parse_duration;
 use node_authorizer::identity::azure::issuers::{DEFAULT_FOLDERS, Issuers};
 use node_authorizer::identity::cloud::Nonce;
@@ -17,7 +17,7 @@ use node_authorizer::pki::{HostName, PrivateKey, pem};
 use node_authorizer::protocol::{NodeName, Token};
 
 use crate::support::*;
-use crate::{invariants, mutate, rng};
+use crate::{gcp, invariants, mutate, rng};
 
 /// Runs `check` on edits of the examples, which it must neither all accept nor all refuse.
 #[track_caller]
@@ -81,7 +81,7 @@ fn tpm_messages() {
     let examples = [
         PublicAreas { endorsement_key: key.clone(), object: Template::Object.to_bytes() }.to_json(),
         Credential { blob: vec![1; 68], seed: vec![2; 68] }.to_json(),
-        Proof::of(b"secret").to_json(),
+        Proof::of(invariants::TPM_SECRET).to_json(),
         [&[0x80, 0, 0, 0, 0, 0, 0, 99], &sized(&key)[..]].concat(),
         vec![0x80, 1, 0, 0, 0, 10, 0, 0, 0, 0],
         vec![0, 0, 0, 0, 1, 0, 0, 0, 2, 0x80, 0, 0, 0, 0x80, 0, 0, 1],
@@ -145,14 +145,30 @@ fn what_a_cloud_or_a_node_sends_stays_inside_its_url_or_header() {
         Nonce::parse(input).inspect(|it| assert!(!(it.nonce.clone() + &it.cluster).contains([' ', '\r', '\n']))).is_ok()
     };
     vary(5000, &[r#"{"Nonce": "0123456789abcdef", "Cluster": "a\u002eb"}"#], nonce);
+}
 
-    let keys = r#"{"keys": [{"kty": "RSA", "kid": "k", "n": "AQABAQAB", "e": "AQAB"}]}"#;
-    vary(5000, &[keys], |input| KeySet::parse(input).is_ok());
-    let keys = KeySet::parse(keys.as_bytes()).unwrap();
-    let token = |input: &[u8]| {
-        IdentityToken::parse(input).inspect(|it| assert!(it.verify(keys.find("k").unwrap()).is_err())).is_ok()
+#[test]
+fn only_the_token_that_google_signed_verifies_and_only_with_its_key() {
+    let claims = json!({"iss": "accounts.google.com", "aud": "a", "iat": 1, "exp": 2, "google": {"compute_engine": {
+        "instance_id": "1", "instance_name": "a", "project_id": "p", "zone": "z",
+    }}});
+    let (token, keys) = (gcp::sign(&gcp::header("k"), &claims), gcp::key_set(&["k"]));
+    let verifies = |token: &[u8], keys: &KeySet| {
+        IdentityToken::parse(token)
+            .is_ok_and(|token| keys.find(token.key_id()).is_some_and(|key| token.verify(key).is_ok()))
     };
-    vary(5000, &[format!("{}.e30.AAAA", to_base64(r#"{"alg":"RS256", "kid":"k" }"#))], token);
+    let real_keys = KeySet::parse(keys.to_string().as_bytes()).unwrap();
+    vary(5000, &[&token], |input| {
+        let is_accepted = verifies(input, &real_keys);
+        assert_eq!(is_accepted, input.trim_ascii() == token.as_bytes(), "{}", String::from_utf8_lossy(input));
+        is_accepted
+    });
+    let modulus = keys["keys"][0]["n"].as_str().unwrap();
+    vary(3000, &[keys.to_string()], |input| {
+        let is_accepted = KeySet::parse(input).is_ok_and(|keys| verifies(token.as_bytes(), &keys));
+        assert!(!is_accepted || String::from_utf8_lossy(input).contains(modulus), "another key verified the token");
+        is_accepted
+    });
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! AWS's Query protocol: where a service is, a form POST to it, and its errors.
 
+use std::cell::Cell;
 use std::fmt;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 
@@ -9,16 +9,17 @@ use super::ids::Region;
 use super::{sigv4, xml};
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
-use crate::identity::cloud::variable;
-use crate::net::{BaseUrl, Http, Reply, Route, Trust};
-use crate::pki::pem;
+use crate::identity::cloud::{service, service_with_roots_from, variable};
+use crate::net::{BaseUrl, Http, Reply};
 
 const FORM: &str = "application/x-www-form-urlencoded; charset=utf-8";
-/// Parsing takes a few times as much again.
+/// Parsing a reply takes a few times its size in memory.
 const MAX_REPLY_BYTES: u64 = 512 << 10;
-/// STS throttles with status 400.
+/// Throttling is known by these codes and not by the status, because STS throttles with status 400.
 const THROTTLED: [&str; 4] = ["Throttling", "ThrottlingException", "RequestLimitExceeded", "EC2ThrottledException"];
-/// Longer than an ARN, and shorter than any token.
+/// How often a call is usually repeated after a server error.
+pub const USUAL_RETRIES: u32 = 2;
+/// Longer words are left out of error messages. An ARN is shorter than this, and any token is longer.
 const LONGEST_SHOWN_WORD: usize = 200;
 
 /// One service in one region: what a signature needs to know of it.
@@ -34,7 +35,7 @@ pub struct Api {
     http: Http,
 }
 
-/// What a service said in place of an answer.
+/// A service's error reply.
 pub struct Fault {
     status: u16,
     pub code: String,
@@ -57,7 +58,6 @@ impl Endpoint {
             region: self.region.as_str(),
             method: "POST",
             path: &self.path,
-            query: &[],
             headers: [&[("Host", self.host.as_str()), ("Content-Type", FORM)], headers].concat(),
             body: form.as_bytes(),
         }
@@ -65,24 +65,38 @@ impl Endpoint {
 }
 
 impl Api {
-    pub fn new(service: &'static str, region: &Region) -> Result<Self> {
-        let url = url_of(service, region, &variable)?;
-        let roots = variable("AWS_CA_BUNDLE").map(|file| pem::read_certificates(Path::new(&file)));
-        let roots = roots.transpose().context("$AWS_CA_BUNDLE")?;
-        let trust = Trust { roots: roots.as_deref(), credential: None };
-        Ok(Self { endpoint: Endpoint::new(service, region, &url), http: Http::new(url, trust, Route::Environment)? })
+    pub fn new(name: &'static str, region: &Region) -> Result<Self> {
+        const OWN_ROOTS: &str = "AWS_CA_BUNDLE";
+        let url = url_of(name, region, &variable)?;
+        let endpoint = Endpoint::new(name, region, &url);
+        let http = if variable(OWN_ROOTS).is_some() { service_with_roots_from(OWN_ROOTS, url) } else { service(url) }?;
+        Ok(Self { endpoint, http })
     }
 
     pub fn url(&self) -> &BaseUrl {
         self.http.base()
     }
 
-    /// Throttling and server errors are retried until the deadline.
-    pub fn post(&self, headers: &[(&str, &str)], form: &str, deadline: Deadline) -> Result<Result<Reply, Fault>> {
+    /// A throttled call is repeated until the deadline, and one that meets a server error up to `retries` times.
+    pub fn post(
+        &self,
+        headers: &[(&str, &str)],
+        form: &str,
+        retries: u32,
+        deadline: Deadline,
+    ) -> Result<Result<Reply, Fault>> {
         let call = self.http.call("POST", "/").header("Host", &self.endpoint.host).body(FORM, form.as_bytes());
         let call = headers.iter().fold(call.limit(MAX_REPLY_BYTES), |call, (name, value)| call.header(name, value));
-        let is_throttled = |reply: &Reply| !reply.is_success() && THROTTLED.contains(&Fault::of(reply).code.as_str());
-        let reply = call.send_retrying(deadline, &|reply| reply.is_transient() || is_throttled(reply))?;
+        let server_errors = Cell::new(0);
+        let should_repeat = |reply: &Reply| {
+            if reply.is_success() {
+                return false;
+            }
+            let fault = Fault::of(reply);
+            server_errors.update(|count| count + u32::from(fault.is_server_error()));
+            fault.is_throttling() || (fault.is_server_error() && server_errors.get() <= retries)
+        };
+        let reply = call.send_retrying(deadline, &should_repeat)?;
         Ok(if reply.is_success() { Ok(reply) } else { Err(Fault::of(&reply)) })
     }
 }
@@ -97,6 +111,14 @@ fn url_of(service: &str, region: &Region, variable: &dyn Fn(&str) -> Option<Stri
 }
 
 impl Fault {
+    fn is_throttling(&self) -> bool {
+        self.status == 429 || THROTTLED.contains(&self.code.as_str())
+    }
+
+    pub fn is_server_error(&self) -> bool {
+        self.status >= 500 && !self.is_throttling()
+    }
+
     fn of(reply: &Reply) -> Self {
         let document = xml::parse(reply).ok();
         let error = document.as_ref().and_then(|document| {
@@ -106,7 +128,7 @@ impl Fault {
         // A message may go on to quote the request, with its token.
         let first_line = field("Message").trim().lines().next().unwrap_or_default();
         let words: Vec<_> = first_line.split(' ').filter(|word| word.len() <= LONGEST_SHOWN_WORD).collect();
-        Self { status: reply.status, code: excerpt(field("Code")), message: excerpt(&words.join(" ")) }
+        Self { status: reply.status, code: excerpt(field("Code")), message: words.join(" ") }
     }
 }
 
@@ -114,7 +136,7 @@ impl fmt::Display for Fault {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self.code.as_str() {
             "" => write!(formatter, "status {}, with no error code of AWS's", self.status),
-            code => write!(formatter, "{code} (status {}): {}", self.status, self.message),
+            code => write!(formatter, "{code} (status {}): {}", self.status, excerpt(&self.message)),
         }
     }
 }

@@ -5,18 +5,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use zeroize::Zeroizing;
 
-use super::api::Api;
+use super::api::{Api, USUAL_RETRIES};
 use super::ids::Region;
 use super::imds::Imds;
 use super::xml;
 use crate::base::files;
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Cached, Expiring, variable};
+use crate::identity::cloud::{Cached, Denied, Expiring, service, variable};
 use crate::net::{BaseUrl, Http, form};
 
 const ECS_AGENT: Ipv4Addr = Ipv4Addr::new(169, 254, 170, 2);
@@ -25,7 +25,8 @@ const CONTAINER_AGENTS: [IpAddr; 3] = [
     IpAddr::V4(Ipv4Addr::new(169, 254, 170, 23)),
     IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x23)),
 ];
-/// For credentials with no end, or with one that has passed: in an outage, EC2 extends those.
+/// How long to use credentials that have no expiry, or whose expiry has passed. During an outage, EC2 keeps
+/// accepting expired credentials of an instance profile.
 const UNKNOWN_LIFETIME: Duration = Duration::from_secs(120);
 /// Refused credentials are fetched again, but no more often than this.
 const SHORTEST_USE: Duration = Duration::from_secs(2);
@@ -69,7 +70,7 @@ impl Provider {
                 token_file: token_file.into(),
             }
         } else if let Some((url, path)) = container_agent(&variable)? {
-            Origin::Container { agent: if url.https { Http::public(url) } else { Http::local(url) }?, path }
+            Origin::Container { agent: if url.https { service(url) } else { Http::local(url) }?, path }
         } else {
             Origin::InstanceProfile(Imds::new(metadata_url)?)
         };
@@ -98,7 +99,7 @@ impl Provider {
         self.cached.forget_if_older(SHORTEST_USE);
     }
 
-    /// Token files rotate, so each is read anew.
+    /// Token files rotate, so they are read again for every fetch.
     fn fetch(&self, deadline: Deadline) -> Result<Credentials> {
         match &self.origin {
             Origin::Environment(credentials) => Ok(credentials.clone()),
@@ -113,13 +114,20 @@ impl Provider {
                 let call =
                     token.iter().fold(agent.call("GET", path), |call, it| call.header("Authorization", it.trim()));
                 let reply = call.send(deadline)?;
-                ensure!(reply.is_success(), "{} answered {}", agent.base(), reply.status);
+                let is_denied = matches!(reply.status, 401 | 403);
+                ensure!(
+                    reply.is_success(),
+                    Denied::when(is_denied, format!("{} answered {}", agent.base(), reply.status))
+                );
                 reply.json()
             }
             Origin::InstanceProfile(imds) => {
                 let folder = "meta-data/iam/security-credentials/";
-                let roles = imds.text(folder, deadline)?;
-                let role = roles.lines().next().context("it has no role")?;
+                let roles = imds.get_if_present(folder, deadline)?;
+                let role = roles.as_ref().and_then(|roles| roles.text().ok()?.split_whitespace().next());
+                let role = role.ok_or_else(|| {
+                    Denied("it has no role; give the master one that allows ec2:DescribeInstances".to_owned())
+                })?;
                 imds.get(&format!("{folder}{role}"), deadline)?.json()
             }
         }
@@ -134,7 +142,11 @@ fn assume_role(sts: &Api, role: &str, session: &str, token: &str, deadline: Dead
         ("RoleSessionName", session),
         ("WebIdentityToken", token),
     ]));
-    let reply = sts.post(&[], &request, deadline)?.map_err(|fault| anyhow!("STS answered {fault}"))?;
+    let reply = sts.post(&[], &request, USUAL_RETRIES, deadline)?.map_err(|fault| {
+        let refusals =
+            ["AccessDenied", "InvalidIdentityToken", "ExpiredTokenException", "IDPRejectedClaim", "ValidationError"];
+        Denied::when(refusals.contains(&fault.code.as_str()), format!("STS answered {fault}"))
+    })?;
     let document = xml::parse(&reply)?;
     let field = |name: &str| match xml::text(
         document.root_element(),

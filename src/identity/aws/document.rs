@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use der::asn1::ObjectIdentifier;
-use serde_json::Value;
+use serde::Deserialize;
 
 use super::ids::{Account, InstanceId, Region};
 use crate::base::text::from_json;
@@ -14,11 +14,19 @@ use crate::protocol::{Reason, Refusal};
 
 const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
 
-/// Which instance this is: what either kind of proof establishes.
+/// Which instance this is. Both kinds of proof establish these three facts.
 pub struct Document {
     pub account: Account,
     pub region: Region,
     pub instance: InstanceId,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Fields {
+    account_id: String,
+    region: String,
+    instance_id: String,
 }
 
 /// The certificates in `--aws-identity-cert`.
@@ -27,12 +35,11 @@ pub struct Signers(Vec<Certificate>);
 impl Document {
     pub fn parse(json: &[u8]) -> Result<Self> {
         let read = || {
-            let fields: Value = from_json(json)?;
-            let field = |name: &str| fields[name].as_str().unwrap_or_default();
+            let fields: Fields = from_json(json)?;
             anyhow::Ok(Self {
-                account: Account::parse(field("accountId"))?,
-                region: Region::parse(field("region"))?,
-                instance: InstanceId::parse(field("instanceId"))?,
+                account: Account::parse(&fields.account_id)?,
+                region: Region::parse(&fields.region)?,
+                instance: InstanceId::parse(&fields.instance_id)?,
             })
         };
         read().context("malformed instance identity document")

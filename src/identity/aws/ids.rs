@@ -4,9 +4,10 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 
-use super::SOURCE;
 use crate::base::text::excerpt;
 use crate::protocol::Identity;
+
+pub const SOURCE_NAME: &str = "aws";
 
 macro_rules! checked_text {
     ($($name:ident, $what:literal, $is_valid:expr;)*) => {$(
@@ -53,8 +54,13 @@ fn is_word(text: &str) -> bool {
 }
 
 impl InstanceId {
+    /// The instance in a Node's `providerID`. The cloud controller takes it with or without a zone before the id.
+    pub fn in_provider_id(provider_id: &str) -> Option<Self> {
+        Self::parse(provider_id.strip_prefix("aws:")?.rsplit('/').next()?).ok()
+    }
+
     pub fn identity(&self) -> Identity {
-        SOURCE.identity(self.as_str())
+        Identity::new(SOURCE_NAME, self.as_str())
     }
 }
 

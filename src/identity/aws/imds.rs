@@ -15,8 +15,8 @@ use crate::net::{BaseUrl, Http, Reply, TimedOut};
 const IPV4_URL: &str = "http://169.254.169.254";
 const IPV6_URL: &str = "http://[fd00:ec2::254]";
 const TOKEN_LIFETIME: Duration = Duration::from_secs(600);
-/// For one item, with its retries. The service is on this host, and answers at once or never.
-const PATIENCE: Duration = Duration::from_secs(4);
+/// The time for one item, with its retries. It is short, because the service answers at once or not at all.
+const ITEM_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_REPLY_BYTES: u64 = 16 << 10;
 
 pub struct Imds {
@@ -57,19 +57,24 @@ impl Imds {
 
     /// An item under `/latest/`. Errors never quote a body, because some items are credentials.
     pub fn get(&self, item: &str, deadline: Deadline) -> Result<Reply> {
+        self.get_if_present(item, deadline)?
+            .with_context(|| format!("the metadata service answered 404 for /latest/{item}"))
+    }
+
+    pub fn get_if_present(&self, item: &str, deadline: Deadline) -> Result<Option<Reply>> {
         let path = format!("/latest/{item}");
         let ask = || {
             let session = self.session.get(deadline, &|| self.open_session(deadline))?;
             let call = session.http.call("GET", &path).header("X-aws-ec2-metadata-token", session.token.expose());
-            call.limit(MAX_REPLY_BYTES).send_retrying(deadline.within(PATIENCE), &may_pass)
+            call.limit(MAX_REPLY_BYTES).send_retrying(deadline.within(ITEM_TIMEOUT), &is_worth_retrying)
         };
         let mut reply = ask()?;
         if reply.status == 401 {
             self.session.forget_if_older(Duration::ZERO);
             reply = ask()?;
         }
-        ensure!(reply.is_success(), "the metadata service answered {} for {path}", reply.status);
-        Ok(reply)
+        ensure!(reply.is_success() || reply.status == 404, "the metadata service answered {} for {path}", reply.status);
+        Ok(Some(reply).filter(Reply::is_success))
     }
 
     fn open_session(&self, deadline: Deadline) -> Result<Expiring<Session>> {
@@ -89,7 +94,7 @@ impl Imds {
 fn request_token(http: &Http, deadline: Deadline) -> Result<Secret> {
     let seconds = TOKEN_LIFETIME.as_secs().to_string();
     let call = http.call("PUT", "/latest/api/token").header("X-aws-ec2-metadata-token-ttl-seconds", &seconds);
-    match call.limit(MAX_REPLY_BYTES).send_retrying(deadline.within(PATIENCE), &may_pass) {
+    match call.limit(MAX_REPLY_BYTES).send_retrying(deadline.within(ITEM_TIMEOUT), &is_worth_retrying) {
         Ok(reply) if reply.is_success() => Ok(Secret::new(reply.text()?.trim())),
         Ok(reply) if reply.status == 403 => {
             bail!("{} answered 403, so it is turned off for this instance", http.base())
@@ -102,8 +107,8 @@ fn request_token(http: &Http, deadline: Deadline) -> Result<Secret> {
     }
 }
 
-/// Items are missing for a moment after an instance starts.
-fn may_pass(reply: &Reply) -> bool {
+/// A 404 counts too, because items are missing for a moment after an instance starts.
+fn is_worth_retrying(reply: &Reply) -> bool {
     reply.status == 404 || reply.is_transient()
 }
 

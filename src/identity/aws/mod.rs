@@ -3,6 +3,7 @@
 mod api;
 mod batch;
 mod credentials;
+mod description;
 mod document;
 mod ec2;
 mod ids;
@@ -11,16 +12,21 @@ mod node;
 mod policy;
 mod proof;
 mod server;
+mod settings;
 pub mod sigv4;
 mod sts;
 mod xml;
 
-use super::{Naming, Source};
+use crate::identity::source::{Naming, Source};
 
 pub const SOURCE: Source = Source {
-    name: "aws",
+    name: ids::SOURCE_NAME,
     naming: Naming::Server,
     id_is_key_hash: false,
-    verifier: |settings| Ok(Box::new(node::Node::new(settings)?)),
-    authorizer: |settings| Ok(Box::new(server::Server::new(settings)?)),
+    is_cloud: true,
+    flags: settings::FLAGS,
+    features: &[settings::VERIFY_IAM_PROFILE],
+    check: |settings| Ok(settings::Settings::read(settings)?.proof_kind()),
+    verifier: |settings| Ok(Box::new(node::AwsVerifier::new(settings)?)),
+    authorizer: |settings| Ok(Box::new(server::AwsAuthorizer::new(settings)?)),
 };

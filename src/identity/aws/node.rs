@@ -11,20 +11,21 @@ use super::proof::Proof;
 use super::sts::SignedRequest;
 use crate::base::time::Deadline;
 use crate::identity::cloud::CloudNode;
-use crate::identity::{Enrolment, NodeSettings};
+use crate::identity::machine::Enrolment;
+use crate::identity::settings::NodeSettings;
 
-/// Every instance has these, with or without a profile.
+/// Every instance has these credentials, with or without an instance profile.
 const IDENTITY_CREDENTIALS: &str = "meta-data/identity-credentials/ec2/security-credentials/ec2-instance";
 
-pub struct Node(Imds);
+pub struct AwsVerifier(Imds);
 
-impl Node {
+impl AwsVerifier {
     pub fn new(settings: &NodeSettings) -> Result<Self> {
         Imds::new(settings.metadata_url.as_ref()).map(Self)
     }
 }
 
-impl CloudNode for Node {
+impl CloudNode for AwsVerifier {
     fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
         let region = self.0.document(deadline)?.region;
         let signed_document = self.0.text("dynamic/instance-identity/rsa2048", deadline)?;

@@ -1,54 +1,68 @@
 //! Which instances belong to the cluster. Nothing here does I/O.
 
+use super::description::Description;
 use super::document::Document;
-use super::ec2::Description;
 use super::ids::{Account, ProfileName, Region, VpcId};
-use crate::identity::Machine;
-use crate::identity::cloud::{Marks, Tag};
-use crate::protocol::{Reason, Refusal};
-
-const KOPS_MASTER_ROLES: [&str; 4] = ["control-plane", "master", "apiserver", "etcd"];
-const CLUSTER_API_ROLE_TAG: &str = "sigs.k8s.io/cluster-api-provider-aws/role";
+use super::settings::NamedBy;
+use crate::identity::cloud::{Instance, Marks, Tag};
+use crate::identity::machine::Machine;
+use crate::identity::settings::ServerSettings;
+use crate::identity::source::CloudRecord;
+use crate::protocol::{NodeName, Reason, Refusal};
 
 pub struct Policy {
     pub account: Account,
     pub region: Region,
     pub vpc: VpcId,
-    pub cluster: String,
-    pub cluster_tag: String,
+    pub marks: Marks,
     /// `None` unless `verify-iam-profile` is on.
     pub profile: Option<ProfileName>,
-    pub name_by_instance_id: bool,
+    pub named_by: NamedBy,
+}
+
+pub fn marks(ServerSettings { cluster_name, cluster_tag, .. }: &ServerSettings) -> Marks {
+    let members = vec![
+        Tag::with_value(cluster_tag, cluster_name),
+        Tag::with_any_value(format!("kubernetes.io/cluster/{cluster_name}")),
+    ];
+    Marks::new(members, "k8s.io/role/", "sigs.k8s.io/cluster-api-provider-aws/role")
 }
 
 impl Policy {
-    /// Before the look-up, so that a stranger costs no call to EC2.
+    /// This is checked before the look-up, so that a stranger costs no call to EC2.
     pub fn check_origin(&self, proven: &Document) -> Result<(), Refusal> {
         expect("account", proven.account.as_str(), self.account.as_str())?;
         expect("region", proven.region.as_str(), self.region.as_str())
     }
 
     pub fn admit(&self, described: Option<Description>) -> Result<Machine, Refusal> {
-        let Some(Description { id, owner, vpc, profile_arn, mut instance }) = described else {
+        let Some(described) = described else {
             return Err(Reason::NotInCluster.because(format!("EC2 shows no such instance in {} yet", self.region)));
         };
-        expect("account", &owner, self.account.as_str())?;
-        expect("VPC", &vpc, self.vpc.as_str())?;
+        self.check_network(&described)?;
         if let Some(wanted) = &self.profile {
-            expect("instance profile", self.profile_name(&profile_arn), wanted.as_str())?;
+            expect("instance profile", self.profile_name(&described.profile_arn), wanted.as_str())?;
         }
-        if self.name_by_instance_id {
-            instance.name = id.to_string();
+        self.named(described).into_machine(&self.marks)
+    }
+
+    /// The instance profile is not checked here, because masters have another one and need serving certificates too.
+    pub fn vouch_for(&self, name: &NodeName, described: Description) -> Option<CloudRecord> {
+        self.check_network(&described).ok()?;
+        let instance = self.named(described);
+        instance.is_node(name, &self.marks).then(|| instance.into_record())
+    }
+
+    fn check_network(&self, described: &Description) -> Result<(), Refusal> {
+        expect("account", &described.owner, self.account.as_str())?;
+        expect("VPC", &described.vpc, self.vpc.as_str())
+    }
+
+    fn named(&self, Description { id, instance, .. }: Description) -> Instance {
+        match self.named_by {
+            NamedBy::PrivateDnsName => instance,
+            NamedBy::InstanceId => Instance { name: id.to_string(), ..instance },
         }
-        let members = vec![
-            Tag::with_value(&self.cluster_tag, &self.cluster),
-            Tag::with_any_value(format!("kubernetes.io/cluster/{}", self.cluster)),
-        ];
-        let mut masters = KOPS_MASTER_ROLES.map(|role| Tag::with_any_value(format!("k8s.io/role/{role}"))).to_vec();
-        masters.push(Tag::with_value(CLUSTER_API_ROLE_TAG, "control-plane"));
-        let bastions =
-            vec![Tag::with_any_value("k8s.io/role/bastion"), Tag::with_value(CLUSTER_API_ROLE_TAG, "bastion")];
-        instance.into_machine(&Marks { members, masters, bastions })
     }
 
     /// The name of one of our account's profiles, whatever its path. Any other ARN stays whole.
@@ -58,7 +72,7 @@ impl Policy {
     }
 }
 
-/// A wrong value is final. A missing one may only be late.
+/// A wrong value is refused for good. A missing one may only be late, so the node is told to try again.
 fn expect(what: &str, found: &str, wanted: &str) -> Result<(), Refusal> {
     match found {
         "" => Err(Reason::NotInCluster.because(format!("EC2 shows no {what} for the instance; it needs {wanted}"))),

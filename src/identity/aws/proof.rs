@@ -11,9 +11,9 @@ use crate::protocol::{Reason, Refusal};
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Proof {
-    /// The metadata service's base64 text, in base64 again, as the original's client sends it.
+    /// The metadata service's base64 text, in base64 again, as the original Go client sends it.
     document: String,
-    /// The original's client sends none.
+    /// `None` from the original Go client.
     sts: Option<SignedRequest>,
 }
 

@@ -8,21 +8,26 @@ use log::info;
 use super::credentials::Provider;
 use super::document::Signers;
 use super::ec2::Ec2;
-use super::ids::{Account, ProfileName, Region, VpcId};
+use super::ids::InstanceId;
 use super::imds::Imds;
-use super::policy::Policy;
+use super::policy::{self, Policy};
 use super::proof::Proof;
+use super::settings::{NamedBy, Settings};
 use super::sts::Sts;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
-use crate::identity::{Authorizer, Challenge, Machine, ProofKind, Registration, ServerSettings};
+use crate::identity::cloud::stop_if_denied;
+use crate::identity::machine::Machine;
+use crate::identity::settings::ServerSettings;
+use crate::identity::source::{Authorizer, Challenge, CloudRecord, ProofKind, Registration, Whereabouts};
 use crate::inventory::Machines;
 use crate::protocol::Refusal;
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 const NO_METADATA: &str = "cannot tell where this machine is, so give --aws-account, --aws-region and --aws-vpc";
 
-pub struct Server {
+pub struct AwsAuthorizer {
+    proof_kind: ProofKind,
     policy: Policy,
     /// With these, the signed document is the proof, and STS is never called.
     signers: Option<Signers>,
@@ -30,27 +35,29 @@ pub struct Server {
     ec2: Ec2,
 }
 
-impl Server {
+impl AwsAuthorizer {
     pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
-        let signers = settings.aws.identity_cert.as_deref().map(Signers::read).transpose();
+        let aws = Settings::read(settings).or_stop()?;
+        let proof_kind = aws.proof_kind();
+        let signers = aws.identity_cert.as_deref().map(Signers::read).transpose();
         let signers = signers.context("--aws-identity-cert").or_stop()?;
-        let policy = policy(settings)?;
-        let Policy { account, region, vpc, cluster, .. } = &policy;
+        let policy = complete_policy(aws, settings)?;
+        let Policy { account, region, vpc, .. } = &policy;
         let credentials = Provider::from_environment(region, settings.metadata_url.as_ref()).or_stop()?;
         info!(
             "admitting instances of account {account} in {region}, {vpc}, by {}; credentials from {}",
             if signers.is_some() { "their signed documents" } else { "STS" },
             credentials.origin()
         );
-        let sts = Sts::new(region, cluster).or_stop()?;
+        let sts = Sts::new(region, &settings.cluster_name).or_stop()?;
         let ec2 = Ec2::new(region, credentials).or_stop()?;
-        Ok(Self { policy, signers, sts, ec2 })
+        Ok(Self { proof_kind, policy, signers, sts, ec2 })
     }
 }
 
-impl Authorizer for Server {
+impl Authorizer for AwsAuthorizer {
     fn proof_kind(&self) -> ProofKind {
-        if self.signers.is_some() { ProofKind::Replayable } else { ProofKind::Fresh }
+        self.proof_kind
     }
 
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
@@ -63,26 +70,36 @@ impl Authorizer for Server {
             Some(signers) => signers.verify(&proof.signed_document()?)?,
             None => self.sts.verify(proof.signed_request()?, registration)?,
         };
-        let look_up = || {
+        let admit = || {
             self.policy.check_origin(&proven)?;
             self.policy.admit(self.ec2.describe(&proven.instance, registration.deadline)?)
         };
-        look_up().map_err(|refusal| refusal.of(&proven.instance.identity()))
+        admit().map_err(|refusal| refusal.of(&proven.instance.identity()))
+    }
+
+    fn check_access(&self, deadline: Deadline) -> Result<(), AttemptError> {
+        self.ec2.check_access(deadline).map_err(stop_if_denied)
+    }
+
+    fn look_up(&self, node: &Whereabouts, deadline: Deadline) -> Result<Option<CloudRecord>, AttemptError> {
+        let id = match self.policy.named_by {
+            NamedBy::InstanceId => InstanceId::parse(node.name.as_str()).ok(),
+            NamedBy::PrivateDnsName => InstanceId::in_provider_id(node.provider_id),
+        };
+        let described = match id {
+            Some(id) => self.ec2.describe(&id, deadline),
+            None if self.policy.named_by == NamedBy::InstanceId => Ok(None),
+            None => self.ec2.find_by_name(node.name, &self.policy.vpc, deadline),
+        };
+        Ok(described.map_err(stop_if_denied)?.and_then(|described| self.policy.vouch_for(node.name, described)))
     }
 }
 
-/// What the flags leave out is as on this machine.
-fn policy(settings: &ServerSettings) -> Result<Policy, AttemptError> {
-    let aws = &settings.aws;
-    let account = flag("--aws-account", aws.account.as_deref(), Account::parse)?;
-    let region = flag("--aws-region", aws.region.as_deref(), Region::parse)?;
-    let vpc = flag("--aws-vpc", aws.vpc.as_deref(), VpcId::parse)?;
-    let profile = aws.iam_profile.clone().unwrap_or_else(|| format!("nodes.{}", settings.cluster_name));
-    let profile = flag("--aws-iam-profile", aws.verify_iam_profile.then_some(&profile), ProfileName::parse)?;
-
+/// Takes what the flags leave out from this machine's metadata.
+fn complete_policy(aws: Settings, settings: &ServerSettings) -> Result<Policy, AttemptError> {
     let deadline = Deadline::after(DISCOVERY_TIMEOUT);
     let imds = || Imds::new(settings.metadata_url.as_ref()).context(NO_METADATA).or_stop();
-    let (account, region) = match (account, region) {
+    let (account, region) = match (aws.account, aws.region) {
         (Some(account), Some(region)) => (account, region),
         (account, region) => {
             let own = imds()?.document(deadline).context(NO_METADATA).or_try_again()?;
@@ -92,14 +109,9 @@ fn policy(settings: &ServerSettings) -> Result<Policy, AttemptError> {
     Ok(Policy {
         account,
         region,
-        vpc: vpc.map_or_else(|| imds()?.vpc(deadline).context(NO_METADATA).or_try_again(), Ok)?,
-        cluster: settings.cluster_name.clone(),
-        cluster_tag: settings.cluster_tag.clone(),
-        profile,
-        name_by_instance_id: aws.name_by_instance_id,
+        vpc: aws.vpc.map_or_else(|| imds()?.vpc(deadline).context(NO_METADATA).or_try_again(), Ok)?,
+        marks: policy::marks(settings),
+        profile: aws.profile,
+        named_by: aws.named_by,
     })
-}
-
-fn flag<T>(name: &'static str, value: Option<&str>, parse: fn(&str) -> Result<T>) -> Result<Option<T>, AttemptError> {
-    value.map(parse).transpose().context(name).or_stop()
 }

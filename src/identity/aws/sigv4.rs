@@ -14,15 +14,13 @@ const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 pub const DATE_HEADER: &str = "X-Amz-Date";
 pub const TOKEN_HEADER: &str = "X-Amz-Security-Token";
 
-/// All that a signature covers.
+/// All that a signature covers. Our requests have their parameters in the body, so the query is always empty.
 pub struct Request<'a> {
     pub service: &'a str,
     pub region: &'a str,
     pub method: &'a str,
-    /// As it is sent.
+    /// The path as it is sent.
     pub path: &'a str,
-    /// Not yet encoded.
-    pub query: &'a [(&'a str, &'a str)],
     /// Each name once, with `Host` and [`DATE_HEADER`] among them.
     pub headers: Vec<(&'a str, &'a str)>,
     pub body: &'a [u8],
@@ -51,18 +49,18 @@ impl Request<'_> {
 
     fn canonical(&self) -> Zeroizing<String> {
         let path = self.path.split('/').map(|segment| encode(segment).to_string()).collect::<Vec<_>>().join("/");
-        let query = sorted(self.query, |name, value| (encode(name).to_string(), encode(value).to_string()));
-        let query = query.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join("&");
         let headers: String =
             self.canonical_headers().iter().map(|(name, value)| format!("{name}:{value}\n")).collect();
         let (method, names, body) = (self.method, self.header_names(), sha256_hex(self.body));
-        Zeroizing::new(format!("{method}\n{path}\n{query}\n{headers}\n{names}\n{body}"))
+        Zeroizing::new(format!("{method}\n{path}\n\n{headers}\n{names}\n{body}"))
     }
 
     fn canonical_headers(&self) -> Vec<(String, String)> {
-        sorted(&self.headers, |name, value| {
-            (name.to_ascii_lowercase(), value.split_ascii_whitespace().collect::<Vec<_>>().join(" "))
-        })
+        let squeezed = |value: &str| value.split_ascii_whitespace().collect::<Vec<_>>().join(" ");
+        let mut headers: Vec<_> =
+            self.headers.iter().map(|(name, value)| (name.to_ascii_lowercase(), squeezed(value))).collect();
+        headers.sort_unstable();
+        headers
     }
 
     fn header_names(&self) -> String {
@@ -76,10 +74,4 @@ impl Request<'_> {
     fn scope(&self) -> String {
         format!("{}/{}/{}/aws4_request", self.date().get(..8).unwrap_or_default(), self.region, self.service)
     }
-}
-
-fn sorted(pairs: &[(&str, &str)], canonical: fn(&str, &str) -> (String, String)) -> Vec<(String, String)> {
-    let mut pairs: Vec<_> = pairs.iter().map(|(name, value)| canonical(name, value)).collect();
-    pairs.sort_unstable();
-    pairs
 }

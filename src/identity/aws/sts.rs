@@ -4,10 +4,9 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use zeroize::Zeroize;
 
-use super::api::{Api, Endpoint, Fault};
+use super::api::{Api, Endpoint, Fault, USUAL_RETRIES};
 use super::credentials::Credentials;
 use super::document::Document;
 use super::ids::{Account, InstanceId, Region};
@@ -16,21 +15,29 @@ use super::xml;
 use crate::base::text::{excerpt, from_json};
 use crate::base::time::Deadline;
 use crate::identity::cloud::Nonce;
-use crate::identity::{Challenge, Registration};
+use crate::identity::source::{Challenge, Registration};
 use crate::net::BaseUrl;
 use crate::protocol::{Reason, Refusal};
 
 const GET_CALLER_IDENTITY: &str = "Action=GetCallerIdentity&Version=2011-06-15";
 const NONCE_HEADER: &str = "X-Node-Authorizer-Nonce";
 const CLUSTER_HEADER: &str = "X-Node-Authorizer-Cluster";
-/// A signature covers the host, so the challenge says which one the server calls.
-const URL_FIELD: &str = "StsUrl";
-/// No role that a person can create has a colon in its name, so only EC2 names these sessions.
+/// No role that a person can create has a colon in its name, so only EC2 can choose this role's session names.
 const INSTANCE_IDENTITY_ROLE: &str = "assumed-role/aws:ec2-instance/";
 const MAX_TOKEN_BYTES: usize = 8 << 10;
 
-/// Only values travel. The server supplies the URL, the body and the list of signed headers, so a
-/// signature that leaves out the nonce or the cluster cannot hold.
+/// The server's answer to `POST /challenge`: a [`Nonce`] with one more field.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct StsChallenge {
+    nonce: String,
+    cluster: String,
+    /// A signature covers the host, so the node must know which one the server will call.
+    sts_url: Option<String>,
+}
+
+/// The values that a node contributes to the request. The server supplies the URL, the body and the list of
+/// signed headers itself, so STS rejects a signature that leaves out the nonce or the cluster.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct SignedRequest {
@@ -50,12 +57,12 @@ pub struct Sts {
 }
 
 impl SignedRequest {
-    /// On the node, which never calls the URL in the challenge.
+    /// Signs the request on the node. The node never calls the URL in the challenge itself.
     pub fn answering(challenge: &[u8], region: &Region, credentials: &Credentials, now: SystemTime) -> Result<Self> {
         let Nonce { nonce, cluster } = Nonce::parse(challenge)?;
-        let fields: Value = from_json(challenge)?;
-        let url =
-            fields[URL_FIELD].as_str().context("the challenge is not for AWS; is the server's --authorizer aws?")?;
+        let url = from_json::<StsChallenge>(challenge)?
+            .sts_url
+            .context("the challenge is not for AWS; is the server's --authorizer aws?")?;
         let url: BaseUrl = url.parse().ok().context("malformed challenge")?;
         let token = credentials.token.as_ref().context("the instance identity credentials have no token")?;
         let mut request = Self {
@@ -82,7 +89,7 @@ impl SignedRequest {
         ]
     }
 
-    /// None of these can end its own part of a header and start another.
+    /// These values go into headers, so none may hold a character that could end its part and start another.
     fn is_well_formed(&self) -> bool {
         let is_word = |text: &str| (1..=128).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_alphanumeric());
         [&self.date, &self.access_key_id, &self.signature].into_iter().all(|text| is_word(text))
@@ -104,9 +111,8 @@ impl Sts {
 
     pub fn challenge(&self) -> Result<Challenge, Refusal> {
         let challenge = Nonce::issue(&self.cluster)?;
-        let mut reply: Value = from_json(&challenge.reply)?;
-        reply[URL_FIELD] = self.api.url().to_string().into();
-        Ok(Challenge { reply: reply.to_string().into_bytes(), ..challenge })
+        let reply = StsChallenge { sts_url: Some(self.api.url().to_string()), ..from_json(&challenge.reply)? };
+        Ok(Challenge { reply: serde_json::to_vec(&reply).context("cannot encode the challenge")?, ..challenge })
     }
 
     pub fn verify(&self, request: &SignedRequest, registration: &Registration) -> Result<Document, Refusal> {
@@ -118,7 +124,8 @@ impl Sts {
             let cluster = excerpt(&request.cluster);
             return Err(Reason::ForeignMachine.because(format!("the proof is for another cluster, {cluster:?}")));
         }
-        // Only a claim, but STS would call it a bad signature. An instance that lies is not found later.
+        // The region is only the node's claim. Checking it gives a clearer reason than STS's "bad signature". An
+        // instance that lies about it gains nothing, because EC2 will not find it in our region.
         if request.region != region.as_str() {
             let claimed = excerpt(&request.region);
             return Err(Reason::ForeignMachine.because(format!("the instance is in region {claimed}, not {region}")));
@@ -135,7 +142,7 @@ impl Sts {
         let authorization = self.api.endpoint.request(&signed, GET_CALLER_IDENTITY);
         let authorization = authorization.authorization(&request.access_key_id, &request.signature);
         let headers = [&signed[..], &[("Authorization", &authorization)]].concat();
-        let reply = self.api.post(&headers, GET_CALLER_IDENTITY, deadline);
+        let reply = self.api.post(&headers, GET_CALLER_IDENTITY, USUAL_RETRIES, deadline);
         let reply = reply.context("cannot reach STS (for a VPC with no way to it, see --aws-identity-cert)")?;
         let reply = reply.map_err(refusal_for)?;
         let document = xml::parse(&reply).context("STS")?;

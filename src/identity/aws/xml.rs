@@ -5,7 +5,7 @@ use roxmltree::{Document, Node};
 
 use crate::net::Reply;
 
-/// The parser recurses. A real reply is about a dozen deep.
+/// The parser recurses, so a deeply nested reply could overflow the stack. A real one is about a dozen deep.
 const MAX_DEPTH: usize = 40;
 
 pub fn parse(reply: &Reply) -> Result<Document<'_>> {

@@ -1,111 +1,127 @@
-//! What Azure Resource Manager says of a virtual machine.
+//! Reading from Azure Resource Manager, within its rate limits.
 
-use std::net::IpAddr;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use serde_json::Value;
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 
 use super::login::Login;
 use super::resource_id::ResourceId;
-use super::{SOURCE, items, optional, required};
 use crate::base::sync::lock;
-use crate::base::time::Deadline;
-use crate::identity::ProviderId;
-use crate::identity::cloud::Instance;
+use crate::base::time::{Backoff, Deadline};
+use crate::identity::cloud::Denied;
 use crate::net::{Http, Reply};
-use crate::protocol::{Reason, Refusal};
 
 const MAX_REPLY_BYTES: u64 = 256 << 10;
-const MAX_THROTTLED: usize = 512;
-const LONGEST_THROTTLE: Duration = Duration::from_secs(600);
+const MAX_PAUSES: usize = 512;
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+/// For a 429 that does not say how long to wait.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct ResourceManager {
     http: Http,
     login: Login,
-    /// Requests whose `Retry-After` outlasted a join. Azure also throttles single VMs, so one does not stop the rest.
-    throttled: Mutex<Vec<(String, Deadline)>>,
+    pauses: Mutex<Vec<Pause>>,
+}
+
+/// A wait that Azure has asked for.
+struct Pause {
+    /// `None` if it holds for every request. Azure also throttles single machines, and that must not stop the rest.
+    request: Option<String>,
+    until: Deadline,
+}
+
+/// The inner error says that Azure has no such resource.
+pub type Found<T> = Result<Result<T, String>>;
+
+#[derive(Deserialize)]
+struct ErrorReply {
+    error: ErrorCode,
+}
+
+#[derive(Deserialize)]
+struct ErrorCode {
+    code: String,
 }
 
 impl ResourceManager {
     pub fn new(http: Http, login: Login) -> Self {
-        Self { http, login, throttled: Mutex::default() }
+        Self { http, login, pauses: Mutex::default() }
     }
 
-    /// The machine at `id`, if it is the one with `vm_id`. Tag names come in lower case.
-    pub fn instance(&self, id: &ResourceId, vm_id: &str, deadline: Deadline) -> Result<Instance, Refusal> {
-        let vm = self.read(id, deadline)?;
-        let properties = &vm["properties"];
-        let Some(found) = optional(properties, "vmId")? else {
-            return Err(Reason::NotInCluster.because(format!("Azure shows no vmId for {id} yet")));
+    pub fn read(&self, id: &ResourceId, deadline: Deadline) -> Found<Reply> {
+        let read = || {
+            let reply = self.get(&id.request(), deadline)?;
+            let (status, code) = (reply.status, error_code(&reply));
+            let denied = |remedy: &str| Denied(format!("status {status}: {}; {remedy}", reply.complaint()));
+            // A proxy's 401 or 403 has no error code of Azure's, and says nothing about our permissions.
+            match (status, code.as_str()) {
+                (404, "ResourceGroupNotFound" | "SubscriptionNotFound") => {
+                    bail!(denied("check --azure-subscription and --azure-resource-group"))
+                }
+                (404, _) => Ok(Err(format!("Azure does not show {id}: {}", reply.complaint()))),
+                (403, "AuthorizationFailed") => {
+                    bail!(denied(&format!("give the server's identity {}", id.permission())))
+                }
+                (401, code) if !code.is_empty() => bail!(denied("check the server's identity and its tenant")),
+                _ => reply.success().map(Ok),
+            }
         };
-        if !found.eq_ignore_ascii_case(vm_id) {
-            return Err(Reason::ForeignMachine.because(format!("{id} is not the machine in the attested document")));
-        }
-        let mut statuses = items(&properties["instanceView"]["statuses"]).iter();
-        let state = statuses.find_map(|status| status["code"].as_str()?.strip_prefix("PowerState/"));
-        let tags = vm["tags"].as_object().into_iter().flatten();
-        Ok(Instance {
-            identity: SOURCE.identity(vm_id),
-            // The instance view has a name too, but the guest reports that one.
-            name: optional(properties, "osProfile.computerName")?.unwrap_or_default().to_owned(),
-            provider_id: ProviderId {
-                text: format!("azure://{id}"),
-                is_same: str::eq_ignore_ascii_case,
-                is_needed_by_kubelet: false,
-            },
-            state: state.unwrap_or("unknown").to_owned(),
-            addresses: self.addresses(properties, deadline)?,
-            tags: tags.map(|(name, value)| (name.to_lowercase(), value.as_str().unwrap_or_default().into())).collect(),
-        })
+        read().with_context(|| format!("cannot read {id} from Azure"))
     }
 
-    fn addresses(&self, vm_properties: &Value, deadline: Deadline) -> Result<Vec<IpAddr>, Refusal> {
-        let mut addresses = Vec::new();
-        for reference in items(&vm_properties["networkProfile"]["networkInterfaces"]) {
-            let id = required(reference, "id").and_then(str::parse).context("the machine's network interface")?;
-            let interface = self.read(&id, deadline)?;
-            for configuration in items(&interface["properties"]["ipConfigurations"]) {
-                let address = configuration["properties"]["privateIPAddress"].as_str();
-                addresses.extend(address.and_then(|address| address.parse::<IpAddr>().ok()));
-            }
-        }
-        Ok(addresses)
-    }
-
-    fn read(&self, id: &ResourceId, deadline: Deadline) -> Result<Value, Refusal> {
-        let failed = || format!("cannot read {id} from Azure");
-        let reply = self.get(&id.request(), deadline).with_context(failed)?;
-        if reply.status == 404 {
-            return Err(Reason::NotInCluster.because(format!("Azure does not show {id}: {}", reply.complaint())));
-        }
-        Ok(reply.success().and_then(|reply| reply.json()).with_context(failed)?)
-    }
-
+    /// Azure does not process a request that comes before the end of a pause, so all threads keep to it.
     fn get(&self, request: &str, deadline: Deadline) -> Result<Reply> {
-        self.check_not_throttled(request)?;
-        let bearer = self.login.token(deadline)?.bearer();
-        let call = self.http.call("GET", request).header("Authorization", bearer.expose()).limit(MAX_REPLY_BYTES);
-        let reply = call.send(deadline)?;
-        if reply.status == 401 {
-            self.login.doubt_token();
-        }
-        if reply.is_transient() && !reply.retry_after().is_zero() {
-            let mut throttled = lock(&self.throttled);
-            if throttled.len() < MAX_THROTTLED {
-                throttled.push((request.to_owned(), Deadline::after(reply.retry_after().min(LONGEST_THROTTLE))));
+        let mut backoff = Backoff::up_to(SHORTEST_PAUSE);
+        loop {
+            let wait = self.pause_left(request);
+            let may_go = wait.is_zero() || deadline.pause(backoff.next_pause_from(wait));
+            ensure!(may_go, "it is throttling us and asked us to wait, and {}s of that are left", wait.as_secs() + 1);
+            if !wait.is_zero() {
+                // Another thread may have been given a new pause meanwhile.
+                continue;
+            }
+            let bearer = self.login.token(deadline)?.bearer();
+            let call = self.http.call("GET", request).header("Authorization", bearer.expose()).limit(MAX_REPLY_BYTES);
+            let asks_for_pause =
+                |reply: &Reply| reply.status == 429 || (reply.is_transient() && !reply.retry_after().is_zero());
+            let reply = call.send_retrying(deadline, &|reply| reply.is_transient() && !asks_for_pause(reply))?;
+            if reply.status == 401 {
+                self.login.forget_token();
+            }
+            if !asks_for_pause(&reply)
+                || !self.start_pause(request, &reply)
+                || self.pause_left(request) >= deadline.left()
+            {
+                return Ok(reply);
             }
         }
-        Ok(reply)
     }
 
-    fn check_not_throttled(&self, request: &str) -> Result<()> {
-        let mut throttled = lock(&self.throttled);
-        throttled.retain(|(_, until)| !until.passed());
-        if let Some((_, until)) = throttled.iter().find(|(held, _)| held.eq_ignore_ascii_case(request)) {
-            bail!("it asked us to wait, and {}s of that are left", until.left().as_secs() + 1);
+    /// Returns false if too many pauses are running to note another.
+    fn start_pause(&self, request: &str, reply: &Reply) -> bool {
+        let is_for_all =
+            matches!(error_code(reply).as_str(), "SubscriptionRequestsThrottled" | "TenantRequestsThrottled");
+        let until = Deadline::after(reply.retry_after().clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+        let mut pauses = lock(&self.pauses);
+        let has_room = is_for_all || pauses.len() < MAX_PAUSES;
+        if has_room {
+            pauses.push(Pause { request: (!is_for_all).then(|| request.to_owned()), until });
         }
-        Ok(())
+        has_room
     }
+
+    fn pause_left(&self, request: &str) -> Duration {
+        let mut pauses = lock(&self.pauses);
+        pauses.retain(|pause| !pause.until.passed());
+        let applies = |pause: &&Pause| pause.request.as_ref().is_none_or(|paused| paused.eq_ignore_ascii_case(request));
+        pauses.iter().filter(applies).map(|pause| pause.until.left()).max().unwrap_or_default()
+    }
+}
+
+/// Empty for a success, and for a reply that is not Azure's.
+fn error_code(reply: &Reply) -> String {
+    let error = (!reply.is_success()).then(|| reply.json::<ErrorReply>().ok()).flatten();
+    error.map(|reply| reply.error.code).unwrap_or_default()
 }

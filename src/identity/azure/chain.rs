@@ -1,6 +1,6 @@
 //! The chain from a document's signer to a root. Azure sends no intermediates, and changes them unannounced.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
@@ -12,7 +12,6 @@ use super::issuers::Issuers;
 use crate::base::sync::lock;
 use crate::base::text::excerpt;
 use crate::base::time::{Deadline, rfc3339, unix_seconds};
-use crate::identity::AzureSettings;
 use crate::pki::{self, Certificate, pem};
 use crate::protocol::{Reason, Refusal};
 
@@ -22,7 +21,8 @@ const MAX_PROVEN: usize = 32;
 type Der = CertificateDer<'static>;
 
 pub struct Chains {
-    /// `None` for the public web's.
+    /// `None` for the built-in roots of the public web. `$SSL_CERT_FILE` has no say here, because whoever runs a
+    /// proxy that inspects TLS must not be able to sign attested documents.
     roots: Option<Vec<TrustAnchor<'static>>>,
     intermediates_file: Option<PathBuf>,
     issuers: Issuers,
@@ -31,14 +31,14 @@ pub struct Chains {
 }
 
 impl Chains {
-    pub fn new(settings: &AzureSettings, issuers: Issuers) -> Result<Self> {
-        let read_roots = |path: &PathBuf| -> Result<Vec<_>> {
+    pub fn new(roots_file: Option<&Path>, intermediates_file: Option<PathBuf>, issuers: Issuers) -> Result<Self> {
+        let read_roots = |path: &Path| -> Result<Vec<_>> {
             let anchor = |root: &Certificate| Ok(webpki::anchor_from_trusted_cert(root.der())?.to_owned());
             pem::read_certificates(path)?.iter().map(anchor).collect()
         };
-        let roots = settings.roots.as_ref().map(read_roots).transpose().context("--azure-roots")?;
-        let chains = Self { roots, intermediates_file: settings.certs.clone(), issuers, proven: Mutex::default() };
-        chains.configured()?;
+        let roots = roots_file.map(read_roots).transpose().context("--azure-roots")?;
+        let chains = Self { roots, intermediates_file, issuers, proven: Mutex::default() };
+        chains.read_intermediates()?;
         Ok(chains)
     }
 
@@ -54,7 +54,7 @@ impl Chains {
         if self.find_path(signer, &known, now).is_ok() {
             return Ok(());
         }
-        known.extend(self.configured()?.iter().chain(sent).map(|certificate| certificate.der().clone()));
+        known.extend(self.read_intermediates()?.iter().chain(sent).map(|certificate| certificate.der().clone()));
         let (mut last, mut hops) = (signer.clone(), 0);
         loop {
             let Err(flaw) = self.find_path(signer, &known, now) else { return Ok(()) };
@@ -76,7 +76,7 @@ impl Chains {
     }
 
     /// Read whenever a chain is new, so that an operator's addition needs no restart.
-    fn configured(&self) -> Result<Vec<Certificate>> {
+    fn read_intermediates(&self) -> Result<Vec<Certificate>> {
         self.intermediates_file.as_deref().map_or(Ok(Vec::new()), pem::read_certificates).context("--azure-certs")
     }
 

@@ -3,11 +3,11 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
-use serde_json::Value;
+use serde::Deserialize;
 
 use super::chain::Chains;
 use super::environment::Environment;
-use super::{optional, required};
+use super::field::{optional, required};
 use crate::base::text::{excerpt, from_base64, from_json};
 use crate::base::time::{Deadline, rfc3339};
 use crate::pki::cms::SignedData;
@@ -19,7 +19,8 @@ const CLOCK_SKEW: Duration = Duration::from_secs(120);
 /// Azure sends one. The limit bounds the work that a forged document can cause.
 const MAX_CERTIFICATES: usize = 5;
 
-/// Signed by one of the certificates that came with it, which nothing vouches for yet.
+/// A document whose signature matches one of the certificates that came with it. Nothing vouches for that
+/// certificate yet.
 pub struct Signed {
     signer: Certificate,
     others: Vec<Certificate>,
@@ -34,6 +35,23 @@ pub struct Attested {
     nonce: String,
     created: SystemTime,
     expires: SystemTime,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Content {
+    vm_id: Option<String>,
+    subscription_id: Option<String>,
+    nonce: Option<String>,
+    #[serde(default)]
+    time_stamp: TimeStamp,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct TimeStamp {
+    created_on: Option<String>,
+    expires_on: Option<String>,
 }
 
 impl Signed {
@@ -82,13 +100,13 @@ impl Signed {
 
 impl Attested {
     fn parse(content: &[u8]) -> Result<Self> {
-        let content: Value = from_json(content)?;
+        let content: Content = from_json(content)?;
         Ok(Self {
-            vm_id: required(&content, "vmId")?.to_owned(),
-            subscription: optional(&content, "subscriptionId")?.map(str::to_owned),
-            nonce: required(&content, "nonce")?.to_owned(),
-            created: parse_time(required(&content, "timeStamp.createdOn")?)?,
-            expires: parse_time(required(&content, "timeStamp.expiresOn")?)?,
+            vm_id: required(&content.vm_id, "vmId")?.to_owned(),
+            subscription: optional(&content.subscription_id).map(str::to_owned),
+            nonce: required(&content.nonce, "nonce")?.to_owned(),
+            created: parse_time(required(&content.time_stamp.created_on, "timeStamp.createdOn")?)?,
+            expires: parse_time(required(&content.time_stamp.expires_on, "timeStamp.expiresOn")?)?,
         })
     }
 

@@ -1,5 +1,5 @@
-//! Fetching the certificate that another names as its issuer. That URL is untrusted, so it picks no
-//! more than a file name in a folder on our list.
+//! Fetching the certificate that another names as its issuer. That URL is untrusted, so it may only
+//! choose a file name in one of the folders on our list.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,8 +13,8 @@ use x509_cert::ext::pkix::name::GeneralName;
 use crate::base::sync::lock;
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Cached, Expiring, variable};
-use crate::net::{BaseUrl, Http, encode};
+use crate::identity::cloud::{Cached, Expiring, service, variable};
+use crate::net::{BaseUrl, encode};
 use crate::pki::{Certificate, pem};
 
 const FOLDERS_VARIABLE: &str = "AZURE_ISSUER_URLS";
@@ -76,7 +76,7 @@ impl Issuers {
         first_failure.map_or(Ok(None), Err)
     }
 
-    /// The scheme, too, is our list's.
+    /// Where to fetch `url`, if its folder is on our list. The list decides between http and https.
     pub fn locate(&self, url: &str) -> Option<Location> {
         let (folder, file) = url.rsplit_once('/')?;
         let named: BaseUrl = folder.parse().ok()?;
@@ -90,7 +90,7 @@ impl Issuers {
 
     fn download(&self, location: Location, deadline: Deadline) -> Result<Arc<Certificate>> {
         self.slot_for(&location)?.get(deadline, &|| {
-            let http = Http::public(location.folder.clone())?;
+            let http = service(location.folder.clone())?;
             let reply = http.call("GET", &location.file).limit(MAX_CERTIFICATE_BYTES).once(deadline)?;
             ensure!(reply.is_success(), "status {}", reply.status);
             let as_pem = || pem::certificates(&reply.body).ok()?.into_iter().next();

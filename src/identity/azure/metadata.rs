@@ -1,23 +1,37 @@
 //! The Instance Metadata Service.
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde::Deserialize;
 
+use super::resources::OsProfile;
 use crate::base::time::Deadline;
+use crate::identity::cloud::Denied;
 use crate::net::{BaseUrl, Http, Reply, form};
 
 const DEFAULT_URL: &str = "http://169.254.169.254";
+const TOKEN_ROUTE: &str = "identity/oauth2/token";
 const API_VERSION: (&str, &str) = ("api-version", "2021-02-01");
 
 pub struct Metadata(Http);
+
+/// What the service says of this machine. None of it is signed.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Compute {
+    pub vm_id: Option<String>,
+    pub resource_id: Option<String>,
+    pub az_environment: Option<String>,
+    pub subscription_id: Option<String>,
+    pub resource_group_name: Option<String>,
+    pub os_profile: Option<OsProfile>,
+}
 
 impl Metadata {
     pub fn new(url: Option<&BaseUrl>) -> Result<Self> {
         Http::local(url.cloned().map_or_else(|| DEFAULT_URL.parse(), Ok)?).map(Self)
     }
 
-    /// This machine's `vmId`, `resourceId`, `subscriptionId` and so on. None of it is signed.
-    pub fn compute(&self, deadline: Deadline) -> Result<Value> {
+    pub fn compute(&self, deadline: Deadline) -> Result<Compute> {
         self.get("instance/compute", &[API_VERSION], deadline, &|_| false)?.json()
     }
 
@@ -30,7 +44,7 @@ impl Metadata {
     pub fn token(&self, audience: &str, client_id: Option<&str>, deadline: Deadline) -> Result<Reply> {
         let mut query = vec![("api-version", "2018-02-01"), ("resource", audience)];
         query.extend(client_id.map(|id| ("client_id", id)));
-        self.get("identity/oauth2/token", &query, deadline, &|_| false)
+        self.get(TOKEN_ROUTE, &query, deadline, &|_| false)
     }
 
     fn get(
@@ -44,7 +58,13 @@ impl Metadata {
         let again = |reply: &Reply| reply.is_transient() || matches!(reply.status, 404 | 410) || is_outdated(reply);
         let path = format!("/metadata/{route}?{}", form(query));
         let reply = self.0.call("GET", &path).header("Metadata", "true").send_retrying(deadline, &again);
-        reply.and_then(Reply::success).with_context(|| format!("cannot get {route} from Azure's metadata service"))
+        let checked = reply.and_then(|reply| match reply.status {
+            400 if route == TOKEN_ROUTE => {
+                Err(Denied(format!("{}; assign the identity to this machine", reply.complaint())).into())
+            }
+            _ => reply.success(),
+        });
+        checked.with_context(|| format!("cannot get {route} from Azure's metadata service"))
     }
 }
 

@@ -4,33 +4,29 @@ mod arm;
 pub mod chain;
 pub mod document;
 pub mod environment;
+mod field;
 pub mod issuers;
 mod login;
 mod metadata;
 mod node;
+mod proof;
+mod recent;
 mod resource_id;
+mod resources;
+mod scope;
 mod server;
+mod settings;
 
-use crate::base::json::{items, optional, required};
-use serde::{Deserialize, Serialize};
-
-use super::{Naming, Source};
+use crate::identity::source::{Naming, ProofKind, Source};
 
 pub const SOURCE: Source = Source {
-    name: "azure",
+    name: proof::SOURCE_NAME,
     naming: Naming::Server,
     id_is_key_hash: false,
+    is_cloud: true,
+    flags: settings::FLAGS,
+    features: &[],
+    check: |settings| settings::Settings::read(settings).map(|_| ProofKind::Fresh),
     verifier: |settings| Ok(Box::new(node::AzureVerifier::new(settings)?)),
     authorizer: |settings| Ok(Box::new(server::AzureAuthorizer::new(settings)?)),
 };
-
-/// What a node sends.
-#[derive(Deserialize, Serialize)]
-struct Proof {
-    /// The attested document's `signature`, in base64.
-    #[serde(rename = "Document")]
-    document: String,
-    /// Not signed: it only says where to look for the signed `vmId`.
-    #[serde(rename = "ResourceID")]
-    resource_id: String,
-}

@@ -3,19 +3,26 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use zeroize::Zeroizing;
 
 use super::document::Signed;
+use super::field::required;
 use super::metadata::Metadata;
-use super::{Proof, SOURCE, required};
+use super::proof::{Proof, identity};
 use crate::base::time::Deadline;
-use crate::identity::cloud::CloudNode;
-use crate::identity::cloud::Nonce;
-use crate::identity::{Enrolment, NodeSettings};
+use crate::identity::cloud::{CloudNode, Nonce};
+use crate::identity::machine::Enrolment;
+use crate::identity::settings::NodeSettings;
 use crate::net::Reply;
 
 /// After this the round fails, and the next one starts with a new challenge.
-const PATIENCE: Duration = Duration::from_secs(20);
+const PROOF_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Deserialize)]
+struct AttestedReply {
+    signature: Option<String>,
+}
 
 pub struct AzureVerifier(Metadata);
 
@@ -27,9 +34,10 @@ impl AzureVerifier {
 
 impl CloudNode for AzureVerifier {
     fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
-        let deadline = deadline.within(PATIENCE);
+        let deadline = deadline.within(PROOF_TIMEOUT);
         let Nonce { nonce, .. } = Nonce::parse(challenge)?;
-        let resource_id = required(&self.0.compute(deadline)?, "resourceId").context(INCOMPLETE)?.to_owned();
+        let resource_id =
+            required(&self.0.compute(deadline)?.resource_id, "resourceId").context(INCOMPLETE)?.to_owned();
         // The service may answer from a cache. A document that we cannot read is for the server to judge.
         let is_outdated = |reply: &Reply| nonce_in(reply).is_some_and(|signed| signed != nonce);
         let reply = self.0.attested(&nonce, deadline, &is_outdated)?;
@@ -40,8 +48,10 @@ impl CloudNode for AzureVerifier {
     fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
         let compute = self.0.compute(deadline)?;
         Ok(Enrolment {
-            identity: SOURCE.identity(required(&compute, "vmId").context(INCOMPLETE)?),
-            name: required(&compute, "osProfile.computerName").context(INCOMPLETE)?.parse()?,
+            identity: identity(required(&compute.vm_id, "vmId").context(INCOMPLETE)?),
+            name: required(&compute.os_profile.and_then(|profile| profile.computer_name), "osProfile.computerName")
+                .context(INCOMPLETE)?
+                .parse()?,
         })
     }
 }
@@ -49,7 +59,7 @@ impl CloudNode for AzureVerifier {
 const INCOMPLETE: &str = "incomplete reply from Azure's metadata service";
 
 fn signature_in(reply: &Reply) -> Result<String> {
-    required(&reply.json()?, "signature").context(INCOMPLETE).map(str::to_owned)
+    required(&reply.json::<AttestedReply>()?.signature, "signature").context(INCOMPLETE).map(str::to_owned)
 }
 
 fn nonce_in(reply: &Reply) -> Option<String> {

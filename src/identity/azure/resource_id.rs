@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::base::text::excerpt;
 use crate::net::encode;
@@ -16,24 +16,52 @@ pub struct Name(String);
 pub struct ResourceId {
     pub subscription: Name,
     pub group: Name,
-    resource: Resource,
+    kind: &'static Kind,
+    /// One for each of the kind's types.
+    names: Vec<Name>,
 }
 
-#[derive(Clone, Debug)]
-enum Resource {
-    /// Standalone, or in a flexible scale set.
-    Vm(Name),
-    UniformVm {
-        set: Name,
-        index: Name,
-    },
-    Interface(Name),
-    UniformInterface {
-        set: Name,
-        index: Name,
-        name: Name,
-    },
+/// A kind of resource that the server reads.
+#[derive(Debug, PartialEq, Eq)]
+struct Kind {
+    provider: &'static str,
+    /// The fixed words of its path. A name follows each.
+    types: &'static [&'static str],
+    query: &'static str,
 }
+
+const COMPUTE: &str = "Microsoft.Compute";
+const NETWORK: &str = "Microsoft.Network";
+const VM_QUERY: &str = "api-version=2024-03-01&%24expand=instanceView";
+const NETWORK_QUERY: &str = "api-version=2022-01-01";
+const UNIFORM_NETWORK_QUERY: &str = "api-version=2018-10-01";
+
+/// A machine that stands alone or is in a flexible scale set.
+const VM: Kind = Kind { provider: COMPUTE, types: &["virtualMachines"], query: VM_QUERY };
+const UNIFORM_VM: Kind =
+    Kind { provider: COMPUTE, types: &["virtualMachineScaleSets", "virtualMachines"], query: VM_QUERY };
+const KINDS: &[Kind] = &[
+    VM,
+    UNIFORM_VM,
+    Kind { provider: NETWORK, types: &["networkInterfaces"], query: NETWORK_QUERY },
+    Kind { provider: NETWORK, types: &["publicIPAddresses"], query: NETWORK_QUERY },
+    Kind {
+        provider: COMPUTE,
+        types: &["virtualMachineScaleSets", "virtualMachines", "networkInterfaces"],
+        query: UNIFORM_NETWORK_QUERY,
+    },
+    Kind {
+        provider: COMPUTE,
+        types: &[
+            "virtualMachineScaleSets",
+            "virtualMachines",
+            "networkInterfaces",
+            "ipConfigurations",
+            "publicIPAddresses",
+        ],
+        query: UNIFORM_NETWORK_QUERY,
+    },
+];
 
 impl Name {
     pub fn as_str(&self) -> &str {
@@ -65,18 +93,27 @@ impl fmt::Display for Name {
 
 impl ResourceId {
     pub fn is_vm(&self) -> bool {
-        matches!(self.resource, Resource::Vm(_) | Resource::UniformVm { .. })
+        *self.kind == VM || self.is_in_uniform_set()
+    }
+
+    pub fn is_in_uniform_set(&self) -> bool {
+        *self.kind == UNIFORM_VM
     }
 
     /// The path and query that read this resource.
     pub fn request(&self) -> String {
-        let query = match self.resource {
-            Resource::Vm(_) | Resource::UniformVm { .. } => "api-version=2024-03-01&%24expand=instanceView",
-            Resource::Interface(_) => "api-version=2022-01-01",
-            Resource::UniformInterface { .. } => "api-version=2018-10-01",
-        };
         let parts: Vec<_> = self.to_string().split('/').map(|part| encode(part).to_string()).collect();
-        format!("{}?{query}", parts.join("/"))
+        format!("{}?{}", parts.join("/"), self.kind.query)
+    }
+
+    /// The permission that a role needs to read this resource.
+    pub fn permission(&self) -> String {
+        format!("{}/{}/read", self.kind.provider, self.kind.types.join("/"))
+    }
+
+    /// As the cloud controller writes it, with the group in lower case.
+    pub fn provider_id(&self) -> String {
+        format!("azure://{}", Self { group: Name(self.group.0.to_lowercase()), ..self.clone() })
     }
 }
 
@@ -89,41 +126,32 @@ impl FromStr for ResourceId {
         let words = parts.iter().skip(1).step_by(2).map(|word| word.to_ascii_lowercase()).collect::<Vec<_>>().join(" ");
         let names = parts.iter().skip(2).step_by(2).map(|name| name.parse()).collect::<Result<Vec<Name>>>()?;
         let unknown = || format!("{:?} is not the id of a virtual machine or a network interface", excerpt(text));
-        let (Some(&""), Some(kind), [subscription, group, provider, names @ ..]) =
+        let (Some(&""), Some(types), [subscription, group, provider, names @ ..]) =
             (parts.first(), words.strip_prefix("subscriptions resourcegroups providers "), &names[..])
         else {
             bail!(unknown());
         };
-        let is_number = |name: &Name| name.0.bytes().all(|byte| byte.is_ascii_digit());
-        let resource = match (provider.0.to_ascii_lowercase().as_str(), kind, names) {
-            ("microsoft.compute", "virtualmachines", [name]) => Resource::Vm(name.clone()),
-            ("microsoft.compute", "virtualmachinescalesets virtualmachines", [set, index]) if is_number(index) => {
-                Resource::UniformVm { set: set.clone(), index: index.clone() }
-            }
-            // A flexible set's member has a name for an index, and can be read only as an ordinary VM.
-            ("microsoft.compute", "virtualmachinescalesets virtualmachines", [_, name]) => Resource::Vm(name.clone()),
-            ("microsoft.compute", "virtualmachinescalesets virtualmachines networkinterfaces", [set, index, name]) => {
-                Resource::UniformInterface { set: set.clone(), index: index.clone(), name: name.clone() }
-            }
-            ("microsoft.network", "networkinterfaces", [name]) => Resource::Interface(name.clone()),
-            _ => bail!(unknown()),
+        let is_meant = |kind: &&Kind| {
+            provider.is(kind.provider)
+                && kind.types.len() == names.len()
+                && kind.types.join(" ").eq_ignore_ascii_case(types)
         };
-        Ok(Self { subscription: subscription.clone(), group: group.clone(), resource })
+        let (kind, names) = match (KINDS.iter().find(is_meant).with_context(unknown)?, names) {
+            // A flexible set's member has a name where a uniform set's has a number. It can be read only as an ordinary VM.
+            (kind, [_, member]) if *kind == UNIFORM_VM && !member.0.bytes().all(|byte| byte.is_ascii_digit()) => {
+                (&VM, &names[1..])
+            }
+            other => other,
+        };
+        Ok(Self { subscription: subscription.clone(), group: group.clone(), kind, names: names.to_vec() })
     }
 }
 
 impl fmt::Display for ResourceId {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        const SETS: &str = "Microsoft.Compute/virtualMachineScaleSets";
-        write!(formatter, "/subscriptions/{}/resourceGroups/{}/providers/", self.subscription, self.group)?;
-        match &self.resource {
-            Resource::Vm(name) => write!(formatter, "Microsoft.Compute/virtualMachines/{name}"),
-            Resource::UniformVm { set, index } => write!(formatter, "{SETS}/{set}/virtualMachines/{index}"),
-            Resource::Interface(name) => write!(formatter, "Microsoft.Network/networkInterfaces/{name}"),
-            Resource::UniformInterface { set, index, name } => {
-                write!(formatter, "{SETS}/{set}/virtualMachines/{index}/networkInterfaces/{name}")
-            }
-        }
+        let Self { subscription, group, kind, names } = self;
+        write!(formatter, "/subscriptions/{subscription}/resourceGroups/{group}/providers/{}", kind.provider)?;
+        kind.types.iter().zip(names).try_for_each(|(word, name)| write!(formatter, "/{word}/{name}"))
     }
 }
 

@@ -1,30 +1,30 @@
-//! The server's half.
+//! The server's half: the attested document says which machine asks, and Resource Manager says what it is.
 
-use std::time::Duration;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use log::info;
-use serde_json::Value;
 
-use super::arm::ResourceManager;
+use super::arm::{Found, ResourceManager};
 use super::chain::Chains;
 use super::document::{Attested, Signed};
-use super::environment::Environment;
 use super::issuers::Issuers;
-use super::login::{Login, Origin};
+use super::login::Login;
 use super::metadata::Metadata;
-use super::resource_id::{Name, ResourceId};
-use super::{Proof, SOURCE, required};
+use super::proof::{Proof, identity};
+use super::recent::Recent;
+use super::resource_id::ResourceId;
+use super::resources::{NetworkResource, Reference, VirtualMachine};
+use super::scope::Scope;
+use super::settings::{NamedBy, Settings};
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::text::from_json;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Marks, Nonce, Tag};
-use crate::identity::{Authorizer, AzureSettings, Challenge, Machine, ProofKind, Registration, ServerSettings};
+use crate::identity::cloud::{Denied, Instance, Marks, Nonce, PROBE_NAME, Tag, service, stop_if_denied};
+use crate::identity::machine::{Machine, ProviderId};
+use crate::identity::settings::ServerSettings;
+use crate::identity::source::{Authorizer, Challenge, CloudRecord, ProofKind, Registration, Whereabouts};
 use crate::inventory::Machines;
-use crate::net::Http;
 use crate::protocol::{Reason, Refusal};
 
-const METADATA_TIMEOUT: Duration = Duration::from_secs(30);
 const CLUSTER_API_TAG: &str = "sigs.k8s.io_cluster-api-provider-azure";
 
 pub struct AzureAuthorizer {
@@ -32,58 +32,128 @@ pub struct AzureAuthorizer {
     scope: Scope,
     chains: Chains,
     resource_manager: ResourceManager,
+    recent: Recent,
     marks: Marks,
-}
-
-/// Where the cluster's machines are.
-struct Scope {
-    cloud: &'static Environment,
-    subscription: Name,
-    group: Name,
+    named_by: NamedBy,
+    /// Judging a serving certificate needs the Node's `providerID`, and no cloud controller may be there to set it.
+    gives_provider_id: bool,
 }
 
 impl AzureAuthorizer {
     pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
-        let ServerSettings { azure, cluster_name, cluster_tag, .. } = settings;
-        let chains = Issuers::from_environment().and_then(|issuers| Chains::new(azure, issuers)).or_stop()?;
-        let origin = Origin::new(azure).or_stop()?;
-        let principal = origin.read().or_stop()?;
+        let ServerSettings { cluster_name, cluster_tag, .. } = settings;
+        let azure = Settings::read(settings).or_stop()?;
+        let issuers = Issuers::from_environment().or_stop()?;
+        let chains = Chains::new(azure.roots.as_deref(), azure.certs.clone(), issuers).or_stop()?;
+        let principal = azure.origin.read().or_stop()?;
         let metadata = Metadata::new(settings.metadata_url.as_ref()).or_stop()?;
-        let scope = Scope::find(azure, principal.cloud(), &metadata)?;
-        let http = scope.cloud.resource_manager().and_then(Http::public).or_stop()?;
-        let login = Login::new(origin, principal, scope.cloud, metadata).or_stop()?;
+        let scope = Scope::find(&azure, principal.cloud(), &metadata)?;
+        let http = scope.cloud.resource_manager().and_then(service).or_stop()?;
+        let login = Login::new(azure.origin, principal, scope.cloud, metadata).or_stop()?;
         let Scope { cloud, subscription, group } = &scope;
         info!("accepting machines of the group {group} in the subscription {subscription} ({} cloud)", cloud.name);
+        let members = vec![
+            Tag::with_value(tag_name(cluster_tag), cluster_name),
+            Tag::with_value(tag_name(&format!("{CLUSTER_API_TAG}_cluster_{cluster_name}")), "owned"),
+        ];
         Ok(Self {
             cluster_name: cluster_name.clone(),
             scope,
             chains,
             resource_manager: ResourceManager::new(http, login),
-            marks: Marks {
-                members: vec![
-                    Tag::with_value(tag_name(cluster_tag), cluster_name),
-                    Tag::with_value(tag_name(&format!("{CLUSTER_API_TAG}_cluster_{cluster_name}")), "owned"),
-                ],
-                masters: vec![
-                    Tag::with_any_value("k8s.io_role_control-plane"),
-                    Tag::with_any_value("k8s.io_role_master"),
-                    Tag::with_any_value("k8s.io_role_apiserver"),
-                    Tag::with_any_value("k8s.io_role_etcd"),
-                    Tag::with_value(format!("{CLUSTER_API_TAG}_role"), "control-plane"),
-                ],
-                bastions: vec![
-                    Tag::with_any_value("k8s.io_role_bastion"),
-                    Tag::with_value(format!("{CLUSTER_API_TAG}_role"), "bastion"),
-                ],
-            },
+            recent: Recent::new(azure.cache_ttl),
+            marks: Marks::new(members, "k8s.io_role_", &format!("{CLUSTER_API_TAG}_role")),
+            named_by: azure.named_by,
+            gives_provider_id: settings.approves_serving_certificates,
         })
     }
 
-    fn look_up(&self, attested: &Attested, claimed: &str, registration: &Registration) -> Result<Machine, Refusal> {
+    fn judge(&self, attested: &Attested, claimed: &str, registration: &Registration) -> Result<Machine, Refusal> {
         attested.check_fresh(Nonce::issued_for(registration)?, registration.now)?;
-        let id = self.scope.confine(attested, claimed)?;
-        let instance = self.resource_manager.instance(&id, &attested.vm_id, registration.deadline)?;
+        self.scope.check_subscription(attested.subscription.as_deref().unwrap_or("not attested"))?;
+        let id = self.scope.confine(claimed)?;
+        self.recent
+            .get_or_ask(identity(&attested.vm_id).key(), || self.admit(&id, &attested.vm_id, registration.deadline))
+    }
+
+    fn admit(&self, id: &ResourceId, signed_vm_id: &str, deadline: Deadline) -> Result<Machine, Refusal> {
+        let not_yet = |detail: String| Reason::NotInCluster.because(detail);
+        let (vm, mut instance) = self.read_machine(id, deadline)?.map_err(not_yet)?;
+        if instance.identity != identity(signed_vm_id) {
+            return Err(Reason::ForeignMachine.because(format!("{id} is not the machine in the attested document")));
+        }
+        // This comes before the interfaces, so that a machine which is refused costs only one read.
+        instance.check_is_member(&self.marks)?;
+        for reference in vm.interfaces() {
+            instance.addresses.extend(self.read_network(reference, deadline)?.map_err(not_yet)?.private_addresses());
+        }
         instance.into_machine(&self.marks)
+    }
+
+    fn find_record(&self, node: &Whereabouts, deadline: Deadline) -> Result<Option<CloudRecord>> {
+        // Without a provider id, look where the cloud controller would: for a standalone machine of that name.
+        let id = match node.provider_id {
+            "" => self.scope.resource(&format!("Microsoft.Compute/virtualMachines/{}", node.name)).ok(),
+            provider_id => provider_id.strip_prefix("azure://").and_then(|id| self.scope.confine(id).ok()),
+        };
+        let Some(id) = id else { return Ok(None) };
+        let Ok((vm, mut instance)) = self.read_machine(&id, deadline)? else { return Ok(None) };
+        if !instance.is_node(node.name, &self.marks) {
+            return Ok(None);
+        }
+        let mut interfaces = Vec::new();
+        for reference in vm.interfaces() {
+            interfaces.extend(self.read_network(reference, deadline)?);
+        }
+        instance.addresses = interfaces.iter().flat_map(NetworkResource::private_addresses).collect();
+        // Public addresses cost further reads and another permission, so they are read only for a node that claims one.
+        if node.addresses.iter().any(|address| !instance.addresses.contains(address)) {
+            for reference in interfaces.iter().flat_map(NetworkResource::public_addresses) {
+                instance
+                    .other_names
+                    .extend(self.read_network(reference, deadline)?.ok().and_then(NetworkResource::into_address));
+            }
+        }
+        Ok(Some(instance.into_record()))
+    }
+
+    /// The instance has no addresses yet, because those are in other resources.
+    fn read_machine(&self, id: &ResourceId, deadline: Deadline) -> Found<(VirtualMachine, Instance)> {
+        let vm: VirtualMachine = match self.resource_manager.read(id, deadline)? {
+            Ok(reply) => reply.json().with_context(|| format!("cannot read {id} from Azure"))?,
+            Err(absent) => return Ok(Err(absent)),
+        };
+        let Some(vm_id) = vm.vm_id() else { return Ok(Err(format!("Azure shows no vmId for {id} yet"))) };
+        // The cloud controller finds a member of a scale set by its computer name, whatever we were told.
+        let is_standalone = !id.is_in_uniform_set() && !vm.is_in_flexible_set();
+        let name = if is_standalone && self.named_by == NamedBy::VmName { vm.vm_name() } else { vm.computer_name() };
+        let instance = Instance {
+            identity: identity(vm_id),
+            name: name.unwrap_or_default().to_owned(),
+            provider_id: ProviderId {
+                text: id.provider_id(),
+                is_same: |ours, theirs| ours.to_lowercase() == theirs.to_lowercase(),
+                is_needed_by_kubelet: self.gives_provider_id,
+            },
+            state: vm.power_state().unwrap_or("unknown").to_owned(),
+            addresses: Vec::new(),
+            other_names: Vec::new(),
+            tags: vm.tags(),
+        };
+        Ok(Ok((vm, instance)))
+    }
+
+    fn read_network(&self, reference: &Reference, deadline: Deadline) -> Found<NetworkResource> {
+        let id = reference.id.parse().context("the machine's network interface")?;
+        Ok(match self.resource_manager.read(&id, deadline)? {
+            Ok(reply) => Ok(reply.json().with_context(|| format!("cannot read {id} from Azure"))?),
+            Err(absent) => Err(absent),
+        })
+    }
+
+    /// Azure has no dry run for a read, so this asks for resources that do not exist.
+    fn probe(&self, paths: [String; 2], deadline: Deadline) -> Result<()> {
+        paths.iter().try_for_each(|path| self.resource_manager.read(&self.scope.resource(path)?, deadline).map(drop))
     }
 }
 
@@ -101,61 +171,35 @@ impl Authorizer for AzureAuthorizer {
             .map_err(|error| Reason::BadProof.because(error.context("the request is not a proof from Azure")))?;
         let signed = Signed::open(&proof.document)?;
         let attested = signed.verify(self.scope.cloud, &self.chains, registration.now, registration.deadline)?;
-        let identity = SOURCE.identity(&attested.vm_id);
-        self.look_up(&attested, &proof.resource_id, registration).map_err(|refusal| refusal.of(&identity))
-    }
-}
-
-impl Scope {
-    /// The metadata service is asked only for what the flags and the identity leave open.
-    fn find(
-        flags: &AzureSettings,
-        cloud: Option<&'static Environment>,
-        metadata: &Metadata,
-    ) -> Result<Self, AttemptError> {
-        let cloud = flags.cloud.as_deref().or(cloud.map(|cloud| cloud.name));
-        let given = [cloud, flags.subscription.as_deref(), flags.resource_group.as_deref()];
-        let own =
-            if given.contains(&None) { metadata.compute(Deadline::after(METADATA_TIMEOUT)) } else { Ok(Value::Null) };
-        let own = own.context("outside Azure, give --azure-cloud, --azure-subscription and --azure-resource-group");
-        Self::parse(given, &own.or_try_again()?).or_stop()
+        self.judge(&attested, &proof.resource_id, registration)
+            .map_err(|refusal| refusal.of(&identity(&attested.vm_id)))
     }
 
-    fn parse([cloud, subscription, group]: [Option<&str>; 3], own: &Value) -> Result<Self> {
-        let or_own = |given: Option<&str>, field| {
-            let value = given.map_or_else(|| required(own, field).context("this machine's metadata"), Ok);
-            value.map(|value| value.trim().to_owned())
+    /// A role may cover only ordinary machines or only uniform scale sets, so either is enough.
+    fn check_access(&self, deadline: Deadline) -> Result<(), AttemptError> {
+        let ordinary = ["Compute/virtualMachines", "Network/networkInterfaces"]
+            .map(|kind| format!("Microsoft.{kind}/{PROBE_NAME}"));
+        let refusal = match self.probe(ordinary, deadline) {
+            Err(error) if error.is::<Denied>() => error,
+            outcome => return outcome.or_try_again(),
         };
-        let subscription = or_own(subscription, "subscriptionId")?;
-        let is_id =
-            subscription.len() == 36 && subscription.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
-        ensure!(is_id, "--azure-subscription takes the subscription's id, a GUID, not {subscription:?}");
-        Ok(Self {
-            cloud: or_own(cloud, "azEnvironment")?.parse().context("--azure-cloud")?,
-            subscription: subscription.parse()?,
-            group: or_own(group, "resourceGroupName")?.parse().context("--azure-resource-group")?,
+        let member = format!("Microsoft.Compute/virtualMachineScaleSets/{PROBE_NAME}/virtualMachines/0");
+        let uniform = [member.clone(), format!("{member}/networkInterfaces/{PROBE_NAME}")];
+        self.probe(uniform, deadline).map_err(|error| match error.downcast_ref::<Denied>() {
+            Some(denied) if refusal.root_cause().to_string() != denied.0 => {
+                AttemptError::Stop(anyhow!("{refusal:#}; or, for uniform scale sets: {denied}"))
+            }
+            Some(_) => AttemptError::Stop(refusal),
+            None => AttemptError::TryAgain(error),
         })
     }
 
-    /// The id that the node claims, in our own spelling of the subscription and the group.
-    fn confine(&self, attested: &Attested, claimed: &str) -> Result<ResourceId, Refusal> {
-        let check = |what: &str, ours: &Name, theirs: &str| {
-            let foreign = || Reason::ForeignMachine.because(format!("the machine's {what} is {theirs}, not {ours}"));
-            ours.is(theirs).then_some(()).ok_or_else(foreign)
-        };
-        check("subscription", &self.subscription, attested.subscription.as_deref().unwrap_or("not attested"))?;
-        let mut id: ResourceId = claimed.parse().map_err(|error| Reason::BadProof.because(error))?;
-        if !id.is_vm() {
-            return Err(Reason::BadProof.because(format!("{id} is not a virtual machine")));
-        }
-        check("subscription", &self.subscription, id.subscription.as_str())?;
-        check("resource group", &self.group, id.group.as_str())?;
-        (id.subscription, id.group) = (self.subscription.clone(), self.group.clone());
-        Ok(id)
+    fn look_up(&self, node: &Whereabouts, deadline: Deadline) -> Result<Option<CloudRecord>, AttemptError> {
+        self.find_record(node, deadline).map_err(stop_if_denied)
     }
 }
 
-/// Azure ignores the case of a tag's name and allows no slash in it, for which kOps writes `_`.
+/// Azure ignores the case of a tag's name and allows no slash in it. kOps writes `_` for a slash.
 fn tag_name(name: &str) -> String {
     name.to_lowercase().replace('/', "_")
 }

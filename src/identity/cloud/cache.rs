@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 use log::warn;
 
-use crate::base::sync::{contain, lock, wait};
+use super::access::Denied;
+use crate::base::sync::{catch_panic, lock, wait};
 use crate::base::time::Deadline;
 
 const REFRESH_AHEAD: Duration = Duration::from_secs(300);
-/// How long a failed fetch answers for the callers after it, so that a storm makes one call, not thousands.
+/// After a fetch fails, callers get the same error for this long, so that a storm makes one call and not thousands.
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 pub struct Expiring<T> {
@@ -26,7 +27,13 @@ pub struct Cached<T> {
 struct State<T> {
     held: Option<Held<T>>,
     fetching: bool,
-    failure: Option<(Deadline, String)>,
+    failure: Option<Failure>,
+}
+
+struct Failure {
+    repeated_until: Deadline,
+    message: String,
+    is_denied: bool,
 }
 
 struct Held<T> {
@@ -42,16 +49,16 @@ impl<T> Default for Cached<T> {
 }
 
 impl<T> Cached<T> {
-    /// One caller fetches. The others use the old value while it lasts, and wait only without one.
+    /// Only one caller fetches at a time. The others use the old value if it is still valid, and otherwise wait.
     pub fn get(&self, deadline: Deadline, fetch: &dyn Fn() -> Result<Expiring<T>>) -> Result<Arc<T>> {
         let mut state = lock(&self.state);
         loop {
-            let failure = state.failure.as_ref().filter(|(until, _)| !until.passed());
+            let failure = state.failure.as_ref().filter(|failure| !failure.repeated_until.passed());
             match (state.held.as_ref().filter(|held| held.is_valid()), failure) {
-                (Some(held), _) if !held.is_due() || state.fetching || failure.is_some() => {
+                (Some(held), _) if !held.needs_refresh() || state.fetching || failure.is_some() => {
                     return Ok(held.value.clone());
                 }
-                (None, Some((_, message))) => bail!("{message}"),
+                (None, Some(failure)) => return Err(Denied::when(failure.is_denied, failure.message.clone())),
                 _ if !state.fetching => break,
                 _ if deadline.passed() => bail!("timed out waiting for the cloud's credentials or keys"),
                 _ => state = wait(&self.fetched, state, deadline.left()),
@@ -60,7 +67,7 @@ impl<T> Cached<T> {
         state.fetching = true;
         drop(state);
         let since = Instant::now();
-        let outcome = contain(fetch).unwrap_or_else(|| Err(anyhow!("internal error")));
+        let outcome = catch_panic(fetch).unwrap_or_else(|| Err(anyhow!("internal error")));
 
         let mut state = lock(&self.state);
         state.fetching = false;
@@ -70,7 +77,11 @@ impl<T> Cached<T> {
                 Ok(state.held.insert(Held { value: Arc::new(value), since, lifetime }).value.clone())
             }
             Err(error) => {
-                state.failure = Some((Deadline::after(AFTER_FAILURE), format!("{error:#}")));
+                state.failure = Some(Failure {
+                    repeated_until: Deadline::after(AFTER_FAILURE),
+                    message: format!("{error:#}"),
+                    is_denied: error.is::<Denied>(),
+                });
                 let Some(held) = state.held.as_ref().filter(|held| held.is_valid()) else { return Err(error) };
                 warn!("cannot refresh, so what was fetched before stays in use: {error:#}");
                 Ok(held.value.clone())
@@ -78,8 +89,8 @@ impl<T> Cached<T> {
         }
     }
 
-    /// Drops a value that the cloud no longer accepts, unless it is younger than `min_age`, which
-    /// bounds the rate at which callers can cause fetches.
+    /// Drops a value that the cloud no longer accepts. One that is younger than `min_age` stays, so that
+    /// callers cannot cause a flood of fetches.
     pub fn forget_if_older(&self, min_age: Duration) {
         lock(&self.state).held.take_if(|held| held.since.elapsed() >= min_age);
     }
@@ -90,7 +101,7 @@ impl<T> Held<T> {
         self.since.elapsed() < self.lifetime
     }
 
-    fn is_due(&self) -> bool {
+    fn needs_refresh(&self) -> bool {
         self.since.elapsed() + REFRESH_AHEAD.min(self.lifetime / 2) >= self.lifetime
     }
 }
@@ -119,6 +130,15 @@ mod tests {
         assert_eq!(*cache.get(Deadline::after(HOUR), &fetch).unwrap(), 0);
         cache.forget_if_older(Duration::ZERO);
         assert_eq!(*cache.get(Deadline::after(HOUR), &fetch).unwrap(), 1);
+    }
+
+    #[test]
+    fn a_repeated_refusal_is_still_a_refusal() {
+        let cache = Cached::<u8>::default();
+        for _ in 0..2 {
+            let outcome = cache.get(Deadline::after(HOUR), &|| Err(anyhow!(Denied("no".to_owned())).context("why")));
+            assert!(outcome.unwrap_err().is::<Denied>());
+        }
     }
 
     #[test]

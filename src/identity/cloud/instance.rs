@@ -2,29 +2,37 @@
 
 use std::net::IpAddr;
 
-use crate::identity::{Machine, Ownership, ProviderId, Role};
-use crate::protocol::Identity;
-use crate::protocol::{Reason, Refusal};
+use crate::identity::machine::{Machine, Ownership, ProviderId, Role};
+use crate::identity::source::CloudRecord;
+use crate::pki::HostName;
+use crate::protocol::{Identity, NodeName, Reason, Refusal};
 
-/// What a cloud's API says of a machine whose proof held.
+/// The roles of kOps that run a part of the control plane. Cluster API has only the first.
+const MASTER_ROLES: [&str; 6] = ["control-plane", "master", "apiserver", "etcd", "scheduler", "kubecontrollermanager"];
+/// A bastion has the cluster's tag too, but it is the machine that strangers can reach, and must not become a node.
+const BASTION_ROLES: [&str; 1] = ["bastion"];
+
+/// What a cloud's API says of a machine.
 #[derive(Clone, Debug)]
 pub struct Instance {
     pub identity: Identity,
-    /// Empty while the cloud has not assigned it.
+    /// Its node name, which is empty while the cloud has not assigned one.
     pub name: String,
     pub provider_id: ProviderId,
-    /// The cloud's word for it, in any case: only `running` passes.
+    /// The cloud's word for its state, in upper or lower case. Only `running` is admitted.
     pub state: String,
+    /// The addresses from which it may ask to join.
     pub addresses: Vec<IpAddr>,
+    /// Further addresses and DNS names, which count only for a serving certificate.
+    pub other_names: Vec<String>,
     pub tags: Vec<(String, String)>,
 }
 
 /// The tags by which a cloud's tools mark machines. Any one tag of a kind is enough.
 pub struct Marks {
-    pub members: Vec<Tag>,
-    pub masters: Vec<Tag>,
-    /// A bastion has the cluster's tag too, and is the machine that strangers can reach.
-    pub bastions: Vec<Tag>,
+    members: Vec<Tag>,
+    masters: Vec<Tag>,
+    bastions: Vec<Tag>,
 }
 
 /// A tag to look for.
@@ -44,31 +52,69 @@ impl Tag {
     }
 }
 
+impl Marks {
+    /// kOps puts a machine's role into a tag's name, after `kops_prefix`. Cluster API puts it into the value of the
+    /// tag `cluster_api_key`.
+    pub fn new(members: Vec<Tag>, kops_prefix: &str, cluster_api_key: &str) -> Self {
+        let tags_of = |roles: &[&str]| {
+            let both = |role: &&str| {
+                [Tag::with_any_value(format!("{kops_prefix}{role}")), Tag::with_value(cluster_api_key, *role)]
+            };
+            roles.iter().flat_map(both).collect()
+        };
+        Self { members, masters: tags_of(&MASTER_ROLES), bastions: tags_of(&BASTION_ROLES) }
+    }
+}
+
 impl Instance {
-    /// Clouds show new machines, tags and names late, so what is missing is no refusal for good.
-    pub(in crate::identity) fn into_machine(self, marks: &Marks) -> Result<Machine, Refusal> {
-        let Marks { members, masters, bastions } = marks;
-        if self.has_any(bastions) {
+    /// Whether it is a running machine of the cluster, and no bastion. This needs no address.
+    pub(in crate::identity) fn check_is_member(&self, marks: &Marks) -> Result<(), Refusal> {
+        if self.has_any(&marks.bastions) {
             return Err(Reason::ForeignMachine.because("the instance is a bastion by its role tag").of(&self.identity));
         }
-        let not_yet = |detail: String| Err(Reason::NotInCluster.because(detail).of(&self.identity));
         if !self.state.eq_ignore_ascii_case("running") {
-            return not_yet(format!("the instance is {:?}, not running", self.state));
+            return Err(self.not_yet(&format!("the instance is {:?}, not running", self.state)));
         }
-        if !self.has_any(members) {
-            let wanted = members.iter().map(|tag| format!("{}={}", tag.key, tag.value.as_deref().unwrap_or("*")));
-            return not_yet(format!("the instance has none of the tags {}", wanted.collect::<Vec<_>>().join(", ")));
+        if !self.has_any(&marks.members) {
+            let wanted = marks.members.iter().map(|tag| format!("{}={}", tag.key, tag.value.as_deref().unwrap_or("*")));
+            return Err(
+                self.not_yet(&format!("the instance has none of the tags {}", wanted.collect::<Vec<_>>().join(", ")))
+            );
         }
+        Ok(())
+    }
+
+    pub(in crate::identity) fn into_machine(self, marks: &Marks) -> Result<Machine, Refusal> {
+        self.check_is_member(marks)?;
         if self.name.is_empty() || self.addresses.is_empty() {
-            return not_yet("the cloud shows no name or no address for the instance yet".to_owned());
+            return Err(self.not_yet("the cloud shows no name or no address for the instance yet"));
         }
         Ok(Machine {
             name: self.name.parse().map_err(|error| Reason::BadName.because(error).of(&self.identity))?,
-            role: if self.has_any(masters) { Role::ControlPlane } else { Role::Worker },
+            role: if self.has_any(&marks.masters) { Role::ControlPlane } else { Role::Worker },
             identity: self.identity,
             ownership: Ownership::ProviderId(self.provider_id),
             addresses: Some(self.addresses),
         })
+    }
+
+    /// Whether it is the cluster's machine for this node name. A kubelet can point us at any machine, so nothing
+    /// else may be used for its serving certificate.
+    pub(in crate::identity) fn is_node(&self, name: &NodeName, marks: &Marks) -> bool {
+        self.name.eq_ignore_ascii_case(name.as_str()) && self.check_is_member(marks).is_ok()
+    }
+
+    pub(in crate::identity) fn into_record(self) -> CloudRecord {
+        let others = self.other_names.iter().filter_map(|name| name.parse().ok());
+        CloudRecord {
+            identity: self.identity,
+            names: self.addresses.into_iter().map(HostName::Ip).chain(others).collect(),
+        }
+    }
+
+    /// Clouds show new machines, tags and names late, so the node is told to try again.
+    fn not_yet(&self, detail: &str) -> Refusal {
+        Reason::NotInCluster.because(detail).of(&self.identity)
     }
 
     fn has_any(&self, wanted: &[Tag]) -> bool {
@@ -78,5 +124,47 @@ impl Instance {
                 .any(|(key, value)| *key == tag.key && tag.value.as_ref().is_none_or(|wanted| wanted == value))
         };
         wanted.iter().any(has)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn marks() -> Marks {
+        Marks::new(vec![Tag::with_value("cluster", "ours")], "role/", "role")
+    }
+
+    fn instance(state: &str, tags: &str) -> Instance {
+        let tags = tags.split(' ').filter_map(|tag| tag.split_once('='));
+        Instance {
+            identity: Identity::new("cloud", "1"),
+            name: "Node-1".to_owned(),
+            provider_id: ProviderId { text: String::new(), is_same: str::eq, is_needed_by_kubelet: false },
+            state: state.to_owned(),
+            addresses: vec![[192, 0, 2, 1].into()],
+            other_names: Vec::new(),
+            tags: tags.map(|(key, value)| (key.to_owned(), value.to_owned())).collect(),
+        }
+    }
+
+    #[test]
+    fn the_state_and_the_tags_decide() {
+        for (state, tags, expected) in [
+            ("RUNNING", "cluster=ours role/node=1 role=node", Ok(Role::Worker)),
+            ("running", "cluster=ours role/scheduler=", Ok(Role::ControlPlane)),
+            ("running", "cluster=ours role/kubecontrollermanager=1", Ok(Role::ControlPlane)),
+            ("running", "cluster=ours role=control-plane", Ok(Role::ControlPlane)),
+            ("running", "cluster=ours role/bastion=1", Err(Reason::ForeignMachine)),
+            ("running", "cluster=ours role=bastion", Err(Reason::ForeignMachine)),
+            ("running", "cluster=other", Err(Reason::NotInCluster)),
+            ("pending", "cluster=ours", Err(Reason::NotInCluster)),
+        ] {
+            let (instance, marks) = (instance(state, tags), marks());
+            assert_eq!(instance.is_node(&"node-1".parse().unwrap(), &marks), expected.is_ok(), "{state} {tags}");
+            assert!(!instance.is_node(&"node-2".parse().unwrap(), &marks));
+            let outcome = instance.into_machine(&marks).map(|machine| machine.role());
+            assert_eq!(outcome.map_err(|refusal| refusal.reason), expected, "{state} {tags}");
+        }
     }
 }

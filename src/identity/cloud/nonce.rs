@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::random;
 use crate::base::text::from_json;
-use crate::identity::{Challenge, Registration};
+use crate::identity::source::{Challenge, Registration};
 use crate::protocol::{Reason, Refusal};
 
 /// The server's answer to `POST /challenge`.
@@ -30,7 +30,7 @@ impl Nonce {
         nonce.ok_or_else(|| Reason::StaleProof.because("this connection has no unused challenge"))
     }
 
-    /// On the node. Both values are checked, because they go into URLs and headers.
+    /// Reads the server's challenge on the node. Both values are checked, because they go into URLs and headers.
     pub fn parse(challenge: &[u8]) -> Result<Self> {
         let parsed: Self = from_json(challenge).context("malformed challenge")?;
         let is_word = |text: &str| (1..=253).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());

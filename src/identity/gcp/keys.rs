@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::endpoints;
 use super::token::{Claims, IdentityToken, KeySet};
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Cached, Expiring};
+use crate::identity::cloud::{Cached, Expiring, service};
 use crate::net::Http;
 use crate::protocol::{Reason, Refusal};
 
@@ -19,13 +19,13 @@ const RECHECK_AFTER: Duration = Duration::from_secs(10);
 pub struct GoogleKeys {
     http: Http,
     known: Cached<KeySet>,
-    /// Asked about unknown ids. It is apart, so that a made-up id cannot evict the keys that work.
+    /// The set that is fetched for an unknown key id. It is kept apart, so that a made-up id cannot evict keys that work.
     latest: Cached<KeySet>,
 }
 
 impl GoogleKeys {
     pub fn new() -> Result<Self> {
-        Ok(Self { http: Http::public(endpoints::keys()?)?, known: Cached::default(), latest: Cached::default() })
+        Ok(Self { http: service(endpoints::keys()?)?, known: Cached::default(), latest: Cached::default() })
     }
 
     pub fn verify(&self, token: &IdentityToken, deadline: Deadline) -> Result<Claims, Refusal> {

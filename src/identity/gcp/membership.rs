@@ -1,32 +1,46 @@
 //! The labels and metadata by which kOps, Cluster API or an operator mark an instance.
 
-use crate::identity::ServerSettings;
+use super::compute::Summary;
 use crate::identity::cloud::{Marks, Tag};
+use crate::identity::settings::ServerSettings;
 
-const KOPS_ROLE: &str = "k8s-io-role-";
-const KOPS_MASTER_ROLES: [&str; 6] =
-    ["control-plane", "master", "apiserver", "etcd", "scheduler", "kubecontrollermanager"];
-const KOPS_BASTION: &str = "k8s-io-role-bastion";
+/// Both kOps and GKE put the cluster's name into this metadata entry.
+const CLUSTER_NAME_KEY: &str = "cluster-name";
+/// Only kOps sets this one.
+const KOPS_GROUP_KEY: &str = "kops-k8s-io-instance-group-name";
 
 pub struct Membership {
-    /// The metadata entries that can name the cluster.
-    pub metadata_keys: [String; 2],
     pub marks: Marks,
+    cluster_name: String,
+    cluster_tag: String,
 }
 
 impl Membership {
-    pub fn new(settings: &ServerSettings) -> Self {
-        let ServerSettings { cluster_name, cluster_tag, .. } = settings;
-        let metadata_keys = ["cluster-name".to_owned(), cluster_tag.clone()];
-        let mut members = vec![
+    pub fn new(ServerSettings { cluster_name, cluster_tag, .. }: &ServerSettings) -> Self {
+        let members = vec![
             Tag::with_value("k8s-io-cluster-name", as_label(cluster_name)),
             Tag::with_value(format!("capg-cluster-{}", as_label(cluster_name)), "owned"),
             Tag::with_value(as_label(cluster_tag), as_label(cluster_name)),
+            Tag::with_value(cluster_tag, cluster_name),
         ];
-        members.extend(metadata_keys.iter().map(|key| Tag::with_value(key, cluster_name)));
-        let mut masters = vec![Tag::with_value("capg-role", "control-plane")];
-        masters.extend(KOPS_MASTER_ROLES.map(|role| Tag::with_any_value(format!("{KOPS_ROLE}{role}"))));
-        Self { metadata_keys, marks: Marks { members, masters, bastions: vec![Tag::with_any_value(KOPS_BASTION)] } }
+        Self {
+            marks: Marks::new(members, "k8s-io-role-", "capg-role"),
+            cluster_name: cluster_name.clone(),
+            cluster_tag: cluster_tag.clone(),
+        }
+    }
+
+    /// The keys of this instance's metadata whose values could show that it is ours. `cluster-name` counts only on an
+    /// instance of kOps, or the nodes of a GKE cluster that has our cluster's name would be admitted.
+    pub fn keys_to_read(&self, summary: &Summary) -> Vec<&str> {
+        let of_kops = summary.has_metadata_key(KOPS_GROUP_KEY).then_some(CLUSTER_NAME_KEY);
+        of_kops.into_iter().chain([self.cluster_tag.as_str()]).filter(|key| summary.has_metadata_key(key)).collect()
+    }
+
+    /// The cluster's tag, if one of the entries that [`Self::keys_to_read`] chose names the cluster.
+    pub fn tag_from(&self, entries: &[(String, String)]) -> Option<(String, String)> {
+        let names_us = entries.iter().any(|(_, value)| *value == self.cluster_name);
+        names_us.then(|| (self.cluster_tag.clone(), self.cluster_name.clone()))
     }
 }
 

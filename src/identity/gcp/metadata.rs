@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::endpoints;
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
-use crate::identity::cloud::Expiring;
+use crate::identity::cloud::{Denied, Expiring};
 use crate::net::{BaseUrl, Http, Reply, form};
 
 const MAX_REPLY_BYTES: u64 = 16 << 10;
@@ -30,6 +30,12 @@ impl Metadata {
         Ok(self.get("project/project-id", deadline)?.success()?.text()?.trim().to_owned())
     }
 
+    /// The service gives `projects/NUMBER/zones/ZONE`, and this is the last part.
+    pub fn zone(&self, deadline: Deadline) -> Result<String> {
+        let reply = self.get("instance/zone", deadline)?.success().context("cannot learn this machine's zone")?;
+        Ok(reply.text()?.trim().rsplit('/').next().unwrap_or_default().to_owned())
+    }
+
     /// Only the full format names the instance.
     pub fn identity_token(&self, audience: &str, deadline: Deadline) -> Result<Reply> {
         let query = form(&[("audience", audience), ("format", "full")]);
@@ -45,7 +51,10 @@ impl Metadata {
 
     fn of_service_account(&self, entry: &str, deadline: Deadline) -> Result<Reply> {
         let reply = self.get(&format!("instance/service-accounts/default/{entry}"), deadline)?;
-        ensure!(reply.status != 404, "{} shows no service account; attach one to the instance", self.0.base());
+        ensure!(
+            reply.status != 404,
+            Denied(format!("{} shows no service account; attach one to the instance", self.0.base()))
+        );
         reply.success().with_context(|| format!("the metadata server at {}", self.0.base()))
     }
 

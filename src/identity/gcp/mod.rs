@@ -1,21 +1,26 @@
 //! Google Cloud: an instance identity token made out to the server's nonce, then `instances.get`.
 
-mod abridge;
 mod compute;
 mod endpoints;
+mod entries;
 mod keys;
 mod membership;
 mod metadata;
 mod node;
 mod server;
+mod settings;
 pub mod token;
 
-use super::{Naming, Source};
+use crate::identity::source::{Naming, ProofKind, Source};
 
 pub const SOURCE: Source = Source {
-    name: "gcp",
+    name: token::SOURCE_NAME,
     naming: Naming::Server,
     id_is_key_hash: false,
-    verifier: |settings| Ok(Box::new(node::OwnInstance::new(settings)?)),
-    authorizer: |settings| Ok(Box::new(server::Project::new(settings)?)),
+    is_cloud: true,
+    flags: settings::FLAGS,
+    features: &[],
+    check: |settings| settings::Settings::read(settings).map(|_| ProofKind::Fresh),
+    verifier: |settings| Ok(Box::new(node::GcpVerifier::new(settings)?)),
+    authorizer: |settings| Ok(Box::new(server::GcpAuthorizer::new(settings)?)),
 };

@@ -6,33 +6,33 @@ use zeroize::Zeroizing;
 use super::metadata::Metadata;
 use super::token::{IdentityToken, audience};
 use crate::base::time::Deadline;
-use crate::identity::cloud::CloudNode;
-use crate::identity::cloud::Nonce;
-use crate::identity::{Enrolment, NodeSettings};
+use crate::identity::cloud::{CloudNode, Nonce};
+use crate::identity::machine::Enrolment;
+use crate::identity::settings::NodeSettings;
 
 /// No server accepts a token for this audience.
 const NOBODY: &str = "node-authorizer/identity";
 
-pub struct OwnInstance(Metadata);
+pub struct GcpVerifier(Metadata);
 
-impl OwnInstance {
+impl GcpVerifier {
     pub fn new(settings: &NodeSettings) -> Result<Self> {
         Metadata::new(settings.metadata_url.as_ref()).map(Self)
     }
 }
 
-impl CloudNode for OwnInstance {
-    /// Read from a token, which also shows that the instance can get one.
+impl CloudNode for GcpVerifier {
+    /// This is read from a token, which also shows that the instance can get one.
     fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
         let reply = self.0.identity_token(NOBODY, deadline)?;
         let instance = parse(&reply.body)?.unverified_instance().context("the metadata server's identity token")?;
-        Ok(Enrolment { identity: instance.identity(), name: instance.name.parse()? })
+        Ok(Enrolment { identity: instance.identity(), name: instance.place.name().parse()? })
     }
 
     fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
         let Nonce { nonce, cluster } = Nonce::parse(challenge)?;
         let reply = self.0.identity_token(&audience(&cluster, &nonce), deadline)?;
-        // The server would refuse for good what may be a passing fault here.
+        // A malformed token is caught here and retried. The server would refuse it for good.
         parse(&reply.body)?;
         Ok(reply.body)
     }

@@ -2,75 +2,82 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::compute::{Compute, Resource};
+use super::compute::{Compute, Summary};
 use super::keys::GoogleKeys;
 use super::membership::Membership;
 use super::metadata::Metadata;
-use super::token::{Claims, IdentityToken, NamedInstance, audience};
+use super::settings::{NamedBy, Settings, parse_project};
+use super::token::{Claims, IdentityToken, NamedInstance, Place, SOURCE_NAME, audience};
 use crate::base::retry::{AttemptError, OrRetry};
-use crate::base::text::excerpt;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Instance, Nonce};
-use crate::identity::{Authorizer, Challenge, Machine, ProofKind, ProviderId, Registration, ServerSettings};
+use crate::identity::cloud::{Instance, Nonce, stop_if_denied};
+use crate::identity::machine::{Machine, ProviderId};
+use crate::identity::settings::ServerSettings;
+use crate::identity::source::{Authorizer, Challenge, CloudRecord, ProofKind, Registration, Whereabouts};
 use crate::inventory::Machines;
-use crate::protocol::{Reason, Refusal};
+use crate::protocol::{Identity, Reason, Refusal};
 
 const START_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub struct Project {
-    id: String,
+pub struct GcpAuthorizer {
+    project: String,
     cluster: String,
-    /// Empty allows any.
+    /// An empty list allows any.
     service_accounts: Vec<String>,
-    name_by_hostname: bool,
+    named_by: NamedBy,
+    /// The cloud controller cannot find an instance by a host name. And judging a serving certificate needs the
+    /// Node's `providerID` even where no controller is there to set it.
+    gives_provider_id: bool,
     membership: Membership,
     keys: GoogleKeys,
     compute: Compute,
 }
 
-impl Project {
+impl GcpAuthorizer {
     pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
+        let Settings { project, service_accounts, named_by } = Settings::read(settings).or_stop()?;
         let metadata = Metadata::new(settings.metadata_url.as_ref()).or_stop()?;
-        let id = match &settings.gcp.project {
-            Some(id) => id.trim().to_owned(),
+        let project = match project {
+            Some(project) => project,
             None => {
                 let own = metadata.project(Deadline::after(START_TIMEOUT));
-                own.context("cannot learn this machine's project; give --gcp-project").or_try_again()?
+                parse_project(&own.context("cannot learn this machine's project; give --gcp-project").or_try_again()?)
+                    .or_stop()?
             }
         };
-        Self::with_id(id, metadata, settings).or_stop()
-    }
-
-    fn with_id(id: String, metadata: Metadata, settings: &ServerSettings) -> Result<Self> {
-        let is_id = id.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.' | b':'))
-            && id.contains(|character: char| character.is_ascii_lowercase());
-        ensure!(is_id, "--gcp-project takes a project's id, not its name or number: {:?}", excerpt(&id));
-        for account in &settings.gcp.service_accounts {
-            ensure!(account.contains('@'), "--gcp-service-account takes an email address, not {account:?}");
-        }
         Ok(Self {
             cluster: settings.cluster_name.clone(),
-            service_accounts: settings.gcp.service_accounts.clone(),
-            name_by_hostname: settings.gcp.name_by_hostname,
+            service_accounts,
+            named_by,
+            gives_provider_id: named_by == NamedBy::Hostname || settings.approves_serving_certificates,
             membership: Membership::new(settings),
-            keys: GoogleKeys::new()?,
-            compute: Compute::new(id.clone(), metadata)?,
-            id,
+            keys: GoogleKeys::new().or_stop()?,
+            compute: Compute::new(project.clone(), metadata).or_stop()?,
+            project,
         })
     }
 
     fn judge(&self, claims: &Claims, registration: &Registration) -> Result<Machine, Refusal> {
         claims.check_fresh(&audience(&self.cluster, Nonce::issued_for(registration)?), registration.now)?;
         self.check_is_ours(claims)?;
-        self.look_up(&claims.instance, registration.deadline)
+        let NamedInstance { id, place, .. } = &claims.instance;
+        let (name, zone) = (place.name(), place.zone());
+        match self.compute.summary(place, registration.deadline)? {
+            Some(summary) if summary.id == *id => {
+                self.instance(place, summary, registration.deadline)?.into_machine(&self.membership.marks)
+            }
+            // A name can be used again, but an id cannot.
+            Some(_) => Err(Reason::NotInCluster.because(format!("{name} in {zone} is another instance than {id}"))),
+            None => Err(Reason::NotInCluster.because(format!("Compute Engine shows no {name} in {zone}"))),
+        }
     }
 
-    /// The same keys sign the tokens of all of Google's customers.
+    /// The same keys sign the tokens of all of Google's customers, so a good signature does not make an instance ours.
     fn check_is_ours(&self, claims: &Claims) -> Result<(), Refusal> {
         let (project, account) = (&claims.instance.project, claims.service_account.as_deref().unwrap_or_default());
-        if *project != self.id {
+        if *project != self.project {
             return Err(Reason::ForeignMachine.because(format!("the project {project:?} is not the cluster's")));
         }
         let allowed = &self.service_accounts;
@@ -81,32 +88,54 @@ impl Project {
         Ok(())
     }
 
-    fn look_up(&self, named: &NamedInstance, deadline: Deadline) -> Result<Machine, Refusal> {
-        let summary = self.compute.summary(named, deadline)?;
+    fn find_record(&self, node: &Whereabouts, deadline: Deadline) -> Result<Option<CloudRecord>> {
+        let path = node.provider_id.strip_prefix(&format!("gce://{}/", self.project));
+        let place = path.and_then(|path| path.split_once('/')).and_then(|(zone, name)| Place::new(zone, name).ok());
+        let Some(place) = place else { return Ok(None) };
+        let Some(summary) = self.compute.summary(&place, deadline)? else { return Ok(None) };
+        let instance = self.instance(&place, summary, deadline)?;
+        Ok(instance.is_node(node.name, &self.membership.marks).then(|| instance.into_record()))
+    }
+
+    /// The metadata's values cost a second call, so they are read only if no label shows the cluster.
+    fn instance(&self, place: &Place, summary: Summary, deadline: Deadline) -> Result<Instance> {
+        let (hostname, keys) = (self.hostname(place, &summary), self.membership.keys_to_read(&summary));
         let mut instance = Instance {
-            identity: named.identity(),
-            name: if self.name_by_hostname { hostname(named, &summary) } else { named.name.clone() },
+            identity: Identity::new(SOURCE_NAME, &summary.id),
+            name: if self.named_by == NamedBy::Hostname { hostname.clone() } else { place.name().to_owned() },
             provider_id: ProviderId {
-                text: format!("gce://{}/{}/{}", named.project, named.zone, named.name),
+                text: format!("gce://{}/{}/{}", self.project, place.zone(), place.name()),
                 is_same: str::eq,
-                is_needed_by_kubelet: self.name_by_hostname,
+                is_needed_by_kubelet: self.gives_provider_id,
             },
-            state: summary.status().to_owned(),
             addresses: summary.addresses(),
-            tags: summary.labels(),
+            other_names: vec![hostname],
+            state: summary.status,
+            tags: summary.labels.into_iter().flatten().collect(),
         };
-        let keys = &self.membership.metadata_keys;
-        match instance.clone().into_machine(&self.membership.marks) {
-            Err(refusal) if refusal.reason == Reason::NotInCluster && !summary.metadata(keys).is_empty() => {
-                instance.tags.extend(self.compute.metadata_values(named, deadline)?.metadata(keys));
-                instance.into_machine(&self.membership.marks)
-            }
-            by_labels => by_labels,
+        if !keys.is_empty() && instance.check_is_member(&self.membership.marks).is_err() {
+            instance.tags.extend(self.membership.tag_from(&self.compute.entries(
+                place,
+                &summary.id,
+                &keys,
+                deadline,
+            )?));
         }
+        Ok(instance)
+    }
+
+    /// The API shows only a custom host name. The default is the name in zonal DNS, in which a domain-scoped
+    /// project's domain comes after its name.
+    fn hostname(&self, place: &Place, summary: &Summary) -> String {
+        if !summary.hostname.is_empty() {
+            return summary.hostname.clone();
+        }
+        let project = self.project.rsplit(':').collect::<Vec<_>>().join(".");
+        format!("{}.{}.c.{project}.internal", place.name(), place.zone())
     }
 }
 
-impl Authorizer for Project {
+impl Authorizer for GcpAuthorizer {
     fn proof_kind(&self) -> ProofKind {
         ProofKind::Fresh
     }
@@ -122,11 +151,12 @@ impl Authorizer for Project {
         let claims = self.keys.verify(&token, registration.deadline)?;
         self.judge(&claims, registration).map_err(|refusal| refusal.of(&claims.instance.identity()))
     }
-}
 
-/// The API shows only a custom host name. The default is that of zonal DNS, in which a
-/// domain-scoped project's domain comes after its name.
-fn hostname(named: &NamedInstance, summary: &Resource) -> String {
-    let project = named.project.rsplit(':').collect::<Vec<_>>().join(".");
-    summary.hostname().map_or_else(|| format!("{}.{}.c.{project}.internal", named.name, named.zone), str::to_owned)
+    fn check_access(&self, deadline: Deadline) -> Result<(), AttemptError> {
+        self.compute.check_access(deadline).map_err(stop_if_denied)
+    }
+
+    fn look_up(&self, node: &Whereabouts, deadline: Deadline) -> Result<Option<CloudRecord>, AttemptError> {
+        self.find_record(node, deadline).map_err(stop_if_denied)
+    }
 }

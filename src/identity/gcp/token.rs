@@ -2,19 +2,17 @@
 
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ring::signature::{RSA_PKCS1_2048_8192_SHA256, RsaPublicKeyComponents};
-use serde_json::Value;
+use serde::Deserialize;
 
-use super::SOURCE;
-use crate::base::json::items;
 use crate::base::text::from_json;
 use crate::base::time::{from_unix_seconds, rfc3339, unix_seconds};
-use crate::protocol::Identity;
-use crate::protocol::{Reason, Refusal};
+use crate::protocol::{Identity, Reason, Refusal};
 
+pub(super) const SOURCE_NAME: &str = "gcp";
 const ISSUERS: [&str; 2] = ["https://accounts.google.com", "accounts.google.com"];
 const CLOCK_SKEW_SECONDS: u64 = 300;
 
@@ -39,12 +37,61 @@ pub struct Claims {
     expires: u64,
 }
 
-/// The `compute_engine` block. The id, the zone and the name are each a DNS label.
+/// The instance that a token names.
 pub struct NamedInstance {
     pub id: String,
     pub project: String,
-    pub zone: String,
-    pub name: String,
+    pub place: Place,
+}
+
+/// Where an instance is in its project. Both parts are DNS labels, so they are safe in a URL.
+pub struct Place {
+    zone: String,
+    name: String,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    alg: String,
+    kid: String,
+}
+
+#[derive(Deserialize)]
+struct Payload {
+    iss: String,
+    aud: String,
+    iat: u64,
+    exp: u64,
+    email: Option<String>,
+    email_verified: Option<bool>,
+    google: Option<GoogleClaims>,
+}
+
+#[derive(Deserialize)]
+struct GoogleClaims {
+    compute_engine: Option<ComputeEngineClaims>,
+}
+
+#[derive(Deserialize)]
+struct ComputeEngineClaims {
+    instance_id: String,
+    instance_name: String,
+    project_id: String,
+    zone: String,
+}
+
+#[derive(Deserialize)]
+struct WebKeySet {
+    keys: Vec<WebKey>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct WebKey {
+    kty: String,
+    kid: String,
+    n: String,
+    e: String,
 }
 
 pub struct KeySet(Vec<Key>);
@@ -59,9 +106,9 @@ impl<'a> IdentityToken<'a> {
         let text = str::from_utf8(document.trim_ascii()).unwrap_or_default();
         let parts = text.rsplit_once('.').and_then(|(signed, last)| Some((signed, signed.split_once('.')?, last)));
         let (signed, (header, payload), signature) = parts.context("it is not a JSON Web Token")?;
-        let header: Value = from_json(&decode(header)?)?;
-        ensure!(header["alg"] == "RS256", "its algorithm is not RS256");
-        Ok(Self { key_id: text_of(&header, "kid")?, signed, payload: decode(payload)?, signature: decode(signature)? })
+        let header: Header = from_json(&decode(header)?)?;
+        ensure!(header.alg == "RS256", "its algorithm is not RS256");
+        Ok(Self { key_id: header.kid, signed, payload: decode(payload)?, signature: decode(signature)? })
     }
 
     pub fn key_id(&self) -> &str {
@@ -74,7 +121,7 @@ impl<'a> IdentityToken<'a> {
         Claims::parse(&self.payload).map_err(|error| Reason::BadProof.because(error.context("the identity token")))
     }
 
-    /// For the node, which has no reason to doubt its own token.
+    /// This is for the node, which need not check the signature of its own token.
     pub(super) fn unverified_instance(&self) -> Result<NamedInstance> {
         Ok(Claims::parse(&self.payload)?.instance)
     }
@@ -82,15 +129,21 @@ impl<'a> IdentityToken<'a> {
 
 impl Claims {
     fn parse(payload: &[u8]) -> Result<Self> {
-        let claims: Value = from_json(payload)?;
-        ensure!(ISSUERS.iter().any(|issuer| claims["iss"] == *issuer), "its issuer is not Google");
-        let time = |name: &str| claims[name].as_u64().with_context(|| format!("it has no {name}"));
+        let claims: Payload = from_json(payload)?;
+        ensure!(ISSUERS.contains(&claims.iss.as_str()), "its issuer is not Google");
+        // Whoever may use a service account can get its token, but only an instance gets this block.
+        let block = claims.google.and_then(|google| google.compute_engine);
+        let block = block.context("it has no compute_engine block, so it names no instance")?;
         Ok(Self {
-            instance: NamedInstance::parse(&claims["google"]["compute_engine"])?,
-            service_account: text_of(&claims, "email").ok().filter(|_| claims["email_verified"] == true),
-            audience: text_of(&claims, "aud")?,
-            issued: time("iat")?,
-            expires: time("exp")?,
+            instance: NamedInstance {
+                id: label(&block.instance_id, "instance_id")?,
+                project: block.project_id,
+                place: Place::new(&block.zone, &block.instance_name)?,
+            },
+            service_account: claims.email.filter(|_| claims.email_verified == Some(true)),
+            audience: claims.aud,
+            issued: claims.iat,
+            expires: claims.exp,
         })
     }
 
@@ -110,32 +163,30 @@ impl Claims {
 }
 
 impl NamedInstance {
-    fn parse(block: &Value) -> Result<Self> {
-        // Whoever may use a service account can get its token, but only an instance gets this block.
-        ensure!(block.is_object(), "it has no compute_engine block, so it names no instance");
-        let label = |name: &str| {
-            let text = text_of(block, name)?;
-            let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-            if is_plain && (1..=63).contains(&text.len()) { Ok(text) } else { bail!("its {name} is malformed") }
-        };
-        Ok(Self {
-            id: label("instance_id")?,
-            project: text_of(block, "project_id")?,
-            zone: label("zone")?,
-            name: label("instance_name")?,
-        })
+    pub fn identity(&self) -> Identity {
+        Identity::new(SOURCE_NAME, &self.id)
+    }
+}
+
+impl Place {
+    pub(super) fn new(zone: &str, name: &str) -> Result<Self> {
+        Ok(Self { zone: label(zone, "zone")?, name: label(name, "instance_name")? })
     }
 
-    pub fn identity(&self) -> Identity {
-        SOURCE.identity(&self.id)
+    pub fn zone(&self) -> &str {
+        &self.zone
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
     }
 }
 
 impl KeySet {
     /// A JSON Web Key Set. Keys of other kinds are passed over.
     pub fn parse(json: &[u8]) -> Result<Self> {
-        let set: Value = from_json(json)?;
-        let keys: Vec<_> = items(&set["keys"]).iter().filter_map(|key| Key::parse(key).ok()).collect();
+        let set: WebKeySet = from_json(json)?;
+        let keys: Vec<_> = set.keys.into_iter().filter_map(|key| Key::parse(key).ok()).collect();
         ensure!(!keys.is_empty(), "the reply holds no RSA key");
         Ok(Self(keys))
     }
@@ -146,15 +197,17 @@ impl KeySet {
 }
 
 impl Key {
-    fn parse(key: &Value) -> Result<Self> {
-        ensure!(key["kty"] == "RSA", "not an RSA key");
-        let number = |name| decode(text_of(key, name)?.trim_end_matches('='));
-        Ok(Self { id: text_of(key, "kid")?, public: RsaPublicKeyComponents { n: number("n")?, e: number("e")? } })
+    fn parse(WebKey { kty, kid, n, e }: WebKey) -> Result<Self> {
+        ensure!(kty == "RSA" && !n.is_empty() && !e.is_empty(), "not an RSA key");
+        let number = |text: &str| decode(text.trim_end_matches('='));
+        Ok(Self { id: kid, public: RsaPublicKeyComponents { n: number(&n)?, e: number(&e)? } })
     }
 }
 
-fn text_of(object: &Value, name: &str) -> Result<String> {
-    object[name].as_str().map(str::to_owned).with_context(|| format!("it has no {name}"))
+fn label(text: &str, what: &str) -> Result<String> {
+    let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    ensure!(is_plain && (1..=63).contains(&text.len()), "its {what} is malformed");
+    Ok(text.to_owned())
 }
 
 fn decode(text: &str) -> Result<Vec<u8>> {

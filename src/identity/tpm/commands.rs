@@ -7,7 +7,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use zeroize::Zeroizing;
 
@@ -20,8 +20,6 @@ use crate::base::random;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::{Backoff, Deadline};
 
-/// The least time to finish and to flush, once begun, however near the run's deadline is.
-const TIME_TO_FINISH: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 const NONE: Handle = Handle(0x4000_0007);
@@ -45,10 +43,12 @@ const STARTUP: Command = Command("Startup", 0x144);
 type Body = Zeroizing<Vec<u8>>;
 
 pub struct Tpm {
-    /// `None` after a broken exchange, since a late answer would pass for that of the next command.
+    /// `None` after a broken exchange, because a late answer would be mistaken for that of the next command.
     link: Option<Link>,
     deadline: Deadline,
-    /// Flushed from the end, so that our marked object is there for as long as anything else is.
+    /// The least time to finish and to flush once we have begun, however near the deadline is.
+    time_to_finish: Duration,
+    /// These are flushed in reverse order, so our marked object stays loaded for as long as anything else does.
     loaded: Vec<Handle>,
     signals_blocked_before: Option<SigSet>,
 }
@@ -60,10 +60,10 @@ pub struct Keys {
 }
 
 impl Tpm {
-    pub fn open(path: &Path, deadline: Deadline) -> Result<Self, AttemptError> {
+    pub fn open(path: &Path, deadline: Deadline, time_to_finish: Duration) -> Result<Self, AttemptError> {
         let link = Some(Link::open(path)?);
-        let mut tpm = Self { link, deadline, loaded: Vec::new(), signals_blocked_before: None };
-        // Up to its first answer the TPM may be serving someone else, and the wait can be interrupted.
+        let mut tpm = Self { link, deadline, time_to_finish, loaded: Vec::new(), signals_blocked_before: None };
+        // The TPM may be serving another program until its first answer, so signals can still end that wait.
         let objects = tpm.list(FIRST_TRANSIENT_OBJECT)?;
         let stop = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
         tpm.signals_blocked_before = stop.thread_swap_mask(SigmaskHow::SIG_BLOCK).ok();
@@ -78,6 +78,12 @@ impl Tpm {
         Ok(Keys { areas: PublicAreas { endorsement_key: key_area, object: object_area }, object, endorsement_key })
     }
 
+    /// The public area of the endorsement key alone, which takes half the time of both keys. If this process is
+    /// killed now, the next run cannot recognise the key as ours, so this suits only a device that flushes by itself.
+    pub fn create_endorsement_key(&mut self) -> Result<Vec<u8>, AttemptError> {
+        Ok(self.create_primary(Template::Endorsement)?.1)
+    }
+
     /// The secret in the credential.
     pub fn activate(&mut self, keys: &Keys, credential: &Credential) -> Result<Body, AttemptError> {
         let session = self.start_endorsement_session()?;
@@ -88,10 +94,14 @@ impl Tpm {
     }
 
     fn create_primary(&mut self, template: Template) -> Result<(Handle, Vec<u8>), AttemptError> {
+        // A device cannot be interrupted during this slow command, so it is not begun late.
+        if self.deadline.passed() {
+            return Err(AttemptError::TryAgain(anyhow!("it did not answer in time")));
+        }
         let (no_password_or_data, no_outside_info, no_pcrs) = (sized(&[0; 4]), sized(&[]), vec![0; 4]);
         let parameters = [no_password_or_data, sized(&template.to_bytes()), no_outside_info, no_pcrs].concat();
         let body = self.run(CREATE_PRIMARY, &[ENDORSEMENT], &[PASSWORD], &parameters)?;
-        Ok((self.adopt(&body)?, wire::created_area(&body).or_try_again()?.to_vec()))
+        Ok((self.remember_to_flush(&body)?, wire::created_area(&body).or_try_again()?.to_vec()))
     }
 
     /// A session that satisfies the endorsement key's policy.
@@ -100,17 +110,18 @@ impl Tpm {
         let (nonce, no_salt) = (sized(&random::bytes::<32>().or_try_again()?), sized(&[]));
         let parameters = [&nonce[..], &no_salt, &[POLICY_SESSION], &ALG_NULL, &ALG_SHA256].concat();
         let body = self.run(START_AUTH_SESSION, &[NONE, NONE], &[], &parameters)?;
-        let session = self.adopt(&body)?;
+        let session = self.remember_to_flush(&body)?;
         let no_nonce_hash_reference_or_expiry = [0; 10];
         self.run(POLICY_SECRET, &[ENDORSEMENT, session], &[PASSWORD], &no_nonce_hash_reference_or_expiry)?;
         Ok(session)
     }
 
-    fn adopt(&mut self, body: &[u8]) -> Result<Handle, AttemptError> {
+    fn remember_to_flush(&mut self, body: &[u8]) -> Result<Handle, AttemptError> {
         wire::loaded_handle(body).or_try_again().inspect(|handle| self.loaded.push(*handle))
     }
 
-    /// Only our marked object shows that a run of ours was killed. Without it, nothing is touched.
+    /// If our marked object is loaded, an earlier run was killed, and this flushes what it left. Otherwise
+    /// everything belongs to other programs, and stays.
     fn flush_leftovers(&mut self, objects: &[Handle]) -> Result<(), AttemptError> {
         let (mut marked, mut endorsement_keys) = (Vec::new(), Vec::new());
         for object in objects {
@@ -148,7 +159,7 @@ impl Tpm {
     }
 
     fn allow_time_to_finish(&mut self) {
-        self.deadline = self.deadline.max(Deadline::after(TIME_TO_FINISH));
+        self.deadline = self.deadline.max(Deadline::after(self.time_to_finish));
     }
 
     fn run(
@@ -161,7 +172,7 @@ impl Tpm {
         let command = wire::command(code, handles, sessions, parameters);
         let mut backoff = Backoff::up_to(LONGEST_PAUSE);
         let mut response = self.exchange(&command)?;
-        // Firmware starts a real TPM. An emulator may have nobody to do it.
+        // Firmware starts a real TPM, but an emulator may not have been started.
         if response.code == ResponseCode::NOT_STARTED {
             const CLEAR: [u8; 2] = [0, 0];
             self.exchange(&wire::command(STARTUP.1, &[], &[], &CLEAR))?;

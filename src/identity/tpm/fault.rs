@@ -8,8 +8,13 @@ use crate::base::retry::AttemptError;
 /// A code with this bit also numbers the handle, session or parameter at fault.
 const FORMAT_ONE: u32 = 0x080;
 const FORMAT_ONE_ERROR: u32 = FORMAT_ONE | 0x03f;
+/// For `CreatePrimary`, that is the key's template.
+const SECOND_PARAMETER: u32 = 0x240;
+
+const NO_P256: &str = "it lacks the P-256 curve; update its firmware, or use --authorizer=x509 on this machine";
 
 const HIERARCHY: u32 = 0x085;
+const TYPE: u32 = 0x08a;
 const AUTH_FAIL: u32 = 0x08e;
 const INTEGRITY: u32 = 0x09f;
 const BAD_AUTH: u32 = 0x0a2;
@@ -38,7 +43,9 @@ impl ResponseCode {
                 (Stop, "it has an endorsement password; remove that with `tpm2_changeauth -c endorsement -p PASSWORD`")
             }
             HIERARCHY => (Stop, "its endorsement hierarchy is off; switch it on in the firmware's settings"),
-            CURVE => (Stop, "it lacks the P-256 curve"),
+            CURVE => (Stop, NO_P256),
+            // A TPM with no elliptic curves at all rejects the key's type before it comes to the curve.
+            TYPE if self.0 == TYPE | SECOND_PARAMETER && command == "CreatePrimary" => (Stop, NO_P256),
             LOCKOUT => (
                 TryAgain,
                 "it is locked after too many wrong passwords; wait, or run `tpm2_dictionarylockout --clear-lockout`",

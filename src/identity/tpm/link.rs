@@ -44,7 +44,7 @@ impl Link {
             Self::Socket(socket) => socket.write_all(command),
         }
         .map_err(explain)?;
-        // Older kernels drop whatever one read leaves of a response, so there is room for all of it.
+        // Older kernels drop whatever one read leaves of a response, so the buffer has room for the largest.
         let mut buffer = Zeroizing::new(vec![0; MAX_MESSAGE_BYTES]);
         let mut filled = 0;
         loop {

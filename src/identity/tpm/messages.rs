@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use ring::hmac::{self, HMAC_SHA256};
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
 
 use super::credential::Credential;
 use crate::base::text::{from_base64, from_json, to_base64};
@@ -20,25 +20,45 @@ pub struct PublicAreas {
 /// The body of `POST /authorize`: an HMAC under the credential's secret.
 pub struct Proof(Vec<u8>);
 
+/// The fields of all three bodies, in base64. Each body has only its own.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Body {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    endorsement_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    object: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    credential: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    seed: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    proof: Option<String>,
+}
+
 impl PublicAreas {
     pub fn to_json(&self) -> Vec<u8> {
-        object(&[("EndorsementKey", &self.endorsement_key), ("Object", &self.object)])
+        Body { endorsement_key: encode(&self.endorsement_key), object: encode(&self.object), ..Body::default() }
+            .to_json()
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
-        let body = from_json(json)?;
-        Ok(Self { endorsement_key: field(&body, "EndorsementKey")?, object: field(&body, "Object")? })
+        let body: Body = from_json(json)?;
+        Ok(Self {
+            endorsement_key: decode(body.endorsement_key, "EndorsementKey")?,
+            object: decode(body.object, "Object")?,
+        })
     }
 }
 
 impl Credential {
     pub fn to_json(&self) -> Vec<u8> {
-        object(&[("Credential", &self.blob), ("Seed", &self.seed)])
+        Body { credential: encode(&self.blob), seed: encode(&self.seed), ..Body::default() }.to_json()
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
-        let body = from_json(json)?;
-        Ok(Self { blob: field(&body, "Credential")?, seed: field(&body, "Seed")? })
+        let body: Body = from_json(json)?;
+        Ok(Self { blob: decode(body.credential, "Credential")?, seed: decode(body.seed, "Seed")? })
     }
 }
 
@@ -47,27 +67,34 @@ impl Proof {
         Self(hmac::sign(&hmac::Key::new(HMAC_SHA256, secret), PROOF_LABEL).as_ref().to_vec())
     }
 
-    /// Takes the same time wherever the proof is wrong.
+    /// The comparison takes constant time, so its speed tells an attacker nothing.
     pub fn is_of(&self, secret: &[u8]) -> bool {
         hmac::verify(&hmac::Key::new(HMAC_SHA256, secret), PROOF_LABEL, &self.0).is_ok()
     }
 
     pub fn to_json(&self) -> Vec<u8> {
-        object(&[("Proof", &self.0)])
+        Body { proof: encode(&self.0), ..Body::default() }.to_json()
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
-        field(&from_json(json)?, "Proof").map(Self)
+        decode(from_json::<Body>(json)?.proof, "Proof").map(Self)
     }
 }
 
-fn object(fields: &[(&str, &[u8])]) -> Vec<u8> {
-    fields.iter().map(|(name, bytes)| (*name, to_base64(bytes))).collect::<Value>().to_string().into_bytes()
+impl Body {
+    fn to_json(&self) -> Vec<u8> {
+        // A struct of strings always encodes.
+        serde_json::to_vec(self).unwrap_or_default()
+    }
 }
 
-fn field(body: &Value, name: &str) -> Result<Vec<u8>> {
-    let text = body[name].as_str().with_context(|| format!("it has no {name}"))?;
-    let bytes = from_base64(text).with_context(|| name.to_owned())?;
+fn encode(bytes: &[u8]) -> Option<String> {
+    Some(to_base64(bytes))
+}
+
+fn decode(field: Option<String>, name: &str) -> Result<Vec<u8>> {
+    let text = field.with_context(|| format!("it has no {name}"))?;
+    let bytes = from_base64(&text).with_context(|| name.to_owned())?;
     ensure!(bytes.len() <= MAX_FIELD_BYTES, "{name} is over {MAX_FIELD_BYTES} bytes");
     Ok(bytes)
 }

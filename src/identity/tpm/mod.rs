@@ -11,21 +11,21 @@ pub mod public;
 mod server;
 pub mod wire;
 
-use anyhow::anyhow;
+use anyhow::ensure;
 
-use super::{Naming, Source};
-use crate::base::retry::AttemptError;
+use crate::identity::source::{Naming, ProofKind, Source};
 
 pub const SOURCE: Source = Source {
-    name: "tpm",
+    name: public::SOURCE_NAME,
     naming: Naming::Server,
     id_is_key_hash: true,
-    verifier: |settings| Ok(Box::new(node::OwnTpm::new(settings))),
-    authorizer: |settings| {
-        if !settings.has_machines_file {
-            let error = anyhow!("--authorizer=tpm needs --machines, the file of enrolled machines");
-            return Err(AttemptError::Stop(error));
-        }
-        Ok(Box::new(server::EnrolledTpms))
+    is_cloud: false,
+    flags: &[],
+    features: &[],
+    check: |settings| {
+        ensure!(settings.has_machines_file, "--authorizer=tpm needs --machines, the file of enrolled machines");
+        Ok(ProofKind::Fresh)
     },
+    verifier: |settings| Ok(Box::new(node::TpmVerifier::new(settings))),
+    authorizer: |_| Ok(Box::new(server::TpmAuthorizer)),
 };

@@ -2,6 +2,7 @@
 //! derived from its seed, so each step makes them again.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Context;
 use zeroize::Zeroizing;
@@ -12,17 +13,24 @@ use super::messages::{Proof, PublicAreas};
 use super::public::EndorsementKey;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
-use crate::identity::{Enrolment, NodeSettings, Verifier};
+use crate::identity::machine::Enrolment;
+use crate::identity::settings::NodeSettings;
+use crate::identity::source::Verifier;
 use crate::protocol::NodeName;
 
-pub struct OwnTpm {
+/// A join may overrun its deadline by this much, so that it leaves the TPM clean.
+const TIME_TO_FINISH: Duration = Duration::from_secs(5);
+/// Every boot waits for `describe`, so that gets far less. The next run flushes whatever it leaves.
+const TIME_TO_FINISH_DESCRIBING: Duration = Duration::from_millis(100);
+
+pub struct TpmVerifier {
     path: PathBuf,
     name: NodeName,
     /// Remembered, so that a machine that waits to be enrolled leaves its TPM alone.
     areas: Option<PublicAreas>,
 }
 
-impl OwnTpm {
+impl TpmVerifier {
     pub fn new(settings: &NodeSettings) -> Self {
         Self { path: settings.tpm.clone(), name: settings.node_name.clone(), areas: None }
     }
@@ -31,15 +39,27 @@ impl OwnTpm {
         let areas = match self.areas.take() {
             Some(areas) => areas,
             None => {
-                let keys = Tpm::open(&self.path, deadline).and_then(|mut tpm| tpm.create_keys());
+                let keys = Tpm::open(&self.path, deadline, TIME_TO_FINISH).and_then(|mut tpm| tpm.create_keys());
                 keys.map_err(|failure| self.name_the_tpm(failure))?.areas
             }
         };
         Ok(self.areas.insert(areas))
     }
 
+    fn endorsement_key(&mut self, deadline: Deadline) -> Result<Vec<u8>, AttemptError> {
+        if let Some(areas) = &self.areas {
+            return Ok(areas.endorsement_key.clone());
+        }
+        let mut tpm = Tpm::open(&self.path, deadline, TIME_TO_FINISH_DESCRIBING)?;
+        // The kernel's resource manager flushes what a process leaves, so our marked object is not needed there.
+        if self.path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("tpmrm")) {
+            return tpm.create_endorsement_key();
+        }
+        Ok(self.areas.insert(tpm.create_keys()?.areas).endorsement_key.clone())
+    }
+
     fn activate(&self, credential: &Credential, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError> {
-        let mut tpm = Tpm::open(&self.path, deadline)?;
+        let mut tpm = Tpm::open(&self.path, deadline, TIME_TO_FINISH)?;
         let keys = tpm.create_keys()?;
         tpm.activate(&keys, credential)
     }
@@ -49,7 +69,7 @@ impl OwnTpm {
     }
 }
 
-impl Verifier for OwnTpm {
+impl Verifier for TpmVerifier {
     fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, AttemptError> {
         Ok(Some(self.areas(deadline)?.to_json()))
     }
@@ -69,7 +89,8 @@ impl Verifier for OwnTpm {
     }
 
     fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, AttemptError> {
-        let identity = EndorsementKey::parse(&self.areas(deadline)?.endorsement_key).or_try_again()?.identity();
+        let area = self.endorsement_key(deadline).map_err(|failure| self.name_the_tpm(failure))?;
+        let identity = EndorsementKey::parse(&area).or_try_again()?.identity();
         Ok(Enrolment { identity, name: self.name.clone() })
     }
 }

@@ -3,10 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use ring::digest::{SHA256, digest};
 
-use super::SOURCE;
 use super::wire::{Reader, sized};
 use crate::pki::sha256_hex;
 use crate::protocol::Identity;
+
+pub(super) const SOURCE_NAME: &str = "tpm";
 
 pub(super) const ALG_SHA256: [u8; 2] = [0x00, 0x0b];
 pub(super) const ALG_NULL: [u8; 2] = [0x00, 0x10];
@@ -29,7 +30,7 @@ const SIGN: u32 = 1 << 18;
 /// The digest of `PolicySecret(TPM_RH_ENDORSEMENT)`.
 const ENDORSEMENT_POLICY: &[u8; 32] = b"\x83\x71\x97\x67\x44\x84\xb3\xf8\x1a\x90\xcc\x8d\x46\xa5\xd7\x24\
     \xfd\x52\xd7\x6e\x06\x52\x0b\x64\xf2\xa1\xda\x1b\x33\x14\x69\xaa";
-/// In the place of a policy, which the object does not use: it tells ours from other programs'.
+/// The object needs no policy, so this text stands in that field. It tells our object from other programs' objects.
 const OUR_MARK: &[u8; 32] = b"node-authorizer transient object";
 /// A P-256 `SubjectPublicKeyInfo`, up to its point.
 const PKIX_PREFIX: &[u8] =
@@ -62,20 +63,21 @@ impl Template {
         [&self.fixed_part()[..], &zero, &zero].concat()
     }
 
+    /// Whether a key with this public area was made from this template.
     pub fn made(self, area: &[u8]) -> bool {
         area.starts_with(&self.fixed_part())
     }
 }
 
 pub struct EndorsementKey<'a> {
-    /// As the TPM gave it, with or without leading zeros, because it enters the key derivation so.
+    /// The x coordinate exactly as the TPM gave it. Leading zeros matter, because it enters the key derivation.
     pub(super) x: &'a [u8],
     /// Uncompressed, as in SEC 1.
     pub(super) point: Vec<u8>,
 }
 
 impl<'a> EndorsementKey<'a> {
-    /// Only the point is enrolled, so all the rest must be the template's.
+    /// An enrolment covers only the key's point, so every other field must have the template's value.
     pub fn parse(area: &'a [u8]) -> Result<Self> {
         let rest = area.strip_prefix(&Template::Endorsement.fixed_part()[..]);
         let mut reader = Reader(rest.context("the endorsement key is not from the TCG's default P-256 template")?);
@@ -91,7 +93,7 @@ impl<'a> EndorsementKey<'a> {
     }
 
     pub fn identity(&self) -> Identity {
-        SOURCE.identity(&sha256_hex(&[PKIX_PREFIX, &self.point].concat()))
+        Identity::new(SOURCE_NAME, &sha256_hex(&[PKIX_PREFIX, &self.point].concat()))
     }
 }
 

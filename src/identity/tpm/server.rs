@@ -7,16 +7,16 @@ use super::credential::Credential;
 use super::messages::{Proof, PublicAreas};
 use super::public::{EndorsementKey, ObjectName};
 use crate::base::random;
-use crate::identity::{Authorizer, Challenge, Machine, ProofKind, Registration};
+use crate::identity::machine::Machine;
+use crate::identity::source::{Authorizer, Challenge, ProofKind, Registration};
 use crate::inventory::Machines;
-use crate::protocol::Identity;
-use crate::protocol::{NodeName, Reason, Refusal};
+use crate::protocol::{Identity, NodeName, Reason, Refusal};
 
 const SECRET_BYTES: usize = 32;
 
-pub struct EnrolledTpms;
+pub struct TpmAuthorizer;
 
-impl Authorizer for EnrolledTpms {
+impl Authorizer for TpmAuthorizer {
     fn proof_kind(&self) -> ProofKind {
         ProofKind::Fresh
     }
@@ -49,7 +49,7 @@ impl Authorizer for EnrolledTpms {
     }
 }
 
-/// Admission applies the bans of enrolled machines, once they are proven.
+/// A machine that is both enrolled and banned passes here. The server refuses it after its proof.
 fn enrolled_name(identity: &Identity, machines: &Machines) -> Result<NodeName, Refusal> {
     let refusal = match machines.enrolled(identity) {
         Some(enrolled) => return Ok(enrolled.name),

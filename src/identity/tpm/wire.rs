@@ -18,7 +18,7 @@ pub struct Handle(pub u32);
 pub struct ResponseCode(pub u32);
 
 pub struct Header {
-    /// Of the whole response, within our limits.
+    /// The size of the whole response. It has been checked against our limits.
     pub size: usize,
     pub code: ResponseCode,
 }

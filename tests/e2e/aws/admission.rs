@@ -32,6 +32,7 @@ fn each_check_fails_alone_and_is_not_remembered() {
         (CLUSTER_TAG, &tag("kubernetes.io/cluster/test.example.other", "owned"), not_yet, "none of the tags"),
         (ROLE_TAG, &tag("k8s.io/role/master", "1"), master, "role tag"),
         (ROLE_TAG, &tag("k8s.io/role/control-plane", ""), master, "role tag"),
+        (ROLE_TAG, &tag("k8s.io/role/scheduler", "1"), master, "role tag"),
         (ROLE_TAG, &tag("k8s.io/role/apiserver", "1"), master, "role tag"),
         (ROLE_TAG, &tag("sigs.k8s.io/cluster-api-provider-aws/role", "control-plane"), master, "role tag"),
         (ROLE_TAG, &tag("k8s.io/role/bastion", "1"), foreign, "bastion"),
@@ -70,6 +71,18 @@ fn an_ipv6_address_of_an_interface_counts() {
     let addresses = "<ipv6AddressesSet><item><ipv6Address>::1</ipv6Address></item></ipv6AddressesSet>";
     rig.replace(EC2, "<ipv6AddressesSet/>", addresses);
     rig.client(&server, &[]).finish().succeeds();
+
+    let among_others = |primary: &str| {
+        let items = ["2001:db8::1", "::1"].map(|address| {
+            format!(
+                "<item><ipv6Address>{address}</ipv6Address><isPrimaryIpv6>{}</isPrimaryIpv6></item>",
+                address == primary
+            )
+        });
+        rig.replace(EC2, "<ipv6AddressesSet/>", &format!("<ipv6AddressesSet>{}</ipv6AddressesSet>", items.concat()));
+        rig.client(&server, &["--dry-run"]).finish().code
+    };
+    assert_eq!(["::1", "2001:db8::1", "neither"].map(among_others), [Some(0), Some(3), Some(3)]);
 }
 
 /// The original expected a role's ARN where EC2 gives a profile's, so it refused every node.

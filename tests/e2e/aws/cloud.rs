@@ -1,24 +1,28 @@
 //! An AWS in which all goes well: metadata, STS and EC2 for any number of instances, on one port.
-//! It checks no signature. Every instance has 127.0.0.1 on an interface.
+//! It checks no signature. Every instance has 127.0.0.1 as the primary address of its second interface.
 
 use std::net::Ipv4Addr;
-use std::sync::Mutex;
-use std::time::Instant;
 
 use crate::support::*;
 
 pub const ACCOUNT: &str = "123456789012";
 pub const REGION: &str = "eu-west-1";
 pub const VPC: &str = "vpc-0a1b2c3d";
+/// A secondary address, as the VPC CNI gives to a pod.
+pub const POD_ADDRESS: &str = "172.16.0.9";
+pub const PUBLIC_ADDRESS: &str = "203.0.113.9";
+pub const PUBLIC_NAME: &str = "ec2-203-0-113-9.eu-west-1.compute.amazonaws.com";
 /// The number of the instance on which the server runs.
 pub const MASTER: u32 = 0xff_ffff;
 pub const ROLE_PATH: &str = "/meta-data/iam/security-credentials/masters";
 const METADATA_TOKEN: &str = "metadata-session-token";
 const MAC: &str = "06:f1:54:16:9d:46";
 
-/// EC2's limit on DescribeInstances with a filter.
-const BUCKET_SIZE: f64 = 100.0;
-const REFILLS_PER_SECOND: f64 = 20.0;
+/// The smaller of EC2's two limits on DescribeInstances, which applies to a call with neither a filter nor pages.
+const BUCKET_SIZE: f64 = 50.0;
+const REFILLS_PER_SECOND: f64 = 10.0;
+/// What [`action`] calls a DescribeInstances with `DryRun`.
+pub const DRY_RUN: &str = "DryRun";
 
 pub struct Cloud(pub Mock);
 
@@ -33,12 +37,13 @@ impl Cloud {
 
     /// `alter` gets each request with its usual reply, and returns the reply to send.
     pub fn altered(alter: impl Fn(&MockRequest, MockReply) -> MockReply + Send + Sync + 'static) -> Self {
-        let bucket = Mutex::new((BUCKET_SIZE, Instant::now()));
+        let take_token = Mock::bucket(BUCKET_SIZE, REFILLS_PER_SECOND);
         Self(Mock::start(move |request| {
             let usual = match action(request).as_str() {
                 "GetCallerIdentity" => caller_identity(&Instance::signer_of(request).arn()),
-                "DescribeInstances" if !take_token(&bucket) => ec2_error(503, "RequestLimitExceeded"),
+                "DescribeInstances" if !take_token() => ec2_error(503, "RequestLimitExceeded"),
                 "DescribeInstances" => instances(&Instance::asked_for(request), ""),
+                DRY_RUN => ec2_error(412, "DryRunOperation"),
                 _ => metadata(request),
             };
             alter(request, usual)
@@ -101,7 +106,13 @@ impl Instance {
     }
 
     pub fn asked_for(request: &MockRequest) -> Vec<Self> {
-        let ids = request.fields().into_iter().filter(|(name, _)| name.starts_with("Filter.1.Value."));
+        let fields = request.fields();
+        if fields.get("Filter.1.Name").is_some_and(|name| name == "private-dns-name") {
+            let host = fields["Filter.1.Value.1"].split('.').next().unwrap();
+            let address = host.trim_start_matches("ip-").replace('-', ".").parse::<Ipv4Addr>();
+            return address.iter().map(|address| Self(address.to_bits() & MASTER)).collect();
+        }
+        let ids = fields.into_iter().filter(|(name, _)| name.starts_with("InstanceId."));
         ids.filter_map(|(_, id)| u32::from_str_radix(&id[2..], 16).ok().map(Self)).collect()
     }
 
@@ -122,8 +133,11 @@ impl Instance {
              <arn>arn:aws:iam::{ACCOUNT}:instance-profile/nodes.{cluster}</arn></iamInstanceProfile>\
              <tagSet><item><key>KubernetesCluster</key><value>{cluster}</value></item>\
              <item><key>k8s.io/role/node</key><value>1</value></item></tagSet>\
+             <ipAddress>{PUBLIC_ADDRESS}</ipAddress><dnsName>{PUBLIC_NAME}</dnsName>\
              <networkInterfaceSet><item><privateIpAddress>{address}</privateIpAddress></item>\
-             <item><privateIpAddressesSet><item><privateIpAddress>127.0.0.1</privateIpAddress></item>\
+             <item><privateIpAddress>127.0.0.1</privateIpAddress><privateIpAddressesSet>\
+             <item><privateIpAddress>127.0.0.1</privateIpAddress><primary>true</primary></item>\
+             <item><privateIpAddress>{POD_ADDRESS}</privateIpAddress><primary>false</primary></item>\
              </privateIpAddressesSet><ipv6AddressesSet/></item></networkInterfaceSet>\
              </item></instancesSet></item>"
         )
@@ -132,7 +146,8 @@ impl Instance {
 
 /// Empty for metadata.
 pub fn action(request: &MockRequest) -> String {
-    request.fields().remove("Action").unwrap_or_default()
+    let mut fields = request.fields();
+    if fields.contains_key("DryRun") { DRY_RUN.to_owned() } else { fields.remove("Action").unwrap_or_default() }
 }
 
 pub fn caller_identity(arn: &str) -> MockReply {
@@ -152,8 +167,21 @@ pub fn instances(instances: &[Instance], next_token: &str) -> MockReply {
     MockReply::new(200, body)
 }
 
+/// One unknown id fails the whole call.
+pub fn not_found(unknown: &[Instance]) -> MockReply {
+    let message = match &unknown.iter().map(|instance| instance.id()).collect::<Vec<_>>()[..] {
+        [one] => format!("The instance ID '{one}' does not exist"),
+        several => format!("The instance IDs '{}' do not exist", several.join(", ")),
+    };
+    ec2_error_saying(400, "InvalidInstanceID.NotFound", &message)
+}
+
 pub fn ec2_error(status: u16, code: &str) -> MockReply {
-    let error = format!("<Error><Code>{code}</Code><Message>No.</Message></Error>");
+    ec2_error_saying(status, code, "No.")
+}
+
+fn ec2_error_saying(status: u16, code: &str, message: &str) -> MockReply {
+    let error = format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>");
     MockReply::new(status, format!("<Response><Errors>{error}</Errors></Response>"))
 }
 
@@ -182,13 +210,4 @@ pub fn metadata(request: &MockRequest) -> MockReply {
         _ => return MockReply::new(404, ""),
     };
     MockReply::new(200, body)
-}
-
-fn take_token(bucket: &Mutex<(f64, Instant)>) -> bool {
-    let (tokens, filled) = &mut *bucket.lock().unwrap();
-    let elapsed = std::mem::replace(filled, Instant::now()).elapsed();
-    *tokens = BUCKET_SIZE.min(*tokens + elapsed.as_secs_f64() * REFILLS_PER_SECOND);
-    let has_one = *tokens >= 1.0;
-    *tokens -= f64::from(u8::from(has_one));
-    has_one
 }

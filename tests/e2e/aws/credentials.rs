@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use node_authorizer::base::time::rfc3339;
 
-use super::cloud::{self, Instance, MASTER, ROLE_PATH};
+use super::cloud::{Instance, MASTER, ROLE_PATH};
 use super::rig::*;
 use crate::support::*;
 
@@ -115,10 +115,27 @@ fn a_failing_origin_is_named_and_no_other_is_tried() {
 
 #[test]
 #[ignore = "needs tests/run"]
-fn an_endpoint_with_a_private_ca_needs_aws_ca_bundle() {
+fn an_endpoint_with_a_private_ca_needs_aws_ca_bundle_or_else_ssl_cert_file() {
     let rig = need!(Rig::new());
-    let ec2 = Mock::start_tls(&rig.lab, |request| cloud::instances(&Instance::asked_for(request), ""));
+    let ec2 = rig.cloud.0.remote(&rig.lab, Duration::ZERO);
+    let (right, wrong) = (rig.lab.file("ca.pem"), rig.cluster.file("ca.pem"));
+    for (bundle, file, status) in [("", "", 503), (&right, &wrong, 200), ("", &right, 200), (&wrong, &right, 503)] {
+        let mut command = rig.server_command(&[]);
+        command.envs([("AWS_ENDPOINT_URL_EC2", ec2.url.as_str()), ("AWS_CA_BUNDLE", bundle), ("SSL_CERT_FILE", file)]);
+        assert_eq!(rig.join(&Server::ready(&mut command)).status, status, "{bundle} {file}");
+    }
+    rig.server_command(&[]).env("SSL_CERT_FILE", "/nonexistent").finish().ends(2, "$SSL_CERT_FILE");
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn the_systems_own_bundle_can_be_the_ssl_cert_file() {
+    let rig = need!(Rig::new());
+    let system = need!(
+        std::fs::read_to_string("/etc/ssl/certs/ca-certificates.crt").map_err(|_| "needs ca-certificates".to_owned())
+    );
+    let ec2 = rig.cloud.0.remote(&rig.lab, Duration::ZERO);
+    let bundle = rig.lab.write("bundle.pem", system + &rig.lab.read("ca.pem"));
     let mut command = rig.server_command(&[]);
-    rig.join(&Server::ready(command.env("AWS_ENDPOINT_URL_EC2", &ec2.url))).is_refused(503, "unavailable");
-    rig.join(&Server::ready(command.env("AWS_CA_BUNDLE", rig.lab.file("ca.pem")))).token();
+    rig.join(&Server::ready(command.env("AWS_ENDPOINT_URL_EC2", &ec2.url).env("SSL_CERT_FILE", bundle))).token();
 }

@@ -104,6 +104,12 @@ fn each_check_of_a_signed_document_fails_alone() {
     rig.replace(EC2, "127.0.0.1", &Instance(1).address().to_string());
     send(&signer, &document).is_refused(403, "address-mismatch");
 
+    // A replay from a pod, which has one of the instance's secondary addresses.
+    rig.alter(EC2, |_, usual| {
+        MockReply::new(200, body_of(&usual).replace("127.0.0.1", "10.0.0.1").replace(cloud::POD_ADDRESS, "127.0.0.1"))
+    });
+    send(&signer, &document).is_refused(403, "address-mismatch");
+
     rig.restore();
     let alone = rig.send_unchallenged(&rig.server(&[]), as_proof(&sign(&rig.lab, &signer, &document)));
     assert_has(&alone.is_refused(403, "bad-proof"), "no signed STS request");

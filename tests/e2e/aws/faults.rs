@@ -22,6 +22,7 @@ fn throttling_and_hiccups_are_retried_within_one_request() {
         (STS, MockReply::new(500, "")),
         (EC2, cloud::ec2_error(503, "RequestLimitExceeded")),
         (EC2, cloud::ec2_error(400, "RequestLimitExceeded")),
+        (EC2, cloud::ec2_error(500, "InternalError")),
         (EC2, MockReply(Vec::new())),
     ] {
         let before = rig.cloud.calls(action);
@@ -72,7 +73,7 @@ fn a_missing_permission_is_named() {
 fn the_client_waits_for_an_instance_that_ec2_shows_late() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
-    rig.alter(EC2, at_first(2, cloud::instances(&[], "")));
+    rig.alter(EC2, at_first(2, cloud::not_found(&[rig.node])));
     assert_has(&rig.client(&server, &[]).finish().ends(0, &rig.node.name()).stderr, "not-in-cluster");
 }
 

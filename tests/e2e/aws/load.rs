@@ -67,20 +67,53 @@ fn a_thousand_joins_at_once_make_at_most_a_hundred_calls() {
 fn an_unknown_instance_does_not_fail_the_others_in_its_batch() {
     let rig = need!(Rig::new());
     let server = rig.server(&["--authorization-timeout=100s"]);
-    rig.alter(EC2, |request, _| {
-        thread::sleep(Duration::from_millis(200));
-        let known = Instance::asked_for(request).into_iter().filter(|instance| instance.0 % 2 == 0);
-        cloud::instances(&known.collect::<Vec<_>>(), "")
-    });
-    let numbers = rig.node.0..rig.node.0 + 20;
-    for (answer, number) in join_all(&rig, &server, numbers.clone()).iter().zip(numbers) {
-        if number % 2 == 0 {
-            answer.token();
-        } else {
-            answer.is_refused(409, "not-in-cluster");
+    type Refuse = fn(&[Instance]) -> MockReply;
+    // EC2 usually names every unknown id. The server must also cope if it names one, or none.
+    let refusals: [Refuse; 3] =
+        [cloud::not_found, |unknown| cloud::not_found(&unknown[..1]), |_| cloud::not_found(&[])];
+    for (refuse, round) in refusals.into_iter().zip(0..) {
+        rig.alter(EC2, move |request, usual| {
+            thread::sleep(Duration::from_millis(100));
+            let unknown: Vec<_> =
+                Instance::asked_for(request).into_iter().filter(|instance| instance.0 % 8 == 0).collect();
+            if unknown.is_empty() { usual } else { refuse(&unknown) }
+        });
+        let numbers = rig.node.0..rig.node.0 + 24;
+        for (answer, number) in join_all(&rig, &server, numbers.clone()).iter().zip(numbers) {
+            if number % 8 == 0 {
+                answer.is_refused(409, "not-in-cluster");
+            } else {
+                answer.token();
+            }
         }
+        assert!(round > 0 || rig.cloud.calls(EC2) < 20);
     }
-    assert!(rig.cloud.calls(EC2) < 20);
+    assert!(rig.requests_for(EC2).iter().all(|request| !request.fields().contains_key("Filter.1.Name")));
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn an_instance_in_a_disrupted_zone_does_not_fail_the_others_in_its_batch() {
+    let rig = need!(Rig::new());
+    let server = rig.server(&["--authorization-timeout=100s"]);
+    let stricken = rig.node.0;
+    rig.alter(EC2, move |request, usual| {
+        thread::sleep(Duration::from_millis(100));
+        let asked = Instance::asked_for(request);
+        let fails = asked.is_empty() || asked.iter().any(|instance| instance.0 == stricken);
+        if fails { cloud::ec2_error(503, "Unavailable") } else { usual }
+    });
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| assert_has(&rig.join(&server).is_refused(503, "unavailable"), "EC2 answered Unavailable"));
+        }
+        for answer in join_all(&rig, &server, stricken + 1..stricken + 12) {
+            answer.token();
+        }
+    });
+    let is_shared =
+        |asked: Vec<Instance>| asked.iter().any(|it| it.0 == stricken) && asked.iter().any(|it| it.0 != stricken);
+    assert!(rig.requests_for(EC2).iter().map(Instance::asked_for).any(is_shared));
 }
 
 #[test]

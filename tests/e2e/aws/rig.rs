@@ -33,7 +33,7 @@ impl Rig {
         let cloud = Cloud::altered(move |request, usual| {
             let judged = match cloud::action(request).as_str() {
                 STS if !is_signed(request, "sts") => sts_error(403, "SignatureDoesNotMatch", "It does not match."),
-                EC2 if !is_signed(request, "ec2") => cloud::ec2_error(401, "AuthFailure"),
+                EC2 | cloud::DRY_RUN if !is_signed(request, "ec2") => cloud::ec2_error(401, "AuthFailure"),
                 _ => usual,
             };
             let alter = current.lock().unwrap().clone();
@@ -124,8 +124,7 @@ pub fn proof(node: Instance, challenge: &Value, unsigned: &[&str]) -> Value {
     ];
     headers.retain(|(name, _)| !unsigned.contains(name));
     let body = b"Action=GetCallerIdentity&Version=2011-06-15";
-    let request =
-        sigv4::Request { service: "sts", region: REGION, method: "POST", path: "/", query: &[], headers, body };
+    let request = sigv4::Request { service: "sts", region: REGION, method: "POST", path: "/", headers, body };
     json!({"Document": "", "Sts": {
         "Nonce": challenge["Nonce"],
         "Cluster": challenge["Cluster"],
@@ -160,7 +159,6 @@ fn is_signed(request: &MockRequest, service: &str) -> bool {
         region: authorization.split('/').nth(2).unwrap_or_default(),
         method: &request.method,
         path: &request.path,
-        query: &[],
         headers: names.map(|name| (name, request.header(name))).collect(),
         body: &request.body,
     };

@@ -1,12 +1,14 @@
 //! Azure on loopback, with any number of healthy machines: metadata, issuers, and Resource Manager.
 
-use std::sync::{Arc, LazyLock, OnceLock, RwLock};
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, RwLock};
 use std::time::{Duration, SystemTime};
 
 use der::asn1::{Any, ObjectIdentifier};
 use der::{Decode, Encode, Tag};
 use node_authorizer::base::text::to_base64;
 use node_authorizer::base::time::rfc3339;
+use node_authorizer::identity::cloud::PROBE_NAME;
 use node_authorizer::pki::{Certificate, Credential, PrivateKey, pem};
 use rustls::SignatureScheme;
 use tempfile::TempDir;
@@ -18,7 +20,9 @@ pub const GROUP: &str = "Test-Group";
 pub const MANAGED_TOKEN: &str = "token-of-the-managed-identity";
 pub const AZURES_NAMES: &str = "subjectAltName=DNS:eastus.metadata.azure.com,DNS:metadata.azure.com";
 pub const CA: &str = "basicConstraints=critical,CA:TRUE";
+pub const PUBLIC_ADDRESS: &str = "203.0.113.9";
 
+type Bucket = Box<dyn Fn() -> bool + Send + Sync>;
 type Intercept = dyn Fn(&MockRequest) -> Option<MockReply> + Send + Sync;
 
 pub struct Cloud {
@@ -33,13 +37,22 @@ struct State {
     /// The issuing CA and the signer, whose certificate needs the mock's address.
     chain: OnceLock<(Credential, Credential)>,
     intercept: RwLock<Box<Intercept>>,
+    /// Resource Manager's limits on reads: one for the principal, and one for each machine.
+    principals_reads: RwLock<Bucket>,
+    machines_reads: Mutex<HashMap<usize, Bucket>>,
 }
 
 impl Cloud {
     pub fn start() -> Result<Self, String> {
         program("openssl")?;
         let intercept = RwLock::new(Box::new(|_: &MockRequest| None) as Box<Intercept>);
-        let state = Arc::new(State { prefix: unique("vm"), chain: OnceLock::new(), intercept });
+        let state = Arc::new(State {
+            prefix: unique("vm"),
+            chain: OnceLock::new(),
+            intercept,
+            principals_reads: RwLock::new(Mock::bucket(250.0, 25.0)),
+            machines_reads: Mutex::default(),
+        });
         let answering = state.clone();
         let mock = Mock::start(move |request| answering.answer(request));
 
@@ -87,6 +100,11 @@ impl Cloud {
         self.state.vm(number)
     }
 
+    /// Replaces the principal's limit of 250 reads and then 25 a second.
+    pub fn limit_reads(&self, burst: f64, per_second: f64) {
+        *self.state.principals_reads.write().unwrap() = Mock::bucket(burst, per_second);
+    }
+
     /// Answers in the cloud's place wherever `handler` has a reply. It replaces the one before.
     pub fn intercept(&self, handler: impl Fn(&MockRequest) -> Option<MockReply> + Send + Sync + 'static) {
         *self.state.intercept.write().unwrap() = Box::new(handler);
@@ -112,13 +130,30 @@ impl State {
                 json!({"access_token": MANAGED_TOKEN, "expires_in": "86399", "token_type": "Bearer"})
             }
             ["subscriptions", ..] if !is_signed_in => return MockReply::new(401, ""),
+            ["subscriptions", ..] if !self.principals_reads.read().unwrap()() => {
+                return error(429, "SubscriptionRequestsThrottled").header("Retry-After", "1");
+            }
+            ["subscriptions", SUBSCRIPTION, "resourceGroups", group, ..] if group != GROUP => {
+                return error(404, "ResourceGroupNotFound");
+            }
+            ["subscriptions", ..] if request.path.contains(PROBE_NAME) => return error(404, "ResourceNotFound"),
             ["subscriptions", SUBSCRIPTION, "resourceGroups", GROUP, "providers", _, "virtualMachines", name] => {
-                self.vm(name.trim_start_matches("vm-").parse().unwrap())
+                let Ok(number) = name.trim_start_matches("vm-").parse() else { return error(404, "ResourceNotFound") };
+                if !self.machines_reads.lock().unwrap().entry(number).or_insert_with(|| Mock::bucket(36.0, 0.2))() {
+                    return error(429, "OperationNotAllowed").header("Retry-After", "60");
+                }
+                self.vm(number)
+            }
+            ["subscriptions", SUBSCRIPTION, "resourceGroups", GROUP, "providers", _, "publicIPAddresses", _] => {
+                json!({"properties": {"ipAddress": PUBLIC_ADDRESS}})
             }
             ["subscriptions", SUBSCRIPTION, "resourceGroups", GROUP, "providers", _, "networkInterfaces", _] => {
-                interface(&["127.0.0.1"])
+                let mut interface = interface(&["127.0.0.1"]);
+                interface["properties"]["ipConfigurations"][0]["properties"]["publicIPAddress"] =
+                    json!({"id": in_group("Network/publicIPAddresses/public")});
+                interface
             }
-            _ => return MockReply::json(404, &json!({"error": {"code": "NotFound", "message": "not in the mock"}})),
+            _ => return error(404, "ResourceNotFound"),
         };
         MockReply::json(200, &body)
     }
@@ -141,7 +176,7 @@ impl State {
 
     fn vm(&self, number: usize) -> Value {
         json!({
-            "id": resource_id(number),
+            "id": resource_id(number), "name": format!("VM-{number}"),
             "tags": {"KubernetesCluster": Lab::CLUSTER_NAME, "k8s.io_role_node": "1"},
             "properties": {
                 "vmId": vm_id(number),
@@ -151,6 +186,10 @@ impl State {
             },
         })
     }
+}
+
+pub fn error(status: u16, code: &str) -> MockReply {
+    MockReply::json(status, &json!({"error": {"code": code, "message": format!("The mock says {code}.")}}))
 }
 
 pub fn vm_id(number: usize) -> String {

@@ -28,7 +28,7 @@ fn a_machine_cannot_claim_anothers_resource_id() {
 
 #[test]
 #[ignore = "needs tests/run"]
-fn what_azure_does_not_show_yet_is_retried_and_not_remembered() {
+fn what_azure_does_not_show_yet_is_worth_retrying() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
     for (pointer, value, cause) in [
@@ -79,7 +79,11 @@ fn a_master_is_refused() {
         let tags = json!({"KubernetesCluster": Lab::CLUSTER_NAME, name: value});
         ask_with(&rig, &server, "/tags", tags).is_refused(403, "control-plane-name");
     }
-    for (name, code) in [("k8s.io_role_apiserver", "control-plane-name"), ("k8s.io_role_bastion", "foreign-machine")] {
+    for (name, code) in [
+        ("k8s.io_role_apiserver", "control-plane-name"),
+        ("k8s.io_role_scheduler", "control-plane-name"),
+        ("k8s.io_role_bastion", "foreign-machine"),
+    ] {
         let tags = json!({"KubernetesCluster": Lab::CLUSTER_NAME, name: "1"});
         ask_with(&rig, &server, "/tags", tags).is_refused(403, code);
     }
@@ -185,4 +189,41 @@ fn a_token_is_shared_until_azure_rejects_it() {
     });
     rig.ask(&server).is_refused(503, "unavailable");
     rig.joins_as(&server, &rig.cloud.node_name(NODE));
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn only_a_machine_outside_a_scale_set_is_named_by_its_vm_name() {
+    let rig = need!(Rig::new());
+    let server = rig.server(&["--azure-node-name=vm-name"]);
+    let (name_in, computer_name) =
+        (|answer: Answer| answer.json()["Spec"]["NodeName"].take(), rig.cloud.node_name(NODE));
+    assert_eq!(name_in(rig.ask(&server)), "vm-7");
+    // A machine that was made from a disk has no computer name.
+    assert_eq!(name_in(ask_with(&rig, &server, "/properties/osProfile", Value::Null)), "vm-7");
+
+    let mut flexible = rig.cloud.vm(NODE);
+    flexible["properties"]["virtualMachineScaleSet"] = json!({"id": in_group("Compute/virtualMachineScaleSets/pool")});
+    let uniform = in_group("Compute/virtualMachineScaleSets/pool/virtualMachines/7");
+    rig.serve(vec![(resource_id(NODE), 200, flexible), (uniform.clone(), 200, rig.cloud.vm(NODE))]);
+    assert_eq!(name_in(rig.ask(&server)), computer_name);
+    assert_eq!(name_in(rig.ask_as(&server, &uniform)), computer_name);
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn ssl_cert_file_is_trusted_for_calls_to_azure_and_never_for_documents() {
+    let rig = need!(Rig::new());
+    let remote = rig.cloud.mock.remote(&rig.lab, std::time::Duration::ZERO);
+    let both = rig.lab.write("both.pem", rig.lab.read("ca.pem") + &certificate_pem(&rig.cloud.root));
+    let ask = |mut command: std::process::Command, roots: &str| {
+        command.envs([("AZURE_RESOURCE_MANAGER_ENDPOINT", remote.url.as_str()), ("SSL_CERT_FILE", roots)]);
+        rig.ask(&Server::ready(&mut command))
+    };
+    ask(rig.server_command(&[]), "").is_refused(503, "unavailable");
+    ask(rig.server_command(&[]), &both).token();
+
+    let mut without_azure_roots = rig.lab.server_command(rig.cluster, "azure", &[]);
+    without_azure_roots.envs(rig.cloud.server_environment());
+    assert_has(&ask(without_azure_roots, &both).is_refused(403, "bad-signature"), "no path to a trusted root");
 }

@@ -6,5 +6,6 @@ mod identity;
 mod lookup;
 mod node;
 mod proof;
+mod quotas;
 mod recorded;
 mod rig;

@@ -1,11 +1,10 @@
 //! Documents that Azure signed, and replies that Resource Manager gave.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use node_authorizer::base::text::{from_base64, to_base64};
 use node_authorizer::base::time::Deadline;
-use node_authorizer::identity::AzureSettings;
 use node_authorizer::identity::azure::chain::Chains;
 use node_authorizer::identity::azure::document::{Attested, Signed};
 use node_authorizer::identity::azure::issuers::{DEFAULT_FOLDERS, Issuers, issuer_urls};
@@ -15,6 +14,13 @@ use node_authorizer::protocol::{Reason, Refusal};
 use super::cloud::*;
 use super::rig::*;
 use crate::support::*;
+
+/// `--azure-certs` and `--azure-roots`.
+#[derive(Default)]
+struct TrustFiles {
+    certs: Option<PathBuf>,
+    roots: Option<PathBuf>,
+}
 
 struct Sample {
     signature: String,
@@ -49,14 +55,14 @@ fn bundle(lab: &Lab, azure: &Path, folder: &str) -> String {
 }
 
 /// The binary has no flag for its clock, so these go through the library. Nothing is fetched.
-fn verify(signature: &str, settings: &AzureSettings, now: SystemTime) -> Result<Attested, Refusal> {
-    let chains = Chains::new(settings, Issuers::new("").unwrap()).unwrap();
+fn verify(signature: &str, settings: &TrustFiles, now: SystemTime) -> Result<Attested, Refusal> {
+    let chains = Chains::new(settings.roots.as_deref(), settings.certs.clone(), Issuers::new("").unwrap()).unwrap();
     Signed::open(signature)?.verify("public".parse().unwrap(), &chains, now, Deadline::after(PATIENCE))
 }
 
-fn trusting_the_samples(lab: &Lab, azure: &Path) -> AzureSettings {
+fn trusting_the_samples(lab: &Lab, azure: &Path) -> TrustFiles {
     let [certs, roots] = ["intermediates", "roots"].map(|folder| Some(bundle(lab, azure, folder).into()));
-    AzureSettings { certs, roots, ..Default::default() }
+    TrustFiles { certs, roots }
 }
 
 #[test]
@@ -80,7 +86,7 @@ fn every_real_document_verifies_at_its_own_time_only() {
 #[ignore = "needs tests/run"]
 fn real_documents_since_2023_need_only_the_built_in_roots() {
     let (azure, lab) = (need!(samples("azure")), Lab::new());
-    let settings = AzureSettings { roots: None, ..trusting_the_samples(&lab, &azure) };
+    let settings = TrustFiles { roots: None, ..trusting_the_samples(&lab, &azure) };
     let end_of_baltimore = humantime::parse_rfc3339("2023-01-01T00:00:00Z").unwrap();
     for Sample { signature, content, created } in documents(&azure) {
         assert_eq!(verify(&signature, &settings, created).is_ok(), created > end_of_baltimore, "{content}");
@@ -95,7 +101,7 @@ fn a_real_document_fails_when_altered_or_signed_by_a_web_certificate() {
     let root = issue("Web Root", None, rsa_key(), &[CA]);
     let web = issue("metadata.azure.com", Some(&root), rsa_key(), &["subjectAltName=DNS:www.example.com"]);
     let web_roots =
-        AzureSettings { roots: Some(lab.write("web.pem", certificate_pem(&root)).into()), ..Default::default() };
+        TrustFiles { roots: Some(lab.write("web.pem", certificate_pem(&root)).into()), ..Default::default() };
     for Sample { signature, content, created } in documents(&azure) {
         let bytes = from_base64(&signature).unwrap();
         let find = |part: &[u8]| bytes.windows(part.len()).position(|window| window == part).unwrap();

@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::SystemTime;
 
+use node_authorizer::identity::cloud::PROBE_NAME;
 use node_authorizer::pki::Credential;
 
 use super::cloud::*;
@@ -25,9 +26,10 @@ impl Rig {
         Ok(Self { cluster: Cluster::shared()?, lab: Lab::new(), cloud: Cloud::start()? })
     }
 
+    /// The server remembers no machine, so that a test can change what Azure says between two requests.
     pub fn server_command(&self, arguments: &[&str]) -> Command {
         let mut command = self.lab.server_command(self.cluster, "azure", arguments);
-        command.args(self.cloud.server_flags()).envs(self.cloud.server_environment());
+        command.args(self.cloud.server_flags()).envs(self.cloud.server_environment()).env("AZURE_CACHE_TTL", "0s");
         command
     }
 
@@ -77,8 +79,14 @@ impl Rig {
         });
     }
 
+    /// The server's check of its own access is left out.
     pub fn calls(&self, path_part: &str) -> Vec<MockRequest> {
-        self.cloud.mock.requests().into_iter().filter(|request| request.path.contains(path_part)).collect()
+        self.cloud
+            .mock
+            .requests()
+            .into_iter()
+            .filter(|request| request.path.contains(path_part) && !request.path.contains(PROBE_NAME))
+            .collect()
     }
 }
 

@@ -1,8 +1,8 @@
 //! Google Cloud on loopback: the metadata servers of any number of instances, the signing keys and
 //! `instances.get`. Every instance is a running worker of the lab's cluster, at 127.0.0.1.
 
-use std::sync::{Arc, LazyLock};
-use std::time::SystemTime;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Instant, SystemTime};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -16,6 +16,9 @@ pub const ZONE: &str = "europe-west1-b";
 pub const SERVICE_ACCOUNT: &str = "nodes@example-project.iam.gserviceaccount.com";
 pub const ACCESS_TOKEN: &str = "ya29.the-masters-access-token";
 pub const KEY_ID: &str = "first";
+pub const PUBLIC_ADDRESS: &str = "203.0.113.9";
+/// The default quota. It is refilled whole at the start of each minute.
+pub const READS_PER_MINUTE: u32 = 1500;
 const FIRST_ID: u64 = 9_300_000_000_000_000_000;
 
 static KEY: LazyLock<RsaKeyPair> = LazyLock::new(|| {
@@ -30,7 +33,12 @@ pub struct Cloud {
 }
 
 /// The instances, whose names no other fleet has.
-pub struct Fleet(String);
+pub struct Fleet {
+    prefix: String,
+    started: Instant,
+    /// The number of the current minute, and the reads in it so far.
+    reads: Mutex<(u64, u32)>,
+}
 
 impl Cloud {
     pub fn start() -> Result<Self, String> {
@@ -43,7 +51,7 @@ impl Cloud {
     ) -> Result<Self, String> {
         program("openssl")?;
         LazyLock::force(&KEY);
-        let fleet = Arc::new(Fleet(unique("vm")));
+        let fleet = Arc::new(Fleet { prefix: unique("vm"), started: Instant::now(), reads: Mutex::default() });
         let served = fleet.clone();
         let mock = Mock::start(move |request| intercept(&served, request).unwrap_or_else(|| served.answer(request)));
         Ok(Self { mock, fleet })
@@ -51,9 +59,14 @@ impl Cloud {
 
     /// With `--authorizer=gcp`, the server needs no other flag.
     pub fn server_environment(&self) -> [(&'static str, String); 3] {
-        let url = &self.mock.url;
+        self.environment_through(&self.mock)
+    }
+
+    /// The same, with Google's APIs behind another front, such as [`Mock::remote`].
+    pub fn environment_through(&self, front: &Mock) -> [(&'static str, String); 3] {
+        let url = &front.url;
         [
-            ("METADATA_URL", url.clone()),
+            ("METADATA_URL", self.mock.url.clone()),
             ("GCP_KEYS_URL", format!("{url}/oauth2/v3/certs")),
             ("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", format!("{url}/compute/v1/")),
         ]
@@ -66,7 +79,7 @@ impl Cloud {
 
 impl Fleet {
     pub fn name(&self, node: u64) -> String {
-        format!("{}-{node}", self.0)
+        format!("{}-{node}", self.prefix)
     }
 
     pub fn id(&self, node: u64) -> String {
@@ -91,7 +104,7 @@ impl Fleet {
             "id": self.id(node), "status": "RUNNING",
             "labels": {"k8s-io-cluster-name": Lab::CLUSTER_NAME.replace('.', "-"), "k8s-io-role-node": "node"},
             "metadata": {"items": [{"key": "user-data"}]},
-            "networkInterfaces": [{"networkIP": "127.0.0.1"}],
+            "networkInterfaces": [{"networkIP": "127.0.0.1", "accessConfigs": [{"natIP": PUBLIC_ADDRESS}]}],
         })
     }
 
@@ -105,17 +118,27 @@ impl Fleet {
         if request.header("authorization") != format!("Bearer {ACCESS_TOKEN}") {
             return error(401, "Request had invalid authentication credentials.");
         }
-        let instances = format!("/compute/v1/projects/{PROJECT}/zones/{ZONE}/instances/{}-", self.0);
+        if !self.take_read() {
+            return error_for(403, "rateLimitExceeded", "Quota exceeded for quota metric 'Read requests'");
+        }
+        let instances = format!("/compute/v1/projects/{PROJECT}/zones/{ZONE}/instances/{}-", self.prefix);
         match request.path.strip_prefix(&instances).and_then(|node| node.parse().ok()) {
             Some(node) => MockReply::json(200, &self.instance(node)),
             None => error(404, "The resource was not found"),
         }
     }
 
+    fn take_read(&self) -> bool {
+        let (minute, (counted, reads)) = (self.started.elapsed().as_secs() / 60, &mut *self.reads.lock().unwrap());
+        *reads = if std::mem::replace(counted, minute) == minute { *reads + 1 } else { 1 };
+        *reads <= READS_PER_MINUTE
+    }
+
     fn metadata(&self, node: u64, entry: &str, request: &MockRequest) -> MockReply {
         match entry {
             _ if request.header("metadata-flavor") != "Google" => MockReply::new(403, "Missing Metadata-Flavor"),
             "project/project-id" => MockReply::new(200, PROJECT),
+            "instance/zone" => MockReply::new(200, format!("projects/123456789012/zones/{ZONE}")),
             "instance/service-accounts/default/token" => {
                 MockReply::json(200, &json!({"access_token": ACCESS_TOKEN, "expires_in": 3599, "token_type": "Bearer"}))
             }
@@ -153,4 +176,9 @@ pub fn key_set(ids: &[&str]) -> Value {
 
 pub fn error(status: u16, message: &str) -> MockReply {
     MockReply::json(status, &json!({"error": {"code": status, "message": message}}))
+}
+
+pub fn error_for(status: u16, reason: &str, message: &str) -> MockReply {
+    let errors = json!([{"domain": "global", "reason": reason, "message": message}]);
+    MockReply::json(status, &json!({"error": {"code": status, "message": message, "errors": errors}}))
 }

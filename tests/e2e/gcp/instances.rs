@@ -4,6 +4,8 @@ use super::cloud::{self, PROJECT, ZONE};
 use super::{INSTANCES, Site, granted_name};
 use crate::support::*;
 
+const KOPS_GROUP: &str = "kops-k8s-io-instance-group-name";
+
 #[test]
 #[ignore = "needs tests/run"]
 fn each_field_is_checked_and_no_refusal_is_remembered() {
@@ -54,7 +56,8 @@ fn a_label_or_else_a_metadata_entry_puts_an_instance_in_the_cluster() {
         site.show(|instance| {
             instance["labels"] = labels;
             let script = json!({"key": "startup-script", "value": "<".repeat(256 << 10)});
-            instance["metadata"]["items"] = json!([script, {"key": key, "value": value}]);
+            instance["metadata"]["items"] =
+                json!([script, {"key": key, "value": value}, {"key": KOPS_GROUP, "value": "nodes"}]);
         });
         let before = site.calls(INSTANCES);
         (site.ask().status, site.calls(INSTANCES) - before)
@@ -109,4 +112,17 @@ fn a_domain_scoped_project_is_compared_whole_and_encoded() {
     assert_eq!(granted_name(&from("example.com:fleet")), format!("{name}.{ZONE}.c.fleet.example.com.internal"));
     assert_eq!(site.calls(&format!("/compute/v1/projects/example.com%3Afleet/zones/{ZONE}/instances/{name}")), 1);
     assert_eq!(site.calls("project-id"), 0);
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_node_of_a_gke_cluster_with_our_name_is_no_member() {
+    let site = need!(Site::new(&[]));
+    site.show(|instance| {
+        instance["labels"] = json!({"goog-gke-node": "", "goog-k8s-cluster-name": "test-example"});
+        instance["metadata"]["items"] =
+            json!([{"key": "cluster-name", "value": Lab::CLUSTER_NAME}, {"key": "cluster-location", "value": ZONE}]);
+    });
+    assert_has(&site.ask().is_refused(409, "not-in-cluster"), "none of the tags");
+    assert_eq!(site.calls(INSTANCES), 1);
 }

@@ -87,3 +87,16 @@ fn wrong_settings_stop_the_server() {
     let no_metadata = Mock::start(|_| MockReply::new(404, ""));
     start("METADATA_URL", &no_metadata.url).ends(1, "give --gcp-project");
 }
+
+#[test]
+#[ignore = "needs tests/run"]
+fn ssl_cert_file_is_trusted_for_the_keys_and_the_compute_api() {
+    let mut site = need!(Site::new(&[]));
+    let remote = site.cloud.mock.remote(&site.lab, std::time::Duration::ZERO);
+    for (roots, status) in [(String::new(), 503), (site.lab.file("ca.pem"), 200)] {
+        let mut command = site.lab.server_command(site.cluster, "gcp", &[]);
+        command.envs(site.cloud.environment_through(&remote)).env("SSL_CERT_FILE", roots);
+        site.server = Server::ready(&mut command);
+        assert_eq!(site.ask().status, status);
+    }
+}

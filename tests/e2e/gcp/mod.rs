@@ -11,6 +11,8 @@ mod tokens;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
+use node_authorizer::identity::cloud::PROBE_NAME;
+
 use crate::support::*;
 use cloud::{Cloud, KEY_ID};
 
@@ -40,7 +42,9 @@ impl Site {
 
     /// Until the next call, `reply` may answer the requests whose path has `part`.
     fn intercept(&self, part: &'static str, mut reply: impl FnMut(&MockRequest) -> Option<MockReply> + Send + 'static) {
-        *self.fault.lock().unwrap() = Box::new(move |request| request.path.contains(part).then(|| reply(request))?);
+        *self.fault.lock().unwrap() = Box::new(move |request| {
+            (request.path.contains(part) && !request.path.contains(PROBE_NAME)).then(|| reply(request))?
+        });
     }
 
     fn heal(&self) {
@@ -56,8 +60,14 @@ impl Site {
         });
     }
 
+    /// The server's check of its own access is left out.
     fn calls(&self, part: &str) -> usize {
-        self.cloud.mock.requests().iter().filter(|request| request.path.contains(part)).count()
+        self.cloud
+            .mock
+            .requests()
+            .iter()
+            .filter(|request| request.path.contains(part) && !request.path.contains(PROBE_NAME))
+            .count()
     }
 
     fn client(&self, node: u64) -> Command {

@@ -42,7 +42,13 @@ fn a_real_token_verifies_in_its_hour_and_fails_with_any_character_altered() {
         let claims = verify(&token, &keys).unwrap();
         let (instance, block) = (&claims.instance, &expected["google"]["compute_engine"]);
         assert_eq!(
-            json!([instance.id, instance.project, instance.zone, instance.name, claims.service_account]),
+            json!([
+                instance.id,
+                instance.project,
+                instance.place.zone(),
+                instance.place.name(),
+                claims.service_account
+            ]),
             json!([
                 block["instance_id"],
                 block["project_id"],

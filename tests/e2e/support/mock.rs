@@ -6,6 +6,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use node_authorizer::pki::{self, Credential};
 use percent_encoding::percent_decode_str;
@@ -23,6 +24,7 @@ pub struct Mock {
     pub address: SocketAddr,
     requests: Arc<Mutex<Vec<MockRequest>>>,
     stopped: Arc<AtomicBool>,
+    handler: Arc<Handler>,
 }
 
 #[derive(Clone, Debug)]
@@ -62,11 +64,34 @@ impl Mock {
         )
     }
 
+    /// The same service as a cloud offers it: over TLS from the lab's CA, and this far away.
+    pub fn remote(&self, lab: &Lab, latency: Duration) -> Self {
+        let handler = self.handler.clone();
+        Self::start_tls(lab, move |request| {
+            let reply = handler(request);
+            thread::sleep(latency);
+            reply
+        })
+    }
+
+    /// A token bucket, with which clouds limit calls. Each use takes a token, and says whether there was one.
+    pub fn bucket(size: f64, refills_per_second: f64) -> Box<dyn Fn() -> bool + Send + Sync> {
+        let state = Mutex::new((size, Instant::now()));
+        Box::new(move || {
+            let (tokens, filled) = &mut *state.lock().unwrap();
+            let elapsed = std::mem::replace(filled, Instant::now()).elapsed();
+            *tokens = size.min(*tokens + elapsed.as_secs_f64() * refills_per_second);
+            let has_one = *tokens >= 1.0;
+            *tokens -= f64::from(u8::from(has_one));
+            has_one
+        })
+    }
+
     fn serve(address: &str, tls: Option<Arc<ServerConfig>>, handler: Arc<Handler>) -> Self {
         let listener = TcpListener::bind(address).unwrap();
         let address = listener.local_addr().unwrap();
         let url = format!("http{}://{address}", if tls.is_some() { "s" } else { "" });
-        let mock = Self { url, address, requests: Arc::default(), stopped: Arc::default() };
+        let mock = Self { url, address, requests: Arc::default(), stopped: Arc::default(), handler: handler.clone() };
         let (requests, stopped) = (mock.requests.clone(), mock.stopped.clone());
         thread::spawn(move || {
             for socket in listener.incoming().flatten().take_while(|_| !stopped.load(Ordering::SeqCst)) {

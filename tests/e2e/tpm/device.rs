@@ -2,8 +2,12 @@
 
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use node_authorizer::base::time::Deadline;
+use node_authorizer::identity::NodeSettings;
+use node_authorizer::identity::tpm::SOURCE;
 
 use super::relay::{self, ACTIVATE_CREDENTIAL, CREATE_PRIMARY};
 use super::{Site, assert_empty, handles, judged_tpm};
@@ -155,4 +159,41 @@ fn a_command_is_repeated_when_the_tpm_asks() {
     let mut answers = vec![0x908, 0x90a, 0x922];
     let socket = relay::start(&tpm, move |command| answers.pop_if(|_| command == CREATE_PRIMARY).map(relay::error));
     assert_has(&identity(&socket).succeeds().stdout, &tpm.identity());
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_tpm_without_p256_is_named_and_not_waited_for() {
+    let tpm = need!(judged_tpm());
+    // The first says that it has no elliptic curves at all, and the second that it lacks this one.
+    for code in [0x2ca, 0x2e6] {
+        let socket = relay::start(&tpm, move |command| (command == CREATE_PRIMARY).then(|| relay::error(code)));
+        identity(&socket).ends(2, "lacks the P-256 curve");
+    }
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn behind_a_resource_manager_the_identity_costs_one_key() {
+    let tpm = need!(judged_tpm());
+    let (made, keys) = channel();
+    let socket = relay::start(&tpm, move |command| (command == CREATE_PRIMARY).then(|| made.send(()).ok()).and(None));
+    std::os::unix::fs::symlink(socket, tpm.file("tpmrm0")).unwrap();
+    assert_has(&identity(&tpm.file("tpmrm0")).succeeds().stdout, &tpm.identity());
+    assert_eq!(keys.try_iter().count(), 1);
+    assert_empty(&tpm);
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn describing_does_not_wait_past_its_deadline_for_a_slow_tpm() {
+    let tpm = need!(judged_tpm());
+    // A join would wait this long, in order to finish what it has begun.
+    let socket = relay::start(&tpm, |command| {
+        (command == CREATE_PRIMARY).then(|| std::thread::sleep(Duration::from_secs(2))).and(None)
+    });
+    let settings =
+        NodeSettings { node_name: "a".parse().unwrap(), certificate: None, metadata_url: None, tpm: socket.into() };
+    let outcome = (SOURCE.verifier)(&settings).unwrap().describe(Deadline::after(Duration::from_millis(300)));
+    assert_has(&format!("{:#}", outcome.err().unwrap().error()), "did not answer in time");
 }

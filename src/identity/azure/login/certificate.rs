@@ -19,7 +19,7 @@ use crate::pki::{Credential, PrivateKey, pem};
 
 const ASSERTION_SECONDS: u64 = 600;
 
-/// A certificate and its private key, as yet unparsed.
+/// A certificate and its private key in PEM, not yet parsed.
 #[derive(PartialEq, Eq)]
 pub struct CertificateBundle {
     /// Where it came from, for messages.

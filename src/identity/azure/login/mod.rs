@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use log::info;
 
 use super::environment::Environment;
@@ -17,7 +17,6 @@ use super::metadata::Metadata;
 use crate::base::secret::Secret;
 use crate::base::sync::lock;
 use crate::base::time::Deadline;
-use crate::identity::AzureSettings;
 use crate::identity::cloud::{Cached, variable};
 use crate::net::BaseUrl;
 use principal::Principal;
@@ -45,15 +44,6 @@ struct Session {
 }
 
 impl Origin {
-    pub fn new(settings: &AzureSettings) -> Result<Self> {
-        match (settings.identity.clone(), &settings.cluster_namespace) {
-            (None, None) => Ok(Self::ThisMachine),
-            (Some(path), Some(namespace)) => Ok(Self::File { path, cluster_namespace: namespace.trim().to_owned() }),
-            (Some(_), None) => bail!("--azure-identity needs --cluster-namespace, which the identity must allow"),
-            (None, Some(_)) => bail!("--cluster-namespace has no effect without --azure-identity"),
-        }
-    }
-
     pub fn read(&self) -> Result<Principal> {
         match self {
             Self::ThisMachine => Ok(Principal::Managed { client_id: variable("AZURE_CLIENT_ID") }),
@@ -76,7 +66,8 @@ impl Login {
         session.token.get(deadline, &fetch).context("the server cannot sign in")
     }
 
-    pub fn doubt_token(&self) {
+    /// Makes the next call sign in again, after Azure has rejected the token.
+    pub fn forget_token(&self) {
         lock(&self.session).token.forget_if_older(MIN_TOKEN_AGE);
     }
 

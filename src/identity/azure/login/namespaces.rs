@@ -1,87 +1,96 @@
 //! An identity's `allowedNamespaces`, decided as Cluster API's `IsClusterNamespaceAllowed` decides it.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 
-use crate::identity::azure::{items, required};
+use crate::base::text::from_value;
+
+pub type Labels = BTreeMap<String, String>;
 
 /// The API server gives every Namespace this label.
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
+/// Unknown fields are errors, because a misspelt one would leave an empty object, and that allows every namespace.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Allowed {
+    list: Option<Vec<String>>,
+    /// It is parsed only when it is needed, because an invalid selector leaves the list in force.
+    selector: Option<Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Selector {
+    match_labels: Option<Labels>,
+    match_expressions: Option<Vec<Expression>>,
+}
+
+#[derive(Deserialize)]
+struct Expression {
+    key: String,
+    operator: String,
+    values: Option<Vec<String>>,
+}
+
 /// One condition of a label selector.
-struct Requirement<'a> {
-    key: &'a str,
+struct Requirement {
+    key: String,
     /// Empty for any value.
-    values: Vec<&'a str>,
+    values: Vec<String>,
     is_negated: bool,
 }
 
-/// `namespace` is the Namespace called `name`, if we have it. An error says why it is not allowed.
-pub fn check(allowed: &Value, name: &str, namespace: Option<&Value>) -> Result<()> {
+/// `labels` are those of the Namespace called `name`, if we have it. An error says why it is not allowed.
+pub fn check(allowed: Value, name: &str, labels: Option<&Labels>) -> Result<()> {
     ensure!(!allowed.is_null(), "spec.allowedNamespaces is absent, which allows no namespace");
-    check_fields(allowed, "spec.allowedNamespaces", &["list", "selector"])?;
-    let (list, selector) = (&allowed["list"], &allowed["selector"]);
-    if (list.is_null() && selector.is_null()) || strings(list, "spec.allowedNamespaces.list")?.contains(&name) {
+    const SHAPE: &str = "spec.allowedNamespaces may have only the fields list and selector";
+    ensure!(allowed.is_object(), SHAPE);
+    let Allowed { list, selector } = from_value(allowed).context(SHAPE)?;
+    if (list.is_none() && selector.is_none()) || list.iter().flatten().any(|listed| listed == name) {
         return Ok(());
     }
-    check_selected(selector, name, namespace).context("it is not in spec.allowedNamespaces.list")
+    check_selected(selector, name, labels).context("it is not in spec.allowedNamespaces.list")
 }
 
-fn check_selected(selector: &Value, name: &str, namespace: Option<&Value>) -> Result<()> {
-    let requirements = requirements(selector).context("the selector is invalid")?;
+fn check_selected(selector: Option<Value>, name: &str, labels: Option<&Labels>) -> Result<()> {
+    let selector = selector.map_or(Ok(Selector::default()), from_value);
+    let requirements = selector.and_then(requirements).context("the selector is invalid")?;
     ensure!(!requirements.is_empty(), "an absent or empty selector selects nothing");
-    let labels =
-        &namespace.context("the selector needs its Namespace, which is not in the file")?["metadata"]["labels"];
+    let labels = labels.context("the selector needs its Namespace, which is not in the file")?;
     for Requirement { key, values, is_negated } in requirements {
-        let label = if key == NAME_LABEL { Some(name) } else { labels[key].as_str() };
-        ensure!(label.is_some() || labels[key].is_null(), "the Namespace's label {key} must be a string");
-        let is_present = label.is_some_and(|label| values.is_empty() || values.contains(&label));
+        let label = if key == NAME_LABEL { Some(name) } else { labels.get(&key).map(String::as_str) };
+        let is_present = label.is_some_and(|label| values.is_empty() || values.iter().any(|value| value == label));
         ensure!(is_present != is_negated, "it fails the selector's condition on the label {key}");
     }
     Ok(())
 }
 
-fn requirements(selector: &Value) -> Result<Vec<Requirement<'_>>> {
-    check_fields(selector, "it", &["matchLabels", "matchExpressions"])?;
-    let (labels, expressions) = (&selector["matchLabels"], &selector["matchExpressions"]);
-    ensure!(labels.is_null() || labels.is_object(), "matchLabels must be a map");
-    ensure!(expressions.is_null() || expressions.is_array(), "matchExpressions must be a list");
+fn requirements(selector: Selector) -> Result<Vec<Requirement>> {
     let mut found = Vec::new();
-    for (key, value) in labels.as_object().into_iter().flatten() {
-        let value = value.as_str().with_context(|| format!("the value of {key} must be a string"))?;
+    for (key, value) in selector.match_labels.unwrap_or_default() {
         found.push(Requirement { key, values: vec![value], is_negated: false });
     }
-    for expression in items(expressions) {
-        let operator = required(expression, "operator")?;
-        let (takes_values, is_negated) = match operator {
+    for Expression { key, operator, values } in selector.match_expressions.unwrap_or_default() {
+        let (takes_values, is_negated) = match operator.as_str() {
             "In" => (true, false),
             "NotIn" => (true, true),
             "Exists" => (false, false),
             "DoesNotExist" => (false, true),
             _ => bail!("{operator:?} is not one of In, NotIn, Exists, DoesNotExist"),
         };
-        let values = strings(&expression["values"], "values")?;
+        let values = values.unwrap_or_default();
         ensure!(values.is_empty() != takes_values, "{operator} takes {}values", if takes_values { "" } else { "no " });
-        found.push(Requirement { key: required(expression, "key")?, values, is_negated });
+        found.push(Requirement { key, values, is_negated });
     }
     for Requirement { key, values, .. } in &found {
         ensure!(is_label_key(key), "{key:?} is not a label's name");
         ensure!(values.iter().all(|value| value.is_empty() || is_label_word(value)), "{key} has an invalid value");
     }
     Ok(found)
-}
-
-/// A misspelt field would leave an empty object, and that allows every namespace.
-fn check_fields(object: &Value, what: &str, known: &[&str; 2]) -> Result<()> {
-    let has_only_known = |fields: &serde_json::Map<_, _>| fields.keys().all(|field| known.contains(&field.as_str()));
-    let is_sound = object.is_null() || object.as_object().is_some_and(has_only_known);
-    ensure!(is_sound, "{what} may have only the fields {} and {}", known[0], known[1]);
-    Ok(())
-}
-
-fn strings<'a>(list: &'a Value, what: &str) -> Result<Vec<&'a str>> {
-    let strings = items(list).iter().map(Value::as_str).collect::<Option<_>>();
-    strings.filter(|_| list.is_null() || list.is_array()).with_context(|| format!("{what} must be a list of strings"))
 }
 
 fn is_label_key(key: &str) -> bool {
@@ -110,7 +119,7 @@ mod tests {
 
     /// For the namespace `team`, which has the label `env=prod`.
     fn allows(allowed: Value) -> bool {
-        check(&allowed, "team", Some(&json!({"metadata": {"labels": {"env": "prod"}}}))).is_ok()
+        check(allowed, "team", Some(&[("env".to_owned(), "prod".to_owned())].into())).is_ok()
     }
 
     fn expression(key: &str, operator: &str, values: &[&str]) -> Value {
@@ -203,8 +212,8 @@ mod tests {
     #[test]
     fn without_the_namespace_only_the_list_counts() {
         let selector = expression("tier", "DoesNotExist", &[]);
-        assert!(check(&json!({"selector": selector}), "team", None).is_err());
-        assert!(check(&json!({"list": ["team"], "selector": selector}), "team", None).is_ok());
+        assert!(check(json!({"selector": selector}), "team", None).is_err());
+        assert!(check(json!({"list": ["team"], "selector": selector}), "team", None).is_ok());
     }
 
     #[test]

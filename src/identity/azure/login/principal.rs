@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::certificate::CertificateBundle;
@@ -13,10 +14,9 @@ use crate::base::text::excerpt;
 use crate::base::time::{Deadline, unix_seconds};
 use crate::identity::azure::environment::Environment;
 use crate::identity::azure::metadata::Metadata;
-use crate::identity::azure::required;
 use crate::identity::azure::resource_id::Name;
-use crate::identity::cloud::Expiring;
-use crate::net::{BaseUrl, Http, Reply, encode, form};
+use crate::identity::cloud::{Denied, Expiring, service};
+use crate::net::{BaseUrl, Reply, encode, form};
 
 const JWT_BEARER: &str = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer";
 const LONGEST_TOKEN_LIFETIME: u64 = 24 * 3600;
@@ -55,13 +55,24 @@ pub struct CredentialsFile {
     pub bundle: CertificateBundle,
 }
 
+/// A token endpoint's reply, whether it grants a token or not.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct TokenReply {
+    access_token: Option<Secret>,
+    /// Entra writes these two as numbers, and the metadata service as strings.
+    expires_in: Value,
+    expires_on: Value,
+    error_description: Option<String>,
+}
+
 impl Principal {
     /// The cloud, if the identity names one.
     pub fn cloud(&self) -> Option<&'static Environment> {
         self.credentials_file()?.cloud
     }
 
-    /// Fails on what could never sign in.
+    /// Finds the mistakes that can be seen without a call, such as a wrong cloud or an unusable certificate.
     pub fn check(&self, cloud: &Environment) -> Result<()> {
         let named = self.cloud().unwrap_or(cloud).name;
         ensure!(named == cloud.name, "its credentials are for the {named} cloud, not the {} cloud", cloud.name);
@@ -97,7 +108,7 @@ impl Principal {
                 application.request_token(audience, authority, deadline)?
             }
         };
-        access_token(&reply.json()?, SystemTime::now()).context("malformed token reply")
+        access_token(reply.json()?, SystemTime::now()).context("malformed token reply")
     }
 
     fn credentials_file(&self) -> Option<&CredentialsFile> {
@@ -123,33 +134,36 @@ impl Application {
             _ => fields.extend([("client_assertion_type", JWT_BEARER), ("client_assertion", secret.expose())]),
         }
         let body = Secret::new(form(&fields));
-        let http = Http::public(authority.clone())?;
+        let http = service(authority.clone())?;
         let call = http.call("POST", &path).body("application/x-www-form-urlencoded", body.expose().as_bytes());
         let reply = call.send(deadline)?;
         if reply.is_success() { Ok(reply) } else { Err(rejection(&reply, &secret).context(url)) }
     }
 }
 
-/// Nodes see this. Only OAuth's own description is passed on, since a gateway's page may quote the request.
+/// Nodes see this error. Only OAuth's own description is passed on, since a gateway's page may quote the request.
 fn rejection(reply: &Reply, sent: &Secret) -> anyhow::Error {
-    let body: Value = reply.json().unwrap_or_default();
-    let description = body["error_description"].as_str().and_then(|text| text.lines().next()).unwrap_or("no reason");
+    let body: TokenReply = reply.json().unwrap_or_default();
+    let description = body.error_description.as_ref().and_then(|text| text.lines().next()).unwrap_or("no reason");
     let spellings = [sent.clone(), Secret::new(encode(sent.expose()).to_string())];
     let shown = spellings.iter().fold(description.to_owned(), |text, sent| text.replace(sent.expose(), "(secret)"));
-    anyhow!("status {}: {}", reply.status, excerpt(&shown))
+    let is_denied = matches!(reply.status, 400 | 401) && body.error_description.is_some();
+    Denied::when(is_denied, format!("status {}: {}", reply.status, excerpt(&shown)))
 }
 
 fn read_federated_token(path: &Path) -> Result<Secret> {
     files::read_text(path).map(|token| Secret::new(token.trim())).context("$AZURE_FEDERATED_TOKEN_FILE")
 }
 
-/// The metadata service writes numbers as strings, and hands out tokens that it has cached.
-fn access_token(reply: &Value, now: SystemTime) -> Result<Expiring<Secret>> {
-    let number = |name: &str| reply[name].as_u64().or_else(|| reply[name].as_str()?.parse().ok());
-    let until_expiry = number("expires_on").map(|end| end.saturating_sub(unix_seconds(now))).filter(|left| *left > 0);
-    let seconds = number("expires_in").into_iter().chain(until_expiry).min().context("expires_in is missing")?;
+/// The metadata service hands out tokens that it has cached, so `expires_on` may come before `expires_in` is up.
+fn access_token(reply: TokenReply, now: SystemTime) -> Result<Expiring<Secret>> {
+    let number = |field: &Value| field.as_u64().or_else(|| field.as_str()?.parse().ok());
+    let until_expiry =
+        number(&reply.expires_on).map(|end| end.saturating_sub(unix_seconds(now))).filter(|left| *left > 0);
+    let seconds = number(&reply.expires_in).into_iter().chain(until_expiry).min().context("expires_in is missing")?;
     let lifetime = Duration::from_secs(seconds.min(LONGEST_TOKEN_LIFETIME));
-    Ok(Expiring { value: Secret::new(required(reply, "access_token")?), lifetime })
+    let value = reply.access_token.filter(|token| !token.expose().is_empty()).context("access_token is missing")?;
+    Ok(Expiring { value, lifetime })
 }
 
 #[cfg(test)]
@@ -162,8 +176,9 @@ mod tests {
     #[test]
     fn a_token_lasts_until_the_earlier_of_its_two_ends() {
         let lifetime = |expires_in: Value, expires_on: Value| {
-            let reply = json!({"access_token": "a", "expires_in": expires_in, "expires_on": expires_on});
-            access_token(&reply, from_unix_seconds(1000)).ok().map(|token| token.lifetime.as_secs())
+            let reply =
+                TokenReply { access_token: Some(Secret::new("a")), expires_in, expires_on, error_description: None };
+            access_token(reply, from_unix_seconds(1000)).ok().map(|token| token.lifetime.as_secs())
         };
         assert_eq!(lifetime(json!(3599), Value::Null), Some(3599));
         assert_eq!(lifetime(json!("86399"), json!("1600")), Some(600));

@@ -1,0 +1,140 @@
+//! What a source must provide: a half for the node, a half for the server, and its settings.
+
+use std::net::IpAddr;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use zeroize::Zeroizing;
+
+use super::machine::{Enrolment, Machine};
+use super::settings::{Flag, NodeSettings, ServerSettings};
+use crate::base::retry::AttemptError;
+use crate::base::time::Deadline;
+use crate::inventory::Machines;
+use crate::pki::HostName;
+use crate::protocol::{Identity, NodeName, Refusal};
+
+/// One way for a machine to prove who it is.
+pub struct Source {
+    /// The value of `--authorizer`, and the part of an identity before the colon.
+    pub name: &'static str,
+    pub naming: Naming,
+    /// Whether its machines are known by the SHA-256 of a key, so that a shortened one is a mistake.
+    pub id_is_key_hash: bool,
+    /// Whether a cloud vouches for its machines' addresses, through [`Authorizer::look_up`].
+    pub is_cloud: bool,
+    /// The flags that it adds to the `server` command.
+    pub flags: &'static [Flag],
+    /// The names that it adds to `--feature`. Each is off by default.
+    pub features: &'static [&'static str],
+    /// Checks the server's settings without touching a file or the network, and says what kind of proof they ask for.
+    pub check: fn(&ServerSettings) -> Result<ProofKind>,
+    /// Makes the node's half. It touches no network or device yet.
+    pub verifier: fn(&NodeSettings) -> Result<Box<dyn Verifier>>,
+    /// Makes the server's half. It may ask the metadata service for the settings that were left out.
+    pub authorizer: fn(&ServerSettings) -> Result<Box<dyn Authorizer>, AttemptError>,
+}
+
+/// Where a source's node name comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Naming {
+    /// The node gets whatever name it asks for.
+    Asked,
+    /// The common name of the machine's own client certificate.
+    ClientCertificate,
+    /// The server finds the name, in the cloud or in the machines file.
+    Server,
+}
+
+/// The node's half of a source.
+pub trait Verifier {
+    /// The body of `POST /challenge`, or `None` for a source that needs no challenge.
+    fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, AttemptError>;
+
+    /// The identity document, made from the server's answer to the challenge, if there was one.
+    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError>;
+
+    /// Which machine this is, without asking the server. Every boot calls it, so it is cheap and keeps to its
+    /// deadline. A cloud's name is the default one, since the node does not know the server's settings.
+    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, AttemptError>;
+}
+
+/// The server's half of a source.
+pub trait Authorizer: Send + Sync {
+    fn proof_kind(&self) -> ProofKind;
+
+    /// Answers `POST /challenge`. It runs on the thread that serves all sockets, so it must do no I/O.
+    fn challenge(&self, request: &[u8], machines: &Machines) -> Result<Challenge, Refusal>;
+
+    /// Checks the proof, and says which machine made it.
+    fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal>;
+
+    /// Tries the server's own credentials and permissions, so that a mistake shows before the first join.
+    /// `Stop` is a definite refusal that names what is missing, and `TryAgain` is an outage. A source that
+    /// calls no service has nothing to try.
+    fn check_access(&self, _deadline: Deadline) -> Result<(), AttemptError> {
+        Ok(())
+    }
+
+    /// What the cloud says now of the cluster's running machine that has this node name, masters included.
+    /// `None` if there is no such machine, or if the source is no cloud.
+    fn look_up(&self, _node: &Whereabouts, _deadline: Deadline) -> Result<Option<CloudRecord>, AttemptError> {
+        Ok(None)
+    }
+}
+
+/// Where to look for a Node's machine. Only the name is certain: the rest is what its kubelet says.
+pub struct Whereabouts<'a> {
+    pub name: &'a NodeName,
+    /// Empty if the Node has none yet.
+    pub provider_id: &'a str,
+    pub addresses: &'a [IpAddr],
+}
+
+/// What a cloud vouches for in a kubelet's serving certificate.
+#[derive(Clone, Debug)]
+pub struct CloudRecord {
+    pub identity: Identity,
+    /// The machine's addresses and DNS names, both private and public.
+    pub names: Vec<HostName>,
+}
+
+/// Decides which of the server's other checks may be turned off.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ProofKind {
+    /// The proof answers one challenge and is useless afterwards, so it is safe without a client certificate.
+    Fresh,
+    /// The proof never changes. Only the check of the peer's address stops somebody who has copied it.
+    Replayable,
+    /// The client certificate is the whole proof.
+    Certificate,
+}
+
+pub struct Challenge {
+    /// JSON for the node.
+    pub reply: Vec<u8>,
+    /// What the server needs to check the answer. It stays with the connection, and serves for one proof.
+    pub kept: Zeroizing<Vec<u8>>,
+}
+
+/// A node's request, as the server received it.
+pub struct Registration<'a> {
+    pub asked_name: &'a NodeName,
+    pub document: &'a [u8],
+    /// What was kept of this connection's challenge.
+    pub challenge: Option<&'a [u8]>,
+    pub peer: IpAddr,
+    pub certificate: Option<&'a ClientCertificate>,
+    pub machines: &'a Machines,
+    pub now: SystemTime,
+    pub deadline: Deadline,
+}
+
+/// The certificate that the peer used in the TLS handshake. A CA that we trust has issued it.
+pub struct ClientCertificate {
+    pub common_name: Option<String>,
+    /// The SHA-256 of the public key in PKIX form, in hex.
+    pub key_hash: String,
+    /// Whether it has the key, the common name or a host name of our serving certificate.
+    pub is_servers: bool,
+}
