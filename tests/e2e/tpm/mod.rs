@@ -4,12 +4,12 @@ mod device;
 mod joins;
 mod protocol;
 mod relay;
-mod swtpm;
+pub mod swtpm;
 
 use std::process::Command;
 
 use crate::support::*;
-use swtpm::Swtpm;
+pub use swtpm::Swtpm;
 
 /// A server that asks for no client certificate, and one TPM that it has enrolled.
 struct Site {
