@@ -7,13 +7,17 @@ use argh::{ArgsInfo, FromArgs};
 use super::identity::{DEFAULT_TPM, node_name};
 use super::{items, parse};
 use crate::base::failure::{Failure, OrFail};
+use crate::base::files::folder_of;
 use crate::base::time::parse_duration;
-use crate::client::{self, Config, dry_run};
+use crate::client::{self, Config, dry_run, kubeadm};
 use crate::identity::{NodeSettings, Source};
 use crate::net::BaseUrl;
 use crate::protocol::NodeName;
 
-/// On a node, before kubelet: get a bootstrap token if kubelet needs one.
+const USUAL_BOOTSTRAP_KUBECONFIG: &str = "/var/lib/kubelet/bootstrap-kubeconfig";
+const USUAL_STATE_DIR: &str = "/var/lib/node-authorizer";
+
+/// On a node, before kubelet: heal its credentials, and get a bootstrap token if it needs one.
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "client")]
 pub struct Flags {
@@ -23,15 +27,15 @@ pub struct Flags {
     /// the URL of a server; repeat it or separate with commas [$NODE_AUTHORIZER_URL]
     #[argh(option, arg_name = "url")]
     node_url: Vec<String>,
-    /// the URL of the API server, for the kubeconfig [$KUBEAPI_URL]
+    /// the URL of the API server; default: follow what the server says [$KUBEAPI_URL]
     #[argh(option, arg_name = "url")]
-    kubeapi_url: String,
-    /// the API server's CA, for the kubeconfig; default: --tls-client-ca [$KUBEAPI_CA]
+    kubeapi_url: Option<String>,
+    /// the API server's CA; default: what the server says, or --tls-client-ca with --kubeapi-url [$KUBEAPI_CA]
     #[argh(option, arg_name = "file")]
     kubeapi_ca: Option<PathBuf>,
-    /// the bootstrap kubeconfig to write; default: /var/lib/kubelet/bootstrap-kubeconfig [$KUBECONFIG_BOOTSTRAP]
-    #[argh(option, arg_name = "file", default = "\"/var/lib/kubelet/bootstrap-kubeconfig\".into()")]
-    kubeconfig: PathBuf,
+    /// the bootstrap kubeconfig to write; default: /var/lib/kubelet/bootstrap-kubeconfig, or kubeadm's [$KUBECONFIG_BOOTSTRAP]
+    #[argh(option, arg_name = "file")]
+    kubeconfig: Option<PathBuf>,
     /// the CA of the servers' certificates [$TLS_CLIENT_CA]
     #[argh(option, arg_name = "file")]
     tls_client_ca: PathBuf,
@@ -41,7 +45,7 @@ pub struct Flags {
     /// its key; default: in the certificate's file [$TLS_PRIVATE_KEY]
     #[argh(option, arg_name = "file")]
     tls_private_key: Option<PathBuf>,
-    /// the longest pause between rounds; default: 3s [$INTERVAL]
+    /// the longest pause between rounds in the first minute; default: 3s [$INTERVAL]
     #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(3)")]
     interval: Duration,
     /// the time for the whole run; default: 30s [$TIMEOUT]
@@ -53,9 +57,21 @@ pub struct Flags {
     /// kubelet's own kubeconfig; default: where kOps or kubeadm keeps it [$KUBELET_KUBECONFIG]
     #[argh(option, arg_name = "file")]
     kubelet_kubeconfig: Option<PathBuf>,
-    /// an environment file to write, which hands kubelet its node name [$KUBELET_ENV]
+    /// kubelet's --cert-dir; default: the folder that its kubeconfig names, or /var/lib/kubelet/pki [$KUBELET_CERT_DIR]
+    #[argh(option, arg_name = "dir")]
+    kubelet_cert_dir: Option<PathBuf>,
+    /// an environment file to write, which hands kubelet its node name and taints [$KUBELET_ENV]
     #[argh(option, arg_name = "file")]
     kubelet_env: Option<PathBuf>,
+    /// where to remember the join; default: beside a given --kubeconfig, or /var/lib/node-authorizer [$STATE_DIRECTORY]
+    #[argh(option, arg_name = "dir")]
+    state_dir: Option<PathBuf>,
+    /// also leave the files that `kubeadm join` would [$KUBEADM]
+    #[argh(switch)]
+    kubeadm: bool,
+    /// the container runtime's socket, with --kubeadm; default: containerd's [$CRI_SOCKET]
+    #[argh(option, arg_name = "socket")]
+    cri_socket: Option<String>,
     /// the cloud's metadata service, if not at its usual address [$METADATA_URL]
     #[argh(option, arg_name = "url", from_str_fn(parse))]
     metadata_url: Option<BaseUrl>,
@@ -81,12 +97,27 @@ impl Flags {
         ensure!(!servers.is_empty(), "--node-url (or $NODE_AUTHORIZER_URL) is required");
         ensure!(!self.timeout.is_zero() && !self.interval.is_zero(), "--timeout and --interval must be above zero");
         ensure!(self.tls_cert.is_some() || self.tls_private_key.is_none(), "--tls-private-key needs --tls-cert");
+        ensure!(self.kubeadm || self.cri_socket.is_none(), "--cri-socket needs --kubeadm");
+        let api_url = self.kubeapi_url.as_deref().map(BaseUrl::parse_https).transpose().context("--kubeapi-url")?;
+
+        let (usual_bootstrap, usual_kubeconfigs) = match self.kubeadm {
+            true => (kubeadm::BOOTSTRAP_KUBECONFIG, &[kubeadm::KUBELET_KUBECONFIG][..]),
+            false => (USUAL_BOOTSTRAP_KUBECONFIG, &client::USUAL_KUBECONFIGS[..]),
+        };
+        let kubelet_kubeconfigs = match self.kubelet_kubeconfig {
+            Some(given) => vec![std::path::absolute(given).context("--kubelet-kubeconfig")?],
+            None => usual_kubeconfigs.iter().map(PathBuf::from).collect(),
+        };
+        let kubeconfig = self.kubeconfig.as_deref().unwrap_or(usual_bootstrap.as_ref());
+        let kubeconfig = std::path::absolute(kubeconfig).context("--kubeconfig")?;
+        // Writing a token there would destroy kubelet's credential.
         ensure!(
-            !client::is_kubelets_own(&self.kubeconfig, self.kubelet_kubeconfig.as_deref()),
+            !kubelet_kubeconfigs.contains(&kubeconfig),
             "--kubeconfig is kubelet's own kubeconfig, {}; give the bootstrap kubeconfig another path",
-            self.kubeconfig.display()
+            kubeconfig.display()
         );
-        let kubeconfig = std::path::absolute(&self.kubeconfig).context("--kubeconfig")?;
+        // A client in a container may be able to write nowhere but beside its --kubeconfig.
+        let usual_state_dir = self.kubeconfig.as_deref().map_or(USUAL_STATE_DIR.as_ref(), folder_of);
         if self.kubelet_env.is_some() {
             client::check_fits_environment_file(&kubeconfig)?;
         }
@@ -101,12 +132,19 @@ impl Flags {
                 tpm: self.tpm,
             },
             servers,
-            api_url: BaseUrl::parse_https(&self.kubeapi_url).context("--kubeapi-url")?,
-            api_ca: self.kubeapi_ca.unwrap_or(self.tls_client_ca.clone()),
+            api_ca: self.kubeapi_ca.or(api_url.is_some().then(|| self.tls_client_ca.clone())),
+            api_url,
             server_ca: self.tls_client_ca,
             bootstrap_kubeconfig: kubeconfig,
-            kubelet_kubeconfig: self.kubelet_kubeconfig,
+            kubelet_kubeconfigs,
+            kubelet_cert_dir: self
+                .kubelet_cert_dir
+                .map(std::path::absolute)
+                .transpose()
+                .context("--kubelet-cert-dir")?,
             kubelet_env: self.kubelet_env,
+            state_dir: self.state_dir.unwrap_or(usual_state_dir.to_owned()),
+            kubeadm: self.kubeadm.then(|| kubeadm::Settings::new(self.cri_socket.as_deref())).transpose()?,
             interval: self.interval,
             timeout: self.timeout,
         })

@@ -1,72 +1,167 @@
-//! The client: gets kubelet a bootstrap token if it needs one, and exits.
+//! The client: leaves kubelet what it needs to run as this machine, and exits.
+//!
+//! `plan` reads kubelet's files (`kubelet/`) and the `record` of the last join, and has `verdict` and `course`
+//! decide. Then [`run`] moves aside what blocks kubelet, and either skips or gets a token from the `servers`.
 
-mod attempt;
+mod assignment;
+mod cluster;
+mod config;
+mod course;
 pub mod dry_run;
-mod join;
 pub mod kubeadm;
 mod kubelet;
-mod trust;
+mod plan;
+mod record;
+mod retry;
+mod servers;
+mod tls_files;
+mod verdict;
 
-use std::path::PathBuf;
-use std::time::Duration;
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use log::{debug, info, warn};
 
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files;
 use crate::base::time::Deadline;
-use crate::identity::{NodeSettings, Source};
-use crate::kube::kubeconfig;
-use crate::net::BaseUrl;
-use attempt::Granted;
-use kubelet::Standing;
-pub use kubelet::{check_fits_environment_file, is_kubelets_own};
-use trust::TlsFiles;
-
-pub struct Config {
-    pub source: &'static Source,
-    pub identity: NodeSettings,
-    /// Whether `--node-name` was given, and the name is not just the hostname.
-    pub name_is_explicit: bool,
-    pub servers: Vec<BaseUrl>,
-    pub server_ca: PathBuf,
-    pub private_key: Option<PathBuf>,
-    pub api_url: BaseUrl,
-    pub api_ca: PathBuf,
-    pub bootstrap_kubeconfig: PathBuf,
-    pub kubelet_kubeconfig: Option<PathBuf>,
-    pub kubelet_env: Option<PathBuf>,
-    pub interval: Duration,
-    pub timeout: Duration,
-}
+use crate::identity::Verifier;
+use crate::kube::Api;
+use crate::kube::kubeconfig::Access;
+pub use assignment::check_fits_environment_file;
+use cluster::Cluster;
+pub use config::Config;
+pub use kubelet::USUAL_KUBECONFIGS;
+use kubelet::{Disk, Move};
+use plan::{Joined, Need, Next, Plan};
+use record::Record;
+use servers::{Granted, Round};
 
 pub fn run(config: &Config) -> Result<(), Failure> {
     let deadline = Deadline::after(config.timeout);
     let mut verifier = (config.source.verifier)(&config.identity).or_misconfigured()?;
-    match kubelet::examine(config, &mut *verifier)? {
-        Standing::Ready(ready) => {
-            if let Err(doubt) = ready.check_issuer(config) {
-                warn!("{doubt:#}");
-            }
-            kubelet::hand_over_name(config, &ready.name).or_give_up()?;
-            info!("skipped: {ready}");
-            return Ok(());
-        }
-        Standing::NeedsToken(why) => debug!("kubelet needs a token: {why:#}"),
+    let plan = plan::make(config, &mut *verifier, deadline)?;
+    clear_the_way(config, &plan).or_give_up()?;
+    match &plan.next {
+        Next::Skip(joined) => skip(config, &plan.disk, joined, deadline),
+        Next::Join(need) => join(config, &plan.disk, need, &mut *verifier, deadline),
     }
-    let (granted, files) = join::until_granted(config, &mut *verifier, deadline)?;
-    save(config, &granted, &files).or_give_up()
 }
 
-fn save(config: &Config, granted: &Granted, files: &TlsFiles) -> Result<()> {
-    let Granted { name, token, request_id } = granted;
-    let token = anyhow::Context::context(token.as_ref(), "the server gave no token")?;
-    let kubeconfig = kubeconfig::bootstrap(&config.api_url, &files.api_roots, token)?;
-    // The name goes first, so that kubelet never finds a token without it.
-    kubelet::hand_over_name(config, name)?;
-    files::replace(&config.bootstrap_kubeconfig, kubeconfig.expose().as_bytes())?;
-    let (id, path) = (token.id, config.bootstrap_kubeconfig.display());
+/// Does what needs no server.
+fn clear_the_way(config: &Config, plan: &Plan) -> Result<()> {
+    plan.move_at_once.iter().try_for_each(Move::carry_out)?;
+    if plan.is_clone {
+        // The original's token may still be unused.
+        files::remove(&config.bootstrap_kubeconfig)?;
+        config.kubelet_env.as_deref().map(files::remove).transpose()?;
+        // The record goes last, because it is what tells the next run to finish after a power cut.
+        return Record::forget(&config.state_dir);
+    }
+    for path in &plan.disk.cert_dir.unlinked {
+        if let Err(error) = kubelet::relink(path) {
+            warn!("kubelet will not be able to renew its certificate, which is a plain file: {error:#}");
+        }
+    }
+    Ok(())
+}
+
+fn skip(config: &Config, disk: &Disk, joined: &Joined, deadline: Deadline) -> Result<(), Failure> {
+    hand_over(config, &joined.record).or_give_up()?;
+    follow(config, disk, joined).or_give_up()?;
+    if let Some(settings) = &config.kubeadm {
+        let api = joined.cluster.api(disk.access().or_give_up()?).or_misconfigured()?;
+        retry::until_done(config, deadline, |_| Ok(kubeadm::repair(settings, &joined.for_kubeadm(&api, deadline))?))?;
+    }
+    info!("skipped: {joined}");
+    Ok(())
+}
+
+/// The kubeconfig is written last, so that after a power cut the next run still finds it out of date.
+fn follow(config: &Config, disk: &Disk, joined: &Joined) -> Result<()> {
+    let Some(kubeconfig) = disk.kubeconfig.as_ref().filter(|_| joined.cluster_is_new) else { return Ok(()) };
+    let cluster = &joined.cluster;
+    joined.outdated_serving_pair(disk).iter().try_for_each(Move::carry_out)?;
+    if config.kubeadm.is_some() {
+        kubeadm::update_ca(&cluster.roots)?;
+    }
+    kubeconfig.update(cluster, &own_ca_files(config))?;
+    info!("updated {} to {cluster}", kubeconfig.path.display());
+    Ok(())
+}
+
+fn join(
+    config: &Config,
+    disk: &Disk,
+    need: &Need,
+    verifier: &mut dyn Verifier,
+    deadline: Deadline,
+) -> Result<(), Failure> {
+    if need.replaces_credential {
+        info!("joining afresh, because {}", need.why);
+    } else {
+        debug!("kubelet needs a token: {}", need.why);
+    }
+    let (cluster, Granted { assignment, token, request_id }) = get_token(config, disk.cluster(), verifier, deadline)?;
+    let token = token.context("the server gave no token").or_give_up()?;
+    let (path, bootstrap) = (&config.bootstrap_kubeconfig, cluster.bootstrap_kubeconfig(&token).or_give_up()?);
+    let name = assignment.name.clone();
+
+    // The files are read again, because some have been moved and the wait may have been long.
+    let disk = Disk::read(config);
+    let in_the_way = need.in_the_way(&disk, Some(&name), Some(&cluster));
+    in_the_way.iter().try_for_each(|it| disk.check_may_move(&it.why)).or_misconfigured()?;
+
+    // All that kubelet needs goes before the token, so that it never finds a token without the rest.
+    if let Some(settings) = &config.kubeadm {
+        let api = Access::parse(bootstrap.expose(), path).and_then(Api::new).or_give_up()?;
+        let node = kubeadm::Node { name: &name, api: &api, roots: &cluster.roots, deadline };
+        retry::until_done(config, deadline, |_| Ok(kubeadm::join(settings, &node)?))?;
+    }
+    if let Some(kubeconfig) = disk.kubeconfig.as_ref().filter(|_| config.follows() && !disk.is_a_masters()) {
+        kubeconfig.update_ca_files(&cluster, &own_ca_files(config)).or_give_up()?;
+    }
+    if config.kubelet_env.is_none() && !assignment.registration_flags().is_empty() {
+        warn!("there is no --kubelet-env, so give kubelet these flags yourself:{}", assignment.registration_flags());
+    }
+    let machine = plan::identify(config, verifier, deadline).map(|(machine, _)| machine);
+    hand_over(config, &Record { machine, assignment }).or_give_up()?;
+    files::replace(path, bootstrap.expose().as_bytes()).or_give_up()?;
+    in_the_way.iter().try_for_each(Move::carry_out).or_give_up()?;
+
+    let (id, path) = (token.id, path.display());
     info!("authorized as {name} (request {request_id}): wrote the token {id} to {path}; start kubelet under that name");
     Ok(())
+}
+
+/// The cluster is settled first, so that no token is minted that kubelet could not use.
+fn get_token(
+    config: &Config,
+    own: Option<Cluster>,
+    verifier: &mut dyn Verifier,
+    deadline: Deadline,
+) -> Result<(Cluster, Granted), Failure> {
+    let mut reader = tls_files::Reader::default();
+    retry::until_done(config, deadline, |pace| {
+        let files = reader.read(config)?;
+        files.check_clock(config).or_give_up()?;
+        let cluster = plan::cluster_to_join(config, &files, own.as_ref(), deadline)?;
+        let granted = Round { servers: &config.servers, deadline }.until_answered(pace, &mut |target| {
+            servers::ask_for_token(target, config, files.for_server(), verifier, false)
+        })?;
+        Ok((cluster, granted))
+    })
+}
+
+/// Remembers the join, and tells kubelet its name and how to register.
+fn hand_over(config: &Config, record: &Record) -> Result<()> {
+    record.save(&config.state_dir);
+    let Some(path) = &config.kubelet_env else { return Ok(()) };
+    let content = record.assignment.environment_file(&config.bootstrap_kubeconfig);
+    files::update(path, content.as_bytes(), files::PRIVATE).map(drop)
+}
+
+/// What the node trusts is the operator's choice, so following never rewrites these.
+fn own_ca_files(config: &Config) -> Vec<&Path> {
+    config.api_ca.iter().chain([&config.server_ca]).map(|path| path.as_path()).collect()
 }

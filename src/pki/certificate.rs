@@ -88,16 +88,7 @@ impl Certificate {
         let Ok(Some((_, SubjectAltName(names)))) = self.fields().get_extension() else {
             return Vec::new();
         };
-        let host_name = |name: &GeneralName| match name {
-            GeneralName::DnsName(name) => Some(HostName::Dns(name.as_str().to_ascii_lowercase())),
-            GeneralName::IpAddress(octets) => <[u8; 4]>::try_from(octets.as_bytes())
-                .map(IpAddr::from)
-                .or_else(|_| <[u8; 16]>::try_from(octets.as_bytes()).map(IpAddr::from))
-                .ok()
-                .map(HostName::Ip),
-            _ => None,
-        };
-        names.iter().filter_map(host_name).collect()
+        names.iter().filter_map(HostName::from_general_name).collect()
     }
 
     pub fn check_not_expired(&self, now: SystemTime) -> Result<()> {
@@ -163,6 +154,19 @@ impl fmt::Display for HostName {
 }
 
 impl HostName {
+    /// `None` for the other kinds of name, such as an email address or a URI.
+    pub(super) fn from_general_name(name: &GeneralName) -> Option<Self> {
+        match name {
+            GeneralName::DnsName(name) => Some(Self::Dns(name.as_str().to_ascii_lowercase())),
+            GeneralName::IpAddress(octets) => <[u8; 4]>::try_from(octets.as_bytes())
+                .map(IpAddr::from)
+                .or_else(|_| <[u8; 16]>::try_from(octets.as_bytes()).map(IpAddr::from))
+                .ok()
+                .map(Self::Ip),
+            _ => None,
+        }
+    }
+
     pub fn is_loopback(&self) -> bool {
         match self {
             Self::Ip(address) => address.is_loopback(),

@@ -17,6 +17,7 @@ fn a_wrong_client_flag_is_named_and_the_old_file_stays() {
         (&["--node-url=http://127.0.0.1:9"], "https://"),
         (&["--node-url=localhost:10443"], "https://"),
         (&["--kubeapi-url=https://a:99999"], "--kubeapi-url"),
+        (&["--cri-socket=/run/crio/crio.sock"], "needs --kubeadm"),
         (&["--kubelet-kubeconfig", &old], "kubelet's own kubeconfig"),
         (&["--kubelet-env=/dev/null/a", "--kubeconfig=/dev/null/a\"\nB=c"], "systemd interprets"),
     ] {

@@ -10,6 +10,11 @@ pub fn grant(name: &str, token: &str) -> MockReply {
     MockReply::json(200, &json!({"Spec": {"NodeName": name}, "Status": {"Allowed": true, "Token": token}, "New": 1}))
 }
 
+fn grant_with(mut spec: Value) -> MockReply {
+    spec["NodeName"] = json!("n");
+    MockReply::json(200, &json!({"Spec": spec, "Status": {"Allowed": true, "Token": TOKEN}}))
+}
+
 fn refusal(status: u16, reason: &str) -> MockReply {
     MockReply::json(status, &json!({"Status": {"Reason": reason}})).header("X-Request-Id", "id-1")
 }
@@ -49,15 +54,51 @@ fn the_api_ca_is_written_whole_and_without_a_key_that_shares_its_file() {
 fn it_is_refused_for_good_only_when_every_server_that_answered_said_so() {
     let lab = Lab::new();
     let firm = Mock::start_tls(&lab, |_| refusal(403, "banned: no"));
-    let busy = Mock::start_tls(&lab, |_| refusal(409, "name-in-use: later"));
+    let busy = Mock::start_tls(&lab, |_| refusal(503, "overloaded: later"));
     let run = |urls: &[&str]| lab.lone_client(&urls.join(","), "alwaysallow", &["--timeout=3s"]).finish();
 
     run(&["https://127.0.0.1:9", &firm.url]).ends(3, "banned: no (request id-1); remove the ban");
     assert_eq!(firm.requests().len(), 1);
-    run(&[&firm.url, &busy.url]).ends(1, "name-in-use: later");
+    run(&[&firm.url, &busy.url]).ends(1, "overloaded: later");
     run(&["https://127.0.0.1:9"]).ends(1, "no server answered");
     assert!(!lab.has("bootstrap.kubeconfig"));
     run(&[&firm.url, &busy.url, &willing(&lab).url]).succeeds();
+}
+
+#[test]
+fn a_409_ends_the_round_and_the_next_one_starts_at_another_server() {
+    let lab = Lab::new();
+    let conflicting = || Mock::start_tls(&lab, |_| refusal(409, "not-in-cluster: untagged"));
+    let servers = [conflicting(), conflicting(), willing(&lab)];
+    let urls = servers.each_ref().map(|server| &*server.url).join(",");
+    let log = lab.lone_client(&urls, "alwaysallow", &["--verbose"]).finish().ends(0, "authorized").stderr;
+    assert_eq!(log.matches("will retry").count(), 2, "{log}");
+    assert_eq!(servers.map(|server| server.requests().len()), [1, 1, 1]);
+}
+
+#[test]
+fn it_names_its_source_and_hands_on_taints_and_the_provider_id() {
+    let lab = Lab::new();
+    let server =
+        Mock::start_tls(&lab, |_| grant_with(json!({"Taints": ["a=b:NoSchedule"], "ProviderID": "gce://p/z/n"})));
+    let flags = "--register-with-taints=a=b:NoSchedule --provider-id=gce://p/z/n";
+    let run = |more: &[&str]| lab.lone_client(&server.url, "alwaysallow", more).finish();
+    assert_has(&run(&[]).succeeds().stderr, &format!("give kubelet these flags yourself: {flags}"));
+    assert_eq!(server.requests()[0].header("x-authorizer"), "alwaysallow");
+
+    let with_env = ["--kubelet-env", &lab.file("env")];
+    run(&with_env).ends(0, "authorized");
+    let after_the_join = lab.read("env");
+    assert_has(&after_the_join, &format!(" {flags}\"\n"));
+    lab.give_kubelet_a_certificate("n", 1);
+    lab.write("env", "lost");
+    run(&with_env).ends(0, "skipped");
+    assert_eq!(lab.read("env"), after_the_join);
+
+    // What comes from the disk is checked like what comes from the server.
+    lab.write("joined.json", lab.read("joined.json").replace("a=b", "a --b"));
+    assert_has(&run(&with_env).ends(0, "skipped").stderr, "ignoring the record");
+    assert!(!lab.read("env").contains("taints"));
 }
 
 #[test]
@@ -68,6 +109,8 @@ fn a_malformed_reply_is_named_retried_and_never_written() {
         (grant("a", ""), "the token is empty"),
         (grant("a", "abcdef.0123456789abcde\n"), "the token is empty or invalid"),
         (grant("a\nLD_PRELOAD=/x", TOKEN), "not a valid node name"),
+        (grant_with(json!({"Taints": ["a:NoSchedule --anonymous-auth"]})), "the taint"),
+        (grant_with(json!({"ProviderID": "gce://a\"\nLD_PRELOAD=/x"})), "not a provider id"),
         (MockReply::new(200, "<html>"), "malformed reply"),
         (MockReply::json(200, &json!({"Status": TOKEN})), "malformed reply"),
         (MockReply::new(200, " ".repeat(1 << 20)), "over the limit"),
@@ -109,7 +152,7 @@ fn it_retries_until_the_server_is_willing_and_the_certificates_exist() {
 #[test]
 fn only_a_working_certificate_is_a_reason_to_skip() {
     let lab = Lab::new();
-    let server = willing(&lab);
+    let server = Mock::start_tls(&lab, |_| grant("n", TOKEN));
     let run = || lab.lone_client(&server.url, "alwaysallow", &["--node-name=n"]).finish();
     for stale in ["", "{}", TOKEN] {
         lab.write("bootstrap.kubeconfig", stale);

@@ -1,5 +1,11 @@
 //! `client --dry-run`.
 
+use std::io::Write;
+use std::os::fd::OwnedFd;
+
+use node_authorizer::base::text::to_base64;
+
+use super::rig::*;
 use crate::support::*;
 
 /// The mark and the step of each line.
@@ -48,9 +54,51 @@ fn the_failing_line_has_the_reason_and_the_remedy_and_sets_the_exit_status() {
         "decision",
         "--node-url",
     );
+}
 
-    lab.give_kubelet_a_certificate("new", 1);
-    assert_fails(run("new", &[]), 2, "kubelet", "another CA");
-    assert_fails(run("other", &[]), 2, "kubelet", "not for the node other");
-    assert_has(&lab.machine(cluster, &server.url, "new").finish().succeeds().stderr, "is not from a CA in");
+#[test]
+#[ignore = "needs tests/run"]
+fn it_tries_the_address_ca_and_certificate_that_kubelet_will_use() {
+    let (cluster, lab, name) = (need!(Kubelet::available()), Lab::new(), unique("checked"));
+    let server = lab.server(cluster, "x509", &[]);
+    joined(cluster, &lab, &server, &name);
+    let run = || node(&lab, cluster, &server.url, &name).arg("--dry-run").finish();
+    let healthy = run().succeeds().stdout;
+    assert_has(&healthy, "accepts kubelet's certificate");
+    assert_has(&healthy, "as expected of a node that has joined");
+
+    let good = lab.read("kubelet.kubeconfig");
+    lab.write("kubelet.kubeconfig", good.replace(&cluster.url, NOWHERE));
+    assert_fails(run(), 1, "kubeconfig", "https://127.0.0.1:9");
+    let [right, wrong] = [cluster.file("ca.pem"), lab.file("ca.pem")].map(|ca| to_base64(std::fs::read(ca).unwrap()));
+    lab.write("kubelet.kubeconfig", good.replace(&right, &wrong));
+    assert_fails(run(), 1, "kubeconfig", "not from a CA that is trusted");
+
+    // The signature is good by --kubeapi-ca, so a real run would not ask.
+    lab.give_kubelet_a_certificate(&name, 1);
+    std::fs::remove_dir_all(lab.file("pki")).unwrap();
+    let bundle =
+        lab.write("bundle.pem", lab.read("ca.pem") + &std::fs::read_to_string(cluster.file("ca.pem")).unwrap());
+    lab.write(
+        "kubelet.kubeconfig",
+        lab.read("kubelet.kubeconfig").replace(NOWHERE, &cluster.url).replace("ca.pem", &bundle),
+    );
+    let rejected = node(&lab, cluster, &server.url, &name).args(["--dry-run", "--kubeapi-ca", &bundle]).finish();
+    assert_fails(rejected, 2, "kubeconfig", "rejects kubelet's certificate");
+}
+
+#[test]
+fn the_timeout_holds_when_nobody_reads_the_output() {
+    let lab = Lab::new();
+    let (mut full, _unread) = std::os::unix::net::UnixStream::pair().unwrap();
+    full.set_nonblocking(true).unwrap();
+    while full.write(&[0]).is_ok() {}
+    full.set_nonblocking(false).unwrap();
+    for flag in ["--dry-run", "--verbose"] {
+        let stuck = || OwnedFd::from(full.try_clone().unwrap());
+        let mut client = lab.lone_client(NOWHERE, "alwaysallow", &[flag, "--timeout=1s"]);
+        let mut client = client.stdout(stuck()).stderr(stuck()).spawn().unwrap();
+        until("the client gives up", || client.try_wait().unwrap().is_some());
+        assert_eq!(client.wait().unwrap().code(), Some(1));
+    }
 }

@@ -21,11 +21,12 @@ fn killed_at_each_step_of_writing_it_leaves_the_old_file_or_the_new() {
         client
     };
     let (mut old_files, mut new_files) = (0, 0);
-    // Each happens for the environment file and then for the kubeconfig. Folders are synced too.
-    for (call, times) in [("flock", 2), ("/^unlink", 2), ("write", 2), ("fsync", 4), ("/^rename", 2)] {
+    // Each happens for the record, the environment file and then the kubeconfig. Folders are synced too.
+    for (call, times) in [("flock", 3), ("/^unlink", 3), ("fchmod", 3), ("fsync", 6), ("/^rename", 3)] {
         for time in 1..=times {
             lab.write("bootstrap.kubeconfig", "old");
             lab.write("env", "old");
+            let _ = std::fs::remove_file(lab.file("joined.json"));
             let inject = format!("inject={call}:signal=KILL:when={time}");
             let killed = client().under(&["strace", "-o", "/dev/null", "-e", &inject]).finish();
             assert_eq!(killed.code, None, "{inject}: {killed:?}");
@@ -38,7 +39,7 @@ fn killed_at_each_step_of_writing_it_leaves_the_old_file_or_the_new() {
             }
         }
     }
-    assert_eq!((old_files, new_files), (11, 1));
+    assert_eq!((old_files, new_files), (17, 1));
     client().finish().succeeds();
     assert!(!lab.has(".bootstrap.kubeconfig.new") && !lab.has(".env.new"));
     cluster.redeem(&lab.token(), &name);
@@ -60,7 +61,7 @@ fn a_full_or_read_only_disk_is_named_and_the_old_file_stays() {
             "$@"; echo "status $?, $(cat file), $(ls -A | grep -c new) left" && {mend} && "$@" && cp file ../saved"#
         );
         let mut client = lab.machine(cluster, &server.url, &name);
-        client.args(["--kubeconfig", &lab.file("disk/file")]);
+        client.args(["--kubeconfig", &lab.file("disk/file"), "--state-dir", &lab.file("")]);
         let finished =
             client.under(&["unshare", "--mount", "sh", "-c", &script, &lab.file("disk")]).finish().succeeds();
         assert_has(&finished.stderr, &format!("cannot write {}: {why}", lab.file("disk/file")));

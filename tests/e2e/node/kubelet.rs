@@ -1,57 +1,7 @@
-//! A real kubelet, in each state in which the client can find it.
+//! A real kubelet through its ordinary life: reboots, expiry, registration and renewal.
 
-use std::sync::atomic::{AtomicU8, Ordering};
-
+use super::rig::*;
 use crate::support::*;
-
-/// Confined, and stopped when dropped. It keeps its files in the lab's folder.
-struct Kubelet<'a>(&'a Lab);
-
-impl<'a> Kubelet<'a> {
-    fn available() -> Result<&'static Cluster, String> {
-        isolated_root().and(program("containerd")).and(program("runc")).and_then(|_| Cluster::shared())
-    }
-
-    fn start(lab: &'a Lab, name: &str) -> Self {
-        static NEXT_ADDRESS: AtomicU8 = AtomicU8::new(10);
-        let mut command = tool(project("tests/lab/kubelet"), &["up", &lab.file(""), name]);
-        command.env("NODE_IP", format!("192.0.2.{}", NEXT_ADDRESS.fetch_add(1, Ordering::SeqCst))).finish().succeeds();
-        Self(lab)
-    }
-
-    fn logs(&self, part: &str) {
-        until(&format!("kubelet logs {part:?}"), || {
-            self.0.has("kubelet.log") && self.0.read("kubelet.log").contains(part)
-        });
-    }
-}
-
-impl Drop for Kubelet<'_> {
-    fn drop(&mut self) {
-        tool(project("tests/lab/kubelet"), &["down", &self.0.file("")]).finish();
-    }
-}
-
-fn await_ready(cluster: &Cluster, name: &str) {
-    until("the Node is Ready", || {
-        let conditions =
-            cluster.get(&format!("/api/v1/nodes/{name}")).unwrap_or_default()["status"]["conditions"].take();
-        conditions.as_array().into_iter().flatten().any(|it| it["type"] == "Ready" && it["status"] == "True")
-    });
-}
-
-/// What the node lifecycle controller does about a minute after a kubelet dies.
-fn mark_gone(cluster: &Cluster, name: &str) {
-    let status = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
-    cluster.must("PATCH", &format!("/api/v1/nodes/{name}/status"), status);
-}
-
-fn joined(cluster: &Cluster, lab: &Lab, server: &Server, name: &str) {
-    lab.machine(cluster, &server.url, name).finish().ends(0, "authorized");
-    let _kubelet = Kubelet::start(lab, name);
-    await_ready(cluster, name);
-    until("the token is deleted", || cluster.token_secret(&lab.token()).is_none());
-}
 
 #[test]
 #[ignore = "needs tests/run"]
@@ -62,8 +12,7 @@ fn a_healthy_reboot_needs_no_server_no_socket_and_no_bootstrap_file() {
     mark_gone(cluster, &name);
     std::fs::remove_file(lab.file("bootstrap.kubeconfig")).unwrap();
 
-    let mut client = lab.machine(cluster, "https://127.0.0.1:9", &name);
-    client.args(["--kubelet-env", &lab.file("kubelet.env")]);
+    let mut client = node(&lab, cluster, NOWHERE, &name);
     client.under(&["strace", "-f", "-e", "trace=socket,connect", "-o", &lab.file("trace")]).finish().ends(0, "skipped");
     assert!(!lab.read("trace").contains("socket(") && !lab.has("bootstrap.kubeconfig"));
     assert_has(&lab.read("kubelet.env"), &format!("NODE_AUTHORIZER_NODE_NAME={name}\n"));
@@ -110,21 +59,6 @@ fn a_kubelet_under_another_name_is_denied_and_logs_why() {
     // It has written a kubeconfig that points at no certificate, which must not count as joined.
     assert!(lab.has("kubelet.kubeconfig"));
     joined(cluster, &lab, &server, &name);
-}
-
-#[test]
-#[ignore = "needs tests/run"]
-fn a_valid_certificate_for_another_name_is_reported_and_kept() {
-    let (cluster, lab, name) = (need!(Kubelet::available()), Lab::new(), unique("baked"));
-    let server = lab.server(cluster, "x509", &[]);
-    joined(cluster, &lab, &server, &name);
-    let before = lab.read("pki/kubelet-client-current.pem");
-    let clone = lab.machine(cluster, &server.url, &unique("clone")).finish().ends(2, &format!("system:node:{name}"));
-    assert_has(&clone.stderr, &format!("remove {}", lab.file("kubelet.kubeconfig")));
-    assert_eq!(lab.read("pki/kubelet-client-current.pem"), before);
-
-    let dry_run = lab.machine(cluster, &server.url, &name).arg("--dry-run").finish().succeeds();
-    assert_has(&dry_run.stdout, "as expected of a node that has joined");
 }
 
 #[test]

@@ -2,6 +2,10 @@
 
 mod bad_input;
 mod client;
+mod clones;
 mod dry_run;
 mod faults_node;
+mod following;
+mod healing;
 mod kubelet;
+pub mod rig;

@@ -1,19 +1,41 @@
-//! The client's certificates, read afresh for each round.
+//! The client's own certificate files, read afresh for each round.
 
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 
-use super::Config;
+use super::config::Config;
 use crate::base::failure::{Failure, FailureKind};
-use crate::base::files;
+use crate::base::files::{self, TIME_TO_BE_WRITTEN};
+use crate::base::time::Deadline;
 use crate::net::Trust;
 use crate::pki::{Certificate, Credential, pem};
 
 pub struct TlsFiles {
-    server_roots: Vec<Certificate>,
+    pub server_roots: Vec<Certificate>,
     credential: Option<Credential>,
-    pub api_roots: Vec<Certificate>,
+    /// `None` if the cluster's CA comes from the server.
+    pub api_roots: Option<Vec<Certificate>>,
+}
+
+/// Reads the files for one round after another.
+#[derive(Default)]
+pub struct Reader {
+    was_missing: bool,
+    being_written_until: Option<Deadline>,
+}
+
+impl Reader {
+    /// A file that was missing in the last round may be half written now, so it gets a moment to become valid.
+    pub fn read(&mut self, config: &Config) -> Result<TlsFiles, Failure> {
+        TlsFiles::read(config).map_err(|failure| {
+            if std::mem::replace(&mut self.was_missing, failure.kind == FailureKind::GaveUp) {
+                self.being_written_until = Some(Deadline::after(TIME_TO_BE_WRITTEN));
+            }
+            let may_be_half_written = self.being_written_until.is_some_and(|until| !until.passed());
+            if may_be_half_written { FailureKind::GaveUp.because(failure.error) } else { failure }
+        })
+    }
 }
 
 impl TlsFiles {
@@ -24,7 +46,7 @@ impl TlsFiles {
             Ok(Self {
                 server_roots: pem::read_certificates(&config.server_ca)?,
                 credential: pair.map(|(certificate, key)| Credential::read_for_tls(certificate, key)).transpose()?,
-                api_roots: pem::read_certificates(&config.api_ca)?,
+                api_roots: api_roots(config)?,
             })
         };
         read().map_err(|error| {
@@ -32,7 +54,7 @@ impl TlsFiles {
         })
     }
 
-    /// Catches a clock that is behind before any peer has to.
+    /// Notices a clock that is behind, which a failed handshake would explain less clearly.
     pub fn check_clock(&self, config: &Config) -> Result<()> {
         let own = self.credential.as_ref().map(|credential| &credential.leaf).zip(config.identity.certificate.as_ref());
         let oldest_root = self.server_roots.iter().min_by_key(|root| root.not_before()).zip(Some(&config.server_ca));
@@ -44,4 +66,9 @@ impl TlsFiles {
     pub fn for_server(&self) -> Trust<'_> {
         Trust { roots: Some(&self.server_roots), credential: self.credential.as_ref() }
     }
+}
+
+/// The cluster's CA, if the node sets it itself.
+pub fn api_roots(config: &Config) -> Result<Option<Vec<Certificate>>> {
+    config.api_ca.as_deref().map(pem::read_certificates).transpose()
 }

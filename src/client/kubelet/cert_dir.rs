@@ -1,0 +1,141 @@
+//! Kubelet's `--cert-dir`.
+//!
+//! Kubelet keeps a client pair and a serving pair there. Each is a dated file that holds the certificate and
+//! the key, behind the symbolic link `KIND-current.pem`. While it renews, `KIND-updated.pem` is the next link.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use log::info;
+
+use super::aside::Move;
+use crate::base::files;
+use crate::pki::{Certificate, Credential, PrivateKey, pem, sha256_hex};
+
+pub const CLIENT: &str = "kubelet-client";
+pub const SERVING: &str = "kubelet-server";
+/// What kubelet serves with if it does not ask the cluster for a certificate.
+const SELF_SIGNED: [&str; 2] = ["kubelet.crt", "kubelet.key"];
+
+/// A reading of the folder. Damaged files count as absent, since they are about to be moved.
+pub struct CertDir {
+    folder: PathBuf,
+    pub client: Option<Credential>,
+    pub serving: Option<Credential>,
+    /// The node name in the certificate that kubelet signed itself.
+    pub self_signed_for: Option<String>,
+    /// What stops kubelet and can never work again.
+    pub damaged: Vec<Move>,
+    /// Good pairs that stand where a link belongs, as after a restore. Kubelet could not renew them.
+    pub unlinked: Vec<PathBuf>,
+}
+
+impl CertDir {
+    pub fn read(folder: PathBuf) -> Self {
+        let (damaged, unlinked) = (Vec::new(), Vec::new());
+        let mut reading = Self { folder, client: None, serving: None, self_signed_for: None, damaged, unlinked };
+        reading.client = reading.pair(CLIENT);
+        reading.serving = reading.pair(SERVING);
+        reading.self_signed_for = reading.self_signed();
+        reading
+    }
+
+    /// Every file of one kind of pair, with the links last.
+    pub fn files_of(&self, kind: &str) -> Vec<PathBuf> {
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let of_this_kind = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(kind));
+        let mut found: Vec<_> = of_this_kind.map(|entry| entry.path()).collect();
+        found.sort_by_key(|path| path.is_symlink());
+        found
+    }
+
+    pub fn self_signed_files(&self) -> Vec<PathBuf> {
+        SELF_SIGNED.map(|name| self.folder.join(name)).into_iter().filter(|path| exists(path)).collect()
+    }
+
+    /// The pair that kubelet would load, in kubelet's order of preference.
+    fn pair(&mut self, kind: &str) -> Option<Credential> {
+        let path = |ending| self.folder.join(format!("{kind}{ending}"));
+        let [current, updated, certificate, key] = ["-current.pem", "-updated.pem", ".crt", ".key"].map(path);
+
+        let from_current = self.linked_pair(&current);
+        if from_current.is_some() && !current.is_symlink() {
+            self.unlinked.push(current);
+        }
+        let from_updated = if exists(&updated) && !updated.is_symlink() {
+            self.note_damage(vec![updated], &anyhow!("kubelet takes only a symbolic link under that name"));
+            None
+        } else {
+            self.linked_pair(&updated)
+        };
+        from_current.or(from_updated).or_else(|| {
+            let is_whole = certificate.exists() && key.exists() && self.check_split_pair(&certificate, &key);
+            is_whole.then(|| Credential::read(&certificate, &key).ok())?
+        })
+    }
+
+    fn linked_pair(&mut self, link: &Path) -> Option<Credential> {
+        let pair = exists(link).then(|| Credential::read(link, link))?;
+        if let Err(error) = &pair {
+            let target = fs::read_link(link).ok().map(|target| self.folder.join(target));
+            let target = target.filter(|target| files::folder_of(target) == self.folder && exists(target));
+            self.note_damage(target.into_iter().chain([link.to_owned()]).collect(), error);
+        }
+        pair.ok()
+    }
+
+    /// An operator may have made these files, with a kind of key that Go loads and we do not. That is no damage.
+    fn check_split_pair(&mut self, certificate: &Path, key: &Path) -> bool {
+        let check = || -> Result<()> {
+            let (certificates, key_text) = (pem::read_certificates(certificate)?, files::read(key)?);
+            pem::private_key(&key_text)?;
+            PrivateKey::from_pem(&key_text).map_or(Ok(()), |key| Credential::new(certificates, key).map(drop))
+        };
+        let present = [certificate, key].into_iter().filter(|path| exists(path)).map(Path::to_owned);
+        check().inspect_err(|error| self.note_damage(present.collect(), error)).is_ok()
+    }
+
+    /// Kubelet exits if it finds only one of the two files.
+    fn self_signed(&mut self) -> Option<String> {
+        let [certificate, key] = SELF_SIGNED.map(|name| self.folder.join(name));
+        let certificates = pem::read_certificates(&certificate).unwrap_or_default();
+        // Kubelet's own has the common name NODE@TIME. An operator's may have its key in another folder.
+        let common_name = certificates.first().and_then(Certificate::common_name);
+        let name = common_name.and_then(|name| Some(name.split_once('@')?.0.to_owned()));
+        let is_an_operators = !certificates.is_empty() && name.is_none();
+        if !exists(&key) && (is_an_operators || !exists(&certificate)) {
+            return None;
+        }
+        self.check_split_pair(&certificate, &key).then_some(name)?
+    }
+
+    fn note_damage(&mut self, mut files: Vec<PathBuf>, error: &anyhow::Error) {
+        use io::ErrorKind::{IsADirectory, NotFound};
+        // A file that we may not read, or that the disk fails to read, can still be whole.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| !matches!(error.kind(), IsADirectory | NotFound)) {
+            return;
+        }
+        // Both links can point to one file.
+        files.retain(|file| !self.damaged.iter().any(|earlier| earlier.files.contains(file)));
+        self.damaged.push(Move { files, why: format!("kubelet cannot use that: {error:#}") });
+    }
+}
+
+/// Gives a good pair the shape that kubelet can renew. The path holds the same pair at every moment.
+pub fn relink(current: &Path) -> Result<()> {
+    let pair = files::read(current)?;
+    let name = current.file_name().unwrap_or_default().to_string_lossy();
+    let name = name.replace("current", &format!("restored-{:.8}", sha256_hex(&pair)));
+    let target = std::path::absolute(current.with_file_name(name))?;
+    files::replace(&target, &pair)?;
+    files::replace_with_link(current, &target)?;
+    info!("made {} a link to {}, because kubelet cannot renew a plain file", current.display(), target.display());
+    Ok(())
+}
+
+/// Unlike [`Path::exists`], this is true of a link that points nowhere.
+fn exists(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}

@@ -1,0 +1,160 @@
+//! Kubelet's credentials on the disk, and which of them have to go.
+
+mod aside;
+mod cert_dir;
+mod kubeconfig;
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::cluster::Cluster;
+use super::config::Config;
+use super::verdict::{is_for_another_name, node_named_by};
+use crate::base::files::folder_of;
+use crate::kube::kubeconfig::Access;
+use crate::pki::Credential;
+use crate::protocol::NodeName;
+pub use aside::Move;
+pub use cert_dir::relink;
+use cert_dir::{CLIENT, CertDir, SERVING};
+pub use kubeconfig::Kubeconfig;
+
+/// Where kOps and kubeadm keep kubelet's kubeconfig.
+pub const USUAL_KUBECONFIGS: [&str; 2] = ["/var/lib/kubelet/kubeconfig", "/etc/kubernetes/kubelet.conf"];
+const USUAL_CERT_DIR: &str = "/var/lib/kubelet/pki";
+/// What kubeadm and kOps leave beside kubelet's kubeconfig on a master only.
+const SIGNS_OF_A_MASTER: [&str; 3] =
+    ["controller-manager.conf", "manifests/kube-apiserver.yaml", "manifests/kube-apiserver.manifest"];
+
+/// A reading of kubelet's files. Making one changes nothing.
+pub struct Disk {
+    places: Vec<PathBuf>,
+    pub kubeconfig: Option<Kubeconfig>,
+    /// The certificate that the kubeconfig loads, or why kubelet will turn to the bootstrap kubeconfig.
+    pub configured: Result<Credential, String>,
+    pub cert_dir: CertDir,
+    sign_of_a_master: Option<PathBuf>,
+}
+
+impl Disk {
+    pub fn read(config: &Config) -> Self {
+        let places = config.kubelet_kubeconfigs.clone();
+        let kubeconfig = newest(&places).and_then(Kubeconfig::read);
+        let configured = match &kubeconfig {
+            Ok(kubeconfig) => credential_in(kubeconfig).map_err(|error| format!("{error:#}")),
+            Err(error) => Err(format!("{error:#}")),
+        };
+        let kubeconfig = kubeconfig.ok();
+        let folder = config.kubelet_cert_dir.clone().or_else(|| kubeconfig.as_ref()?.cert_dir());
+        let mut cert_dir = CertDir::read(folder.unwrap_or(USUAL_CERT_DIR.into()));
+        // A container runtime makes a folder when it is asked to mount a file that is missing.
+        for place in places.iter().filter(|place| place.read_dir().is_ok_and(|mut entries| entries.next().is_none())) {
+            let why = "kubelet cannot write its kubeconfig over a folder".to_owned();
+            cert_dir.damaged.push(Move { files: vec![place.clone()], why });
+        }
+        let folders = places.iter().map(|place| folder_of(place)).chain([Path::new("/etc/kubernetes")]);
+        let sign_of_a_master =
+            folders.flat_map(|folder| SIGNS_OF_A_MASTER.map(|sign| folder.join(sign))).find(|sign| sign.exists());
+        Self { places, kubeconfig, configured, cert_dir, sign_of_a_master }
+    }
+
+    /// The client certificate that kubelet would present. It prefers one in its folder that has not expired.
+    pub fn credential(&self) -> Option<&Credential> {
+        let stored = self.cert_dir.client.as_ref();
+        stored.filter(|stored| stored.expires() >= SystemTime::now()).or(self.configured.as_ref().ok()).or(stored)
+    }
+
+    /// Kubelet's kubeconfig, with the certificate that kubelet would present.
+    pub fn access(&self) -> Result<Access> {
+        let access = self.kubeconfig.as_ref().context("kubelet has no kubeconfig")?.access()?;
+        Ok(Access { credential: self.credential().cloned(), ..access })
+    }
+
+    /// The address and CA in kubelet's kubeconfig.
+    pub fn cluster(&self) -> Option<Cluster> {
+        self.kubeconfig.as_ref()?.cluster()
+    }
+
+    pub fn is_a_masters(&self) -> bool {
+        self.sign_of_a_master.is_some()
+    }
+
+    /// The error tells the operator why the files ought to be moved, and why we do not.
+    pub fn check_may_move(&self, why: &str) -> Result<()> {
+        if let Some(sign) = &self.sign_of_a_master {
+            return Err(anyhow!("{why}; a master's credentials are never moved, and {} shows one", sign.display()));
+        }
+        let Some(in_use) = self.kubeconfig.as_ref().filter(|_| self.configured.is_ok()) else { return Ok(()) };
+        ensure!(
+            !in_use.has_other_credentials(),
+            "{why}; {} has more than a kubelet's certificate, so it is never moved",
+            in_use.path.display()
+        );
+        Ok(())
+    }
+
+    /// All that kubelet got as another node or from another cluster.
+    pub fn everything(&self, why: String) -> Option<Move> {
+        let kubeconfigs = self.places.iter().filter(|place| is_a_nodes_kubeconfig(place)).cloned();
+        let cert_dir = &self.cert_dir;
+        let pairs = [cert_dir.self_signed_files(), cert_dir.files_of(SERVING), cert_dir.files_of(CLIENT)].concat();
+        let files: Vec<_> = pairs.into_iter().chain(kubeconfigs).collect();
+        (!files.is_empty()).then_some(Move { files, why })
+    }
+
+    /// What would shadow a new token for this name and cluster, or would serve under another name or CA.
+    pub fn in_the_way_of(&self, name: &NodeName, cluster: &Cluster) -> Option<Move> {
+        let held = self.cert_dir.client.iter().chain(self.configured.as_ref().ok());
+        let is_foreign = |credential: &Credential| match node_of(credential)? {
+            other if other != *name => Some(is_for_another_name(&other, name)),
+            _ if !credential.is_from(&cluster.roots) => Some(NOT_FROM_THE_CA.to_owned()),
+            _ => None,
+        };
+        match held.into_iter().find_map(is_foreign) {
+            Some(why) => self.everything(why),
+            None => self.stale_serving_pair(name, cluster),
+        }
+    }
+
+    pub fn stale_serving_pair(&self, name: &NodeName, cluster: &Cluster) -> Option<Move> {
+        let is_stale = |issued: &Credential| node_of(issued).as_ref() != Some(name) || !issued.is_from(&cluster.roots);
+        let mut files = Vec::new();
+        if self.cert_dir.self_signed_for.as_ref().is_some_and(|other| other != name.as_str()) {
+            files.extend(self.cert_dir.self_signed_files());
+        }
+        if self.cert_dir.serving.as_ref().is_some_and(is_stale) {
+            files.extend(self.cert_dir.files_of(SERVING));
+        }
+        let why = format!("kubelet's serving certificate is for another name than {name}, or from another CA");
+        (!files.is_empty()).then_some(Move { files, why })
+    }
+}
+
+pub const NOT_FROM_THE_CA: &str = "kubelet's certificate is not from the cluster's CA";
+
+/// If both layouts have a file, kubelet wrote the newer one last.
+fn newest(places: &[PathBuf]) -> Result<&Path> {
+    let written = places.iter().filter_map(|place| Some((place.metadata().ok()?.modified().ok()?, place.as_path())));
+    written.max().map(|(_, place)| place).with_context(|| {
+        let names: Vec<_> = places.iter().map(|place| place.display().to_string()).collect();
+        format!("there is no {}", names.join(" and no "))
+    })
+}
+
+fn credential_in(kubeconfig: &Kubeconfig) -> Result<Credential> {
+    kubeconfig.access()?.credential.with_context(|| format!("{} has no client certificate", kubeconfig.path.display()))
+}
+
+fn node_of(credential: &Credential) -> Option<NodeName> {
+    node_named_by(&credential.leaf.common_name()?)
+}
+
+/// If its certificate does not load, it is a node's only if it points into kubelet's folder.
+fn is_a_nodes_kubeconfig(path: &Path) -> bool {
+    Kubeconfig::read(path).is_ok_and(|kubeconfig| {
+        let names_a_node = credential_in(&kubeconfig).map(|credential| node_of(&credential).is_some());
+        !kubeconfig.has_other_credentials() && names_a_node.unwrap_or(kubeconfig.cert_dir().is_some())
+    })
+}

@@ -1,0 +1,179 @@
+//! One exchange with one address of one server.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use crate::base::failure::Failure;
+use crate::base::text::excerpt;
+use crate::base::time::Deadline;
+use crate::client::assignment::Assignment;
+use crate::client::cluster::Cluster;
+use crate::client::config::Config;
+use crate::identity::Verifier;
+use crate::kube::JSON;
+use crate::net::{BaseUrl, Call, Http, Reply, Route, Trust};
+use crate::pki::Certificate;
+use crate::protocol::{
+    AUTHORIZE_PATH, CHALLENGE_PATH, CLUSTER_PATH, CRI_SOCKET_HEADER, DRY_RUN_PATH, NodeRegistration, REQUEST_ID_HEADER,
+    Reason, SOURCE_HEADER, Token,
+};
+
+/// This is above the server's default `--authorization-timeout`, so that its answer arrives.
+const DECISION_TIMEOUT: Duration = Duration::from_secs(30);
+/// For the answers that a server gives from memory.
+const QUICK_ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
+/// This is under the time for which the server keeps a challenge.
+const PROOF_TIMEOUT: Duration = Duration::from_secs(50);
+const MAX_REPLY_BYTES: u64 = 64 << 10;
+
+/// One address of one server. Through a proxy, the proxy picks the address.
+pub struct Target<'a> {
+    pub server: &'a BaseUrl,
+    pub address: Option<SocketAddr>,
+    /// How long it may take over each answer, so that the others get their turn.
+    pub patience: Duration,
+    pub deadline: Deadline,
+}
+
+pub struct Granted {
+    pub assignment: Assignment,
+    /// `None` in a dry run, and only then.
+    pub token: Option<Token>,
+    pub request_id: String,
+}
+
+/// Why an attempt did not succeed.
+pub enum Setback {
+    /// This machine could not make its proof.
+    NoProof(Failure),
+    NoAnswer(anyhow::Error),
+    /// The server may answer differently later.
+    NotNow {
+        error: anyhow::Error,
+        reason: Option<Reason>,
+        /// A 409 is about this machine, and not about the server that was asked.
+        is_conflict: bool,
+        retry_after: Duration,
+    },
+    Refused(anyhow::Error),
+}
+
+/// Needs no client certificate, so a joined node can follow the server after its own has expired.
+pub fn ask_for_cluster(target: &Target, server_roots: &[Certificate]) -> Result<Cluster, Setback> {
+    let http = target.connect(Trust { roots: Some(server_roots), credential: None })?;
+    let reply = target.send(http.call("GET", CLUSTER_PATH), QUICK_ANSWER_TIMEOUT)?;
+    match reply.status {
+        200 => reply.json().and_then(|info| Cluster::from_info(&info)).map_err(|error| target.malformed(error)),
+        404 => Err(Setback::Refused(anyhow!(
+            "{} does not say where the cluster is; upgrade it, or give this node --kubeapi-url",
+            target.server
+        ))),
+        _ => Err(target.refusal(&reply)),
+    }
+}
+
+/// The challenge and the proof travel on one connection, so that both reach the same replica.
+pub fn ask_for_token(
+    target: &Target,
+    config: &Config,
+    trust: Trust,
+    verifier: &mut dyn Verifier,
+    dry_run: bool,
+) -> Result<Granted, Setback> {
+    let http = target.connect(trust)?;
+    let post = |path: &str, body: &[u8], longest: Duration| {
+        let mut call = http.call("POST", path).header(SOURCE_HEADER, config.source.name).body(JSON, body);
+        if let Some(kubeadm) = &config.kubeadm {
+            call = call.header(CRI_SOCKET_HEADER, kubeadm.cri_socket());
+        }
+        let reply = target.send(call, longest)?;
+        if reply.status == 200 { Ok(reply) } else { Err(target.refusal(&reply)) }
+    };
+
+    let no_proof = |error| Setback::NoProof(Failure::from(error));
+    let request = verifier.challenge_request(target.deadline.within(PROOF_TIMEOUT)).map_err(no_proof)?;
+    let challenge = request.map(|request| post(CHALLENGE_PATH, &request, QUICK_ANSWER_TIMEOUT)).transpose()?;
+    let challenge = challenge.as_ref().map_or(&[][..], |reply| &reply.body);
+    let proof = verifier.prove(challenge, target.deadline.within(PROOF_TIMEOUT)).map_err(no_proof)?;
+
+    let prefix = if dry_run { DRY_RUN_PATH } else { AUTHORIZE_PATH };
+    let reply = post(&format!("{prefix}{}", config.identity.node_name), &proof, DECISION_TIMEOUT)?;
+    granted(&reply, dry_run).map_err(|error| target.malformed(error))
+}
+
+fn granted(reply: &Reply, dry_run: bool) -> Result<Granted> {
+    let NodeRegistration { spec, status } = reply.json()?;
+    if !status.allowed {
+        bail!("malformed reply: status 200, but not allowed: {}", excerpt(&status.reason));
+    }
+    let token = Token::parse(&status.token);
+    ensure!(token.is_some() || dry_run, "malformed reply: status 200, but the token is empty or invalid");
+    let assignment = Assignment::new(&spec.node_name, spec.taints, spec.provider_id).context("malformed reply")?;
+    Ok(Granted { assignment, token, request_id: request_id(reply) })
+}
+
+fn request_id(reply: &Reply) -> String {
+    excerpt(reply.header(REQUEST_ID_HEADER).unwrap_or("with no id"))
+}
+
+impl Target<'_> {
+    /// The address, where the URL does not show it already.
+    pub fn resolved(&self) -> Option<SocketAddr> {
+        self.address.filter(|_| self.server.ip().is_none())
+    }
+
+    fn connect(&self, trust: Trust) -> Result<Http, Setback> {
+        let route = self.address.map_or(Route::Environment, Route::Address);
+        Http::new(self.server.clone(), trust, route).map_err(Setback::NoAnswer)
+    }
+
+    fn send(&self, call: Call, longest: Duration) -> Result<Reply, Setback> {
+        call.limit(MAX_REPLY_BYTES).once(self.deadline.within(self.patience.min(longest))).map_err(Setback::NoAnswer)
+    }
+
+    fn malformed(&self, error: anyhow::Error) -> Setback {
+        let error = error.context(self.server.to_string());
+        Setback::NotNow { error, reason: None, is_conflict: false, retry_after: Duration::ZERO }
+    }
+
+    fn refusal(&self, reply: &Reply) -> Setback {
+        let server = self.server;
+        let said = reply.json::<NodeRegistration>().map(|registration| registration.status.reason).unwrap_or_default();
+        let reason = said.split_once(':').and_then(|(code, _)| Reason::from_code(code));
+        let error = match (said.as_str(), reason) {
+            ("", _) => anyhow!("{server}: status {} with no reason; see that server's log", reply.status),
+            (_, None) => anyhow!("{server}: {} (request {})", excerpt(&said), request_id(reply)),
+            (_, Some(reason)) => {
+                anyhow!("{server}: {} (request {}); {}", excerpt(&said), request_id(reply), reason.remedy())
+            }
+        };
+        // The Go original gives no reason, and it also answers 403 for a name that is only busy.
+        if reply.status == 403 && !said.is_empty() {
+            return Setback::Refused(error);
+        }
+        Setback::NotNow { error, reason, is_conflict: reply.status == 409, retry_after: reply.retry_after() }
+    }
+}
+
+impl fmt::Display for Target<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.resolved() {
+            Some(address) => write!(formatter, "{} at {}", self.server, address.ip()),
+            None => self.server.fmt(formatter),
+        }
+    }
+}
+
+impl Setback {
+    pub fn error(&self) -> &anyhow::Error {
+        match self {
+            Self::NoProof(Failure { error, .. })
+            | Self::NoAnswer(error)
+            | Self::NotNow { error, .. }
+            | Self::Refused(error) => error,
+        }
+    }
+}

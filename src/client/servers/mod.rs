@@ -1,0 +1,7 @@
+//! Talking to the servers: one attempt at one address, and a round over all of them.
+
+mod attempt;
+mod round;
+
+pub use attempt::{Granted, Setback, ask_for_cluster, ask_for_token};
+pub use round::{Outcome, Pace, Round, conclude};
