@@ -5,3 +5,4 @@ mod crowding;
 mod listener;
 mod silent_connections;
 mod unread_log;
+mod upgrade;

@@ -10,6 +10,7 @@ mod lab;
 mod mock;
 mod process;
 mod relay;
+mod released;
 mod unread_log;
 mod wire;
 
@@ -29,6 +30,7 @@ pub use lab::{Lab, Server};
 pub use mock::{Mock, MockReply, MockRequest};
 pub use process::{Background, Finished, Run, binary, binary_path, tool};
 pub use relay::{Flow, Relay};
+pub use released::released_binary;
 pub use serde_json::{Value, json};
 pub use unread_log::UnreadLog;
 pub use wire::{Answer, Wire};
