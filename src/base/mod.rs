@@ -1,9 +1,9 @@
 //! Small pieces that every layer uses.
 
+pub mod agenda;
 pub mod failure;
 pub mod files;
 pub mod glibc;
-pub mod json;
 pub mod logging;
 pub mod random;
 pub mod retry;

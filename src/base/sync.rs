@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::time::Deadline;
+
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -25,7 +27,7 @@ pub fn spawn(name: &str, work: Box<dyn FnOnce() + Send>) -> Result<()> {
     thread.spawn(work).map(drop).with_context(|| format!("cannot start the {name} thread"))
 }
 
-/// Calls `step` again and again on a thread of its own.
+/// Calls `step` again and again on a thread of its own. After a panic it pauses, in case the bug strikes each time.
 pub fn repeat(name: &str, mut step: impl FnMut() + Send + 'static) -> Result<()> {
     let forever = move || {
         loop {
@@ -37,13 +39,13 @@ pub fn repeat(name: &str, mut step: impl FnMut() + Send + 'static) -> Result<()>
     spawn(name, Box::new(forever))
 }
 
-/// A value that one thread replaces while others use it.
+/// A value that one thread replaces while others use it. Clones share the one value.
 #[derive(Default)]
-pub struct Current<T>(Mutex<Arc<T>>);
+pub struct Current<T>(Arc<Mutex<Arc<T>>>);
 
 impl<T> Current<T> {
     pub fn new(value: T) -> Self {
-        Self(Mutex::new(Arc::new(value)))
+        Self(Arc::new(Mutex::new(Arc::new(value))))
     }
 
     pub fn get(&self) -> Arc<T> {
@@ -55,4 +57,35 @@ impl<T> Current<T> {
     }
 }
 
-pub use catch_panic as contain;
+impl<T> Clone for Current<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+/// Wakes one thread at the earliest time that anybody has asked for.
+#[derive(Default)]
+pub struct Alarm {
+    due: Mutex<Option<Deadline>>,
+    changed: Condvar,
+}
+
+impl Alarm {
+    pub fn ring(&self) {
+        self.ring_within(Duration::ZERO);
+    }
+
+    pub fn ring_within(&self, longest: Duration) {
+        let mut due = lock(&self.due);
+        *due = Some(due.map_or(Deadline::after(longest), |due| due.within(longest)));
+        self.changed.notify_one();
+    }
+
+    pub fn wait(&self) {
+        let mut due = lock(&self.due);
+        while due.take_if(|due| due.passed()).is_none() {
+            let pause = due.map_or(Duration::from_secs(3600), Deadline::left);
+            due = wait(&self.changed, due, pause);
+        }
+    }
+}

@@ -1,26 +1,41 @@
 //! Requests to the API server.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::kubeconfig::Access;
-use super::objects::Node;
+use super::objects::{NODES, Node};
+use super::status::{accepted, is_not_found};
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
 use crate::net::{BaseUrl, Call, Http, Reply, Route, Trust};
-use crate::pki::Certificate;
+use crate::pki::{Certificate, HostName};
 use crate::protocol::NodeName;
 
 pub const JSON: &str = "application/json";
 
+pub const MERGE_PATCH: &str = "application/merge-patch+json";
+pub(super) const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+
+/// How often a call that is safe to repeat is made again after a 5xx.
+pub(super) const REPEATS: u32 = 2;
 /// Far above a real Node or policy.
 const MAX_OBJECT_BYTES: u64 = 4 << 20;
 
 pub struct Api {
     http: Http,
     authorization: Option<Secret>,
+    headers: Vec<(String, String)>,
+    server: BaseUrl,
+    server_name: Option<String>,
+    proxy: Option<Secret>,
+    /// Empty if the connection trusts the public web.
     pub roots: Vec<Certificate>,
     /// When one of these changes, connect again.
     pub files: Vec<PathBuf>,
@@ -45,10 +60,11 @@ impl Api {
             "the user has no token and no client certificate"
         );
         if let Some(credential) = &access.credential {
-            credential.check_usable_for_tls().context("client-certificate")?;
+            // The API server is the judge of its form, and takes X.509 v1.
+            credential.leaf.check_not_expired(SystemTime::now()).context("client-certificate")?;
         }
         let mut base: BaseUrl = access.server.clone();
-        let route = match (&access.proxy, access.server_name) {
+        let route = match (&access.proxy, access.server_name.clone()) {
             (Some(_), Some(_)) => bail!("proxy-url and tls-server-name are not supported together"),
             (Some(proxy), None) => Route::Proxy(proxy.expose()),
             (None, Some(name)) => {
@@ -62,19 +78,52 @@ impl Api {
             http: Http::new(base, trust, route)?,
             authorization: access.token.as_ref().map(Secret::bearer),
             roots: access.roots.unwrap_or_default(),
+            headers: Vec::new(),
             files: access.files,
+            server: access.server,
+            server_name: access.server_name,
+            proxy: access.proxy,
+        })
+    }
+
+    /// The names in the certificates that the API server has shown us.
+    pub fn server_names(&self) -> Vec<HostName> {
+        self.http.peer_names()
+    }
+
+    /// Adds these to every call, as impersonation needs.
+    pub fn with_headers(self, headers: Vec<(String, String)>) -> Self {
+        Self { headers, ..self }
+    }
+
+    /// The same API server, to which we show only this token.
+    pub fn with_token(&self, token: &Secret) -> Result<Self> {
+        Self::new(Access {
+            server: self.server.clone(),
+            server_name: self.server_name.clone(),
+            proxy: self.proxy.clone(),
+            roots: Some(self.roots.clone()).filter(|roots| !roots.is_empty()),
+            credential: None,
+            token: Some(token.clone()),
+            unsupported: None,
+            files: Vec::new(),
         })
     }
 
     pub fn call<'a>(&'a self, method: &'a str, path: &'a str) -> Call<'a> {
-        let call = self.http.call(method, path).header("Accept", JSON).limit(MAX_OBJECT_BYTES);
+        self.call_accepting(JSON, method, path)
+    }
+
+    pub(super) fn call_accepting<'a>(&'a self, accept: &'a str, method: &'a str, path: &'a str) -> Call<'a> {
+        let call = self.http.call(method, path).header("Accept", accept).limit(MAX_OBJECT_BYTES);
+        let call = self.headers.iter().fold(call, |call, (name, value)| call.header(name, value));
         match &self.authorization {
             Some(authorization) => call.header("Authorization", authorization.expose()),
             None => call,
         }
     }
 
-    /// Waits out 429. Other failures are for the caller, who may have another replica to turn to.
+    /// Waits out 429. Other failures are for the caller, because a write may have happened all the same.
     pub fn send(
         &self,
         method: &str,
@@ -84,42 +133,66 @@ impl Api {
         deadline: Deadline,
     ) -> Result<Reply> {
         let body = Secret::new(body.to_string());
-        self.call(method, path).body(content_type, body.expose().as_bytes()).send_retrying(deadline, &is_throttled)
+        let call = self.call(method, path).body(content_type, body.expose().as_bytes());
+        call.send_retrying(deadline, &|reply| reply.status == 429)
+    }
+
+    /// A POST that stores nothing, such as a review or a dry run, and so is safe to repeat.
+    pub fn ask(&self, path: &str, question: &Value, deadline: Deadline) -> Result<Reply> {
+        send_repeatable(&self.call("POST", path).body(JSON, question.to_string().as_bytes()), deadline)
     }
 
     /// `None` if the object does not exist.
     pub fn get(&self, path: &str, deadline: Deadline) -> Result<Option<Reply>> {
-        let reply = self.call("GET", path).send_retrying(deadline, &is_throttled)?;
-        // A 404 from a proxy in the way must not make a name look free.
-        if reply.status == 404 && reply.json::<Value>().is_ok_and(|status| status["reason"] == "NotFound") {
+        let reply = send_repeatable(&self.call("GET", path), deadline)?;
+        // A 404 from a proxy in the way, or for a wrong path in the URL, must not make a name look free.
+        let name = percent_decode_str(path.rsplit('/').next().unwrap_or_default()).decode_utf8_lossy();
+        if is_not_found(&reply, &name) {
             return Ok(None);
         }
-        reply.success().map(Some)
+        accepted(reply).map(Some)
     }
 
     pub fn node(&self, name: &NodeName, deadline: Deadline) -> Result<Option<Node>> {
-        let node = self.get(&format!("/api/v1/nodes/{name}"), deadline);
+        let node = self.get(&format!("{NODES}/{name}"), deadline);
         node.and_then(|reply| reply.map(|reply| reply.json()).transpose())
             .with_context(|| format!("cannot read Node {name}"))
     }
 
     pub fn user_name(&self, deadline: Deadline) -> Result<String> {
-        let review = self.review("authentication.k8s.io/v1/selfsubjectreviews", json!({}), deadline)?;
-        Ok(review["status"]["userInfo"]["username"].as_str().context("the API server did not name us")?.to_owned())
+        let review: Review = accepted(self.ask(WHO_AM_I, &json!({}), deadline)?)?.json()?;
+        Ok(review.status.user_info.context("the API server did not name us")?.username)
     }
 
     /// Whether we may do what these `resourceAttributes` describe.
     pub fn may(&self, attributes: Value, deadline: Deadline) -> Result<bool> {
         let question = json!({"spec": {"resourceAttributes": attributes}});
-        let review = self.review("authorization.k8s.io/v1/selfsubjectaccessreviews", question, deadline)?;
-        Ok(review["status"]["allowed"] == true)
-    }
-
-    fn review(&self, resource: &str, question: Value, deadline: Deadline) -> Result<Value> {
-        self.send("POST", &format!("/apis/{resource}"), JSON, &question, deadline)?.success()?.json()
+        let reply = self.ask("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &question, deadline)?;
+        Ok(accepted(reply)?.json::<Review>()?.status.allowed)
     }
 }
 
-fn is_throttled(reply: &Reply) -> bool {
-    reply.status == 429
+#[derive(Deserialize)]
+struct Review {
+    status: ReviewStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ReviewStatus {
+    allowed: bool,
+    user_info: Option<UserInfo>,
+}
+
+#[derive(Deserialize)]
+struct UserInfo {
+    username: String,
+}
+
+/// Waits out 429, and tries again a few times after a 5xx, so that one hiccup of the API server costs nothing.
+pub(super) fn send_repeatable(call: &Call, deadline: Deadline) -> Result<Reply> {
+    let server_errors = Cell::new(0);
+    call.send_retrying(deadline, &|reply| {
+        reply.status == 429 || (reply.status >= 500 && server_errors.replace(server_errors.get() + 1) < REPEATS)
+    })
 }

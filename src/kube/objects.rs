@@ -1,16 +1,24 @@
 //! The parts of Kubernetes objects that we read.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
+use std::time::SystemTime;
 
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
+
+pub const NODES: &str = "/api/v1/nodes";
+pub const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
+pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 
 /// A Node with one of these labels is a master, whatever the value.
 pub const CONTROL_PLANE_LABELS: [&str; 3] =
     ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master", "node-role.kubernetes.io/etcd"];
 
 pub trait Object: DeserializeOwned {
-    fn metadata(&self) -> &Metadata;
+    fn resource_version(&self) -> &str;
 }
 
 #[derive(Default, Deserialize)]
@@ -29,6 +37,7 @@ pub struct Condition {
     #[serde(rename = "type")]
     pub kind: String,
     pub status: String,
+    pub reason: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -66,9 +75,54 @@ impl Node {
         self.metadata.is_control_plane
     }
 
-    /// `Ready=False` still comes from a running kubelet. Only `Unknown` says that it has gone.
-    pub fn kubelet_is_gone(&self) -> bool {
-        self.status.conditions.iter().any(|condition| condition.kind == "Ready" && condition.status == "Unknown")
+    /// `Ready=False` comes from a running kubelet too. Only `Unknown` says that it has gone.
+    pub fn has_live_kubelet(&self) -> bool {
+        self.status.conditions.iter().any(|condition| condition.kind == "Ready" && condition.status != "Unknown")
+    }
+
+    /// A minute after a Node is made without a kubelet, Kubernetes gives it a condition that says so.
+    pub fn has_ever_reported(&self) -> bool {
+        let is_reported =
+            |condition: &Condition| condition.kind == "Ready" && condition.reason != "NodeStatusNeverUpdated";
+        self.status.conditions.iter().any(is_reported)
+    }
+}
+
+impl NodeStatus {
+    pub fn ip_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.addresses
+            .iter()
+            .filter_map(|entry| entry.address.parse().ok())
+            .map(|address: IpAddr| address.to_canonical())
+    }
+}
+
+/// A Node with all of its labels and annotations. The status is empty if only metadata was asked for.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct LabelledNode {
+    pub metadata: LabelledMetadata,
+    pub status: NodeStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LabelledMetadata {
+    pub name: String,
+    pub resource_version: String,
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl LabelledNode {
+    pub fn is_control_plane(&self) -> bool {
+        CONTROL_PLANE_LABELS.iter().any(|label| self.metadata.labels.contains_key(*label))
+    }
+}
+
+impl Object for LabelledNode {
+    fn resource_version(&self) -> &str {
+        &self.metadata.resource_version
     }
 }
 
@@ -99,19 +153,33 @@ pub struct CsrStatus {
     pub certificate: Option<IgnoredAny>,
 }
 
+impl Csr {
+    pub fn has_condition(&self, kind: &str) -> bool {
+        self.status.conditions.iter().any(|condition| condition.kind == kind)
+    }
+
+    pub fn is_pending(&self) -> bool {
+        !["Approved", "Denied", "Failed"].iter().any(|kind| self.has_condition(kind))
+    }
+
+    pub fn created(&self) -> Option<SystemTime> {
+        humantime::parse_rfc3339(self.metadata.creation_timestamp.as_ref()?).ok()
+    }
+}
+
 impl Object for Node {
-    fn metadata(&self) -> &Metadata {
-        &self.metadata
+    fn resource_version(&self) -> &str {
+        &self.metadata.resource_version
     }
 }
 
 impl Object for Csr {
-    fn metadata(&self) -> &Metadata {
-        &self.metadata
+    fn resource_version(&self) -> &str {
+        &self.metadata.resource_version
     }
 }
 
-/// Keeps no label, because whoever makes a CSR can give it a hundred thousand.
+/// This keeps none of the labels, because whoever makes a CSR can give it a hundred thousand.
 fn has_control_plane_label<'de, D: Deserializer<'de>>(labels: D) -> Result<bool, D::Error> {
     struct Labels;
 

@@ -4,37 +4,40 @@ use std::io::{BufReader, Read};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use log::{debug, info, warn};
 
-use super::Api;
+use super::api::{Api, JSON, REPEATS};
 use super::objects::Object;
 use super::stream::{Line, Notice, read_page};
 use crate::base::time::{Backoff, Deadline};
-use crate::net::{Reply, encode};
+use crate::net::encode;
 
-const PAGE_SIZE: usize = 200;
+const PAGE_SIZE: usize = 400;
 /// The API server ends each watch after this long, so one that stays silent for longer is dead.
-const WATCH_FOR: Duration = Duration::from_secs(20);
-const SILENCE: Duration = Duration::from_secs(25);
+const WATCH_FOR: Duration = Duration::from_secs(10);
+const WATCH_SILENCE: Duration = Duration::from_secs(13);
+const PAGE_TIMEOUT: Duration = Duration::from_secs(100);
+/// Asks for objects without their spec and status, which for a Node are most of its size.
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+const METADATA_EVENT: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 /// After etcd is restored, a watch from our version looks healthy and shows nothing. So we list
 /// again after every failure, and this often in case there was none.
 const LIST_EVERY: Duration = Duration::from_secs(300);
 
 pub enum Event<T> {
-    /// All that exists follows as `Present`, up to `Listed`. A routine list should hold no news.
-    Listing {
-        routine: bool,
-    },
+    /// Everything that exists follows as `Present`, up to `Listed`.
+    Listing,
     Listed,
     Present(T),
     Gone(T),
 }
 
 pub struct Watch {
-    /// A path with a query.
+    /// A path that ends in `?` or `&`, so that more of a query can follow.
     collection: String,
+    metadata_only: bool,
     version: Option<String>,
     next_list: Deadline,
     backoff: Backoff,
@@ -43,9 +46,12 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(collection: String) -> Self {
+    /// `selector` is a name such as `fieldSelector`, and its value.
+    pub fn new(path: &str, selector: Option<(&str, &str)>) -> Self {
+        let query = selector.map(|(name, value)| format!("{name}={}&", encode(value)));
         Self {
-            collection,
+            collection: format!("{path}?{}", query.unwrap_or_default()),
+            metadata_only: false,
             version: None,
             next_list: Deadline::after(LIST_EVERY),
             backoff: Backoff::up_to(LONGEST_PAUSE),
@@ -54,37 +60,46 @@ impl Watch {
         }
     }
 
+    pub fn metadata_only(self, metadata_only: bool) -> Self {
+        Self { metadata_only, ..self }
+    }
+
+    /// Makes the next [`Self::follow`] begin with a list.
+    pub fn start_over(&mut self) {
+        self.version = None;
+    }
+
     /// Delivers events until the API server ends the watch, and returns whether all went well. Call it in a loop.
     pub fn follow<T: Object>(&mut self, api: &Api, deliver: &mut dyn FnMut(Event<T>)) -> bool {
         let started = Instant::now();
         let version = match self.version.take() {
             Some(version) if !self.next_list.passed() => Ok(version),
-            known => self.list(api, known.is_some(), deliver),
+            _ => self.list(api, deliver),
         };
         let outcome = version.and_then(|version| self.watch(api, version, deliver));
         match (&outcome, std::mem::replace(&mut self.failing, outcome.is_err())) {
-            (Err(error), false) => warn!("cannot watch {}, and will keep trying: {error:#}", self.collection),
-            (Ok(_), true) => info!("watching {} again", self.collection),
+            (Err(error), false) => warn!("cannot watch {}, and will keep trying: {error:#}", self.subject()),
+            (Ok(_), true) => info!("watching {} again", self.subject()),
             _ => {}
         }
         self.version = outcome.ok().flatten();
         if started.elapsed() > LONGEST_PAUSE {
             self.backoff = Backoff::up_to(LONGEST_PAUSE);
         } else {
-            thread::sleep(self.backoff.next_pause_from(std::mem::take(&mut self.retry_after).min(SILENCE)));
+            thread::sleep(self.backoff.next_pause_from(std::mem::take(&mut self.retry_after).min(WATCH_SILENCE)));
         }
         !self.failing
     }
 
-    fn list<T: Object>(&mut self, api: &Api, routine: bool, deliver: &mut dyn FnMut(Event<T>)) -> Result<String> {
-        deliver(Event::Listing { routine });
+    fn list<T: Object>(&mut self, api: &Api, deliver: &mut dyn FnMut(Event<T>)) -> Result<String> {
+        deliver(Event::Listing);
         let mut next = String::new();
         loop {
-            let body = self.open(api, &format!("limit={PAGE_SIZE}&continue={}", encode(&next)))?;
+            let body = self.open(api, METADATA_LIST, &format!("limit={PAGE_SIZE}&continue={}", encode(&next)))?;
             let position = read_page(body, &mut |item| deliver(Event::Present(item)))?;
             next = position.r#continue;
             if next.is_empty() {
-                debug!("listed {}", self.collection);
+                debug!("listed {}", self.subject());
                 deliver(Event::Listed);
                 self.next_list = Deadline::after(LIST_EVERY);
                 return Ok(position.resource_version);
@@ -92,7 +107,7 @@ impl Watch {
         }
     }
 
-    /// The version to go on from, unless it has expired.
+    /// Returns the version to go on from, or `None` if that has expired.
     fn watch<T: Object>(
         &mut self,
         api: &Api,
@@ -104,10 +119,12 @@ impl Watch {
             "watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={}",
             encode(&version)
         );
-        for line in serde_json::Deserializer::from_reader(self.open(api, &query)?).into_iter::<Line<T>>() {
+        for line in
+            serde_json::Deserializer::from_reader(self.open(api, METADATA_EVENT, &query)?).into_iter::<Line<T>>()
+        {
             let line = line?;
             if let Line::Present(object) | Line::Gone(object) = &line {
-                version.clone_from(&object.metadata().resource_version);
+                object.resource_version().clone_into(&mut version);
             }
             match line {
                 Line::Present(object) => deliver(Event::Present(object)),
@@ -120,12 +137,25 @@ impl Watch {
         Ok(Some(version))
     }
 
-    fn open(&mut self, api: &Api, query: &str) -> Result<BufReader<impl Read + use<>>> {
-        let path = format!("{}&{query}", self.collection);
-        let opened = api.call("GET", &path).stream(Deadline::after(SILENCE * 4), SILENCE)?;
-        opened.map(BufReader::new).map_err(|reply: Reply| {
-            self.retry_after = reply.retry_after();
-            anyhow!("status {}: {}", reply.status, reply.complaint())
-        })
+    fn open(&mut self, api: &Api, as_metadata: &str, query: &str) -> Result<BufReader<impl Read + use<>>> {
+        let path = format!("{}{query}", self.collection);
+        let call = api.call_accepting(if self.metadata_only { as_metadata } else { JSON }, "GET", &path);
+        let mut repeats = 0;
+        loop {
+            match call.stream(Deadline::after(PAGE_TIMEOUT), WATCH_SILENCE)? {
+                Ok(body) => return Ok(BufReader::new(body)),
+                // One failed page must not make a long list start again.
+                Err(reply) if reply.status >= 500 && repeats < REPEATS => repeats += 1,
+                Err(reply) => {
+                    self.retry_after = reply.retry_after();
+                    bail!("status {}: {}", reply.status, reply.complaint());
+                }
+            }
+            thread::sleep(Duration::from_millis(100));
+        }
+    }
+
+    fn subject(&self) -> &str {
+        self.collection.trim_end_matches(['?', '&'])
     }
 }

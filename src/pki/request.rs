@@ -1,27 +1,25 @@
 //! A PKCS#10 certificate request.
 
-use anyhow::{Context, Result, anyhow, ensure};
-use der::asn1::{AnyRef, BitStringRef, ObjectIdentifier};
-use der::{Decode, Encode, Sequence, Tag, Tagged};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use der::asn1::ObjectIdentifier;
+use der::oid::AssociatedOid;
+use der::{Decode, Encode, Tag, Tagged};
+use rustls::pki_types::CertificateSigningRequestDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateSigningRequestDer, SubjectPublicKeyInfoDer};
-use x509_cert::ext::pkix::name::DirectoryString;
+use x509_cert::ext::Extension;
+use x509_cert::ext::pkix::SubjectAltName;
+use x509_cert::ext::pkix::name::{DirectoryString, GeneralName};
 use x509_cert::request::CertReqInfo;
 
-use super::certificate::COMMON_NAME;
-use super::provider;
+use super::certificate::{COMMON_NAME, HostName};
+use super::signature::Signed;
 
 const ORGANIZATION: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.10");
 
+const EXTENSION_REQUEST: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.9.14");
+
 /// A request whose self-signature holds.
 pub struct CertificateRequest(CertReqInfo);
-
-#[derive(Sequence)]
-struct Envelope<'a> {
-    content: AnyRef<'a>,
-    algorithm: AnyRef<'a>,
-    signature: BitStringRef<'a>,
-}
 
 impl CertificateRequest {
     /// Takes one PEM block and nothing else, so that the signer cannot read another request than we do.
@@ -29,20 +27,10 @@ impl CertificateRequest {
         let blocks = text.windows(10).filter(|window| window == b"-----BEGIN").count();
         ensure!(blocks == 1, "it is not exactly one PEM block");
         let der = CertificateSigningRequestDer::from_pem_slice(text).map_err(|_| anyhow!("it is not a PEM request"))?;
-        let envelope = Envelope::from_der(&der).context("it is not PKCS#10")?;
-        ensure!(envelope.algorithm.tag() == Tag::Sequence, "it is not PKCS#10");
-        let content = envelope.content.to_der()?;
-        let info = CertReqInfo::from_der(&content).context("it is not PKCS#10")?;
-
-        let public_key = SubjectPublicKeyInfoDer::from(info.public_key.to_der()?);
-        let key = webpki::RawPublicKeyEntity::try_from(&public_key).map_err(|_| anyhow!("its key is malformed"))?;
-        let signature = envelope.signature.as_bytes().unwrap_or_default();
-        let mut algorithms = provider().signature_verification_algorithms.all.iter();
-        let signed = algorithms.any(|algorithm| {
-            algorithm.signature_alg_id().as_ref() == envelope.algorithm.value()
-                && key.verify_signature(*algorithm, &content, signature).is_ok()
-        });
-        ensure!(signed, "its self-signature is not valid");
+        let signed = Signed::from_der(&der).context("it is not PKCS#10")?;
+        ensure!(signed.algorithm.tag() == Tag::Sequence, "it is not PKCS#10");
+        let info = CertReqInfo::from_der(&signed.content.to_der()?).context("it is not PKCS#10")?;
+        ensure!(signed.is_signed_by(&info.public_key.to_der()?), "its self-signature is not valid");
         Ok(Self(info))
     }
 
@@ -64,5 +52,23 @@ impl CertificateRequest {
     /// Alternative names and other extensions travel as attributes.
     pub fn has_attributes(&self) -> bool {
         !self.0.attributes.is_empty()
+    }
+
+    /// The DNS names and addresses that it asks for. Asking for anything else is an error.
+    pub fn only_host_names(&self) -> Result<Vec<HostName>> {
+        let only = "it must ask for one list of alternative names, and for no other extension";
+        let [attribute] = self.0.attributes.as_slice() else { bail!(only) };
+        let [requested] = attribute.values.as_slice() else { bail!(only) };
+        ensure!(attribute.oid == EXTENSION_REQUEST, only);
+        let [extension] = &Vec::<Extension>::from_der(&requested.to_der()?).context(only)?[..] else { bail!(only) };
+        ensure!(extension.extn_id == SubjectAltName::OID, only);
+        let SubjectAltName(names) = SubjectAltName::from_der(extension.extn_value.as_bytes()).context(only)?;
+        let host_name = |name: &GeneralName| match HostName::from_general_name(name) {
+            // An IPv4 address in IPv6 form is the same address to a TLS client.
+            Some(HostName::Ip(address)) => Ok(HostName::Ip(address.to_canonical())),
+            Some(name) => Ok(name),
+            None => bail!("it asks for a name that is neither a DNS name nor an address"),
+        };
+        names.iter().map(host_name).collect()
     }
 }

@@ -13,7 +13,7 @@ use crate::base::text::excerpt;
 pub struct Identity(String);
 
 /// An identity's hash. It is small enough to hold very many of, and short enough for a label.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct IdentityKey([u8; 16]);
 
 impl Identity {

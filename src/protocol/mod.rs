@@ -1,6 +1,7 @@
 //! What the client and the server say to each other.
 
 mod ban;
+pub mod binding;
 mod identity;
 mod node_name;
 mod reason;
@@ -15,7 +16,7 @@ pub use reason::{Reason, Refusal};
 pub use token::{Token, TokenId};
 
 pub const AUTHORIZE_PATH: &str = "/authorize/";
-/// A path of its own, because a server that ignored a flag in the query would mint a token.
+/// A dry run has a path of its own. With a flag in the query, a server that did not know it would issue a token.
 pub const DRY_RUN_PATH: &str = "/dry-run/";
 pub const CHALLENGE_PATH: &str = "/challenge";
 /// Answers with a [`ClusterInfo`].
@@ -23,6 +24,8 @@ pub const CLUSTER_PATH: &str = "/cluster";
 pub const REQUEST_ID_HEADER: &str = "X-Request-Id";
 /// Names the source that the client uses. A client that does not send it gets the server's first.
 pub const SOURCE_HEADER: &str = "X-Authorizer";
+/// Tells the server that a challenge is for a dry run, so that it does not count a refusal as a failed join.
+pub const DRY_RUN_HEADER: &str = "X-Dry-Run";
 /// The container runtime's socket, which the server then notes on the Node as `kubeadm join` does.
 pub const CRI_SOCKET_HEADER: &str = "X-Cri-Socket";
 /// The longest socket that a token can carry to the replica that sees the Node register.

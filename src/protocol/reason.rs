@@ -1,5 +1,7 @@
 use std::fmt;
 
+use super::Identity;
+
 macro_rules! reasons {
     ($($variant:ident $status:literal $code:literal $remedy:literal;)*) => {
         /// Why a request was not granted. `docs/reasons.md` lists the same codes.
@@ -36,6 +38,7 @@ reasons! {
     NameShutOut 403 "name-shut-out" "give this machine another name, because the banned one still holds a certificate for this one";
     ControlPlaneName 403 "control-plane-name" "do not run the client on a master, and give a worker a name of its own";
     BadCsr 403 "bad-csr" "start kubelet under the node name that was granted";
+    UnprovenName 403 "unproven-name" "add the address to the node's line in the machines file, or its network to --node-network";
     NameInUse 409 "name-in-use" "wait until the old kubelet is reported gone, or delete the Node if this machine replaces it";
     StaleProof 409 "stale-proof" "check both clocks, and that any load balancer passes TCP through";
     NotInCluster 409 "not-in-cluster" "check that the instance is running and carries the cluster's tag";
@@ -64,12 +67,12 @@ pub struct Refusal {
     /// Shown to the node and in the audit line, so it never holds a secret.
     pub detail: String,
     /// Which machine asked, if that is known, for the audit line.
-    pub machine: Option<String>,
+    pub machine: Option<Identity>,
 }
 
 impl Refusal {
-    pub fn of(self, machine: &impl fmt::Display) -> Self {
-        Self { machine: Some(machine.to_string()), ..self }
+    pub fn of(self, machine: &Identity) -> Self {
+        Self { machine: Some(machine.clone()), ..self }
     }
 }
 

@@ -1,32 +1,53 @@
-//! Whether a proven machine may have its name now. Nothing here does I/O.
+//! Whether a machine may have its name now. It is asked for the token, and again for the certificate.
+//! Nothing here does I/O.
 
 use std::net::IpAddr;
 
-use super::Features;
+use super::config::Features;
+use super::inventory::Inventory;
 use crate::identity::{Machine, Ownership, Role};
-use crate::inventory::Machines;
 use crate::kube::objects::Node;
-use crate::protocol::{NodeName, Reason, Refusal};
+use crate::kube::records::ShutOutList;
+use crate::protocol::{Ban, IdentityKey, NodeName, Reason, Refusal};
 
-/// The checks that need no Node, so that they cost no API call.
-pub fn check_machine(machine: &Machine, peer: IpAddr, machines: &Machines, features: Features) -> Result<(), Refusal> {
-    let (identity, name) = (machine.identity(), machine.name());
-    if machines.bans_identity(identity) {
-        return Err(Reason::Banned.because(format!("the machine {identity} is banned")));
+/// The shut-out list counts beside our own file, because another replica may have a newer file.
+pub fn check_not_banned(
+    name: &NodeName,
+    machine: Option<IdentityKey>,
+    inventory: &Inventory,
+    shut_out: &ShutOutList,
+) -> Result<(), Refusal> {
+    let is_this_machine = |ban: &Ban| matches!(ban, Ban::Machine(banned) if Some(banned.key()) == machine);
+    if machine.is_some_and(|key| inventory.bans_machine(key)) || shut_out.bans_of(name).any(is_this_machine) {
+        return Err(Reason::Banned.because(format!("the machine that asks for the name {name} is banned")));
     }
-    check_not_banned(name, machines)?;
+    let banned_holder = shut_out.bans_of(name).find(|ban| matches!(ban, Ban::Machine(_)));
+    if let Some(holder) = banned_holder {
+        return Err(Reason::NameShutOut.because(format!(
+            "the name {name} is shut out while {holder} is banned, because Kubernetes cannot tell two holders of \
+             one name apart"
+        )));
+    }
+    if inventory.bans_name(name) || shut_out.has(name) {
+        return Err(Reason::Banned.because(format!("the name {name} is banned")));
+    }
+    Ok(())
+}
 
-    let enrolled = machines.enrolled(identity);
-    match &enrolled {
-        Some(enrolled) if enrolled.name != *name => {
-            return Err(
-                Reason::NotEnrolled.because(format!("{identity} is enrolled as {}, not as {name}", enrolled.name))
-            );
-        }
-        None if machines.has_name(name) => {
-            return Err(Reason::NotEnrolled.because(format!("{name} is enrolled to another machine than {identity}")));
-        }
-        _ => {}
+/// The checks that need no Node, and so cost no call to the API server.
+pub fn check_machine(
+    machine: &Machine,
+    peer: IpAddr,
+    inventory: &Inventory,
+    features: Features,
+) -> Result<(), Refusal> {
+    let (identity, name) = (machine.identity(), machine.name());
+    let enrolled = inventory.enrolled(identity.key());
+    if let Some(enrolled) = enrolled.as_ref().filter(|enrolled| enrolled.name != *name) {
+        return Err(Reason::NotEnrolled.because(format!("{identity} is enrolled as {}, not as {name}", enrolled.name)));
+    }
+    if inventory.enrolled_as(name).is_some_and(|owner| owner.key != identity.key()) {
+        return Err(Reason::NotEnrolled.because(format!("{name} is enrolled to another machine than {identity}")));
     }
 
     let listed = enrolled.map(|enrolled| enrolled.addresses).filter(|addresses| !addresses.is_empty());
@@ -51,36 +72,136 @@ pub fn check_node(machine: &Machine, node: &Node, features: Features) -> Result<
     check_name_is_free(name, node, features)
 }
 
-pub fn check_not_banned(name: &NodeName, machines: &Machines) -> Result<(), Refusal> {
-    if machines.bans_name(name) { Err(Reason::Banned.because(format!("the name {name} is banned"))) } else { Ok(()) }
-}
-
-/// Asked once for the token, and again for the certificate. No feature frees a master's name.
+/// No feature frees a master's name.
 pub fn check_name_is_free(name: &NodeName, node: &Node, features: Features) -> Result<(), Refusal> {
     if node.is_control_plane() {
         return Err(Reason::ControlPlaneName.because(format!("the Node {name} has a control-plane role")));
     }
-    if features.verify_registration && !node.kubelet_is_gone() {
+    if features.verify_registration && node.has_live_kubelet() {
         return Err(Reason::NameInUse.because(format!("the Node {name} has a live kubelet")));
     }
     Ok(())
 }
 
 fn is_same_machine(machine: &Machine, node: &Node) -> bool {
-    let registered = &node.spec.provider_id;
+    let provider_id = &node.spec.provider_id;
     match machine.ownership() {
         Ownership::Name => true,
-        Ownership::Nothing => false,
-        Ownership::ProviderId(_) if registered.is_empty() => {
+        Ownership::ProviderId(_) if !provider_id.is_empty() => machine.has_provider_id(provider_id),
+        // An operator has made this Node in advance. No kubelet has had it, and it names no machine.
+        _ if provider_id.is_empty() && node.status.addresses.is_empty() && !node.has_ever_reported() => true,
+        Ownership::ProviderId(_) => {
             let internal = node.status.addresses.iter().filter(|address| address.kind == "InternalIP");
             let mut internal = internal.filter_map(|address| address.address.parse::<IpAddr>().ok());
             internal.any(|address| machine.addresses().unwrap_or_default().contains(&address))
         }
-        Ownership::ProviderId(id) if id.starts_with("azure:") => id.eq_ignore_ascii_case(registered),
-        // AWS accepts an id with or without the zone; the instance id alone is unique.
-        Ownership::ProviderId(id) if id.starts_with("aws:") => {
-            registered.starts_with("aws:") && id.rsplit('/').next() == registered.rsplit('/').next()
+        Ownership::Nothing => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::Reason::*;
+    use super::*;
+
+    const HERE: [u8; 4] = [192, 0, 2, 1];
+
+    fn reason(outcome: Result<(), Refusal>) -> Option<Reason> {
+        outcome.err().map(|refusal| refusal.reason)
+    }
+
+    fn in_cloud() -> Machine {
+        Machine::for_test("aws:i-1", "a").in_cloud("cloud://1", &[HERE.into()])
+    }
+
+    #[test]
+    fn a_ban_counts_from_the_file_or_from_the_list() {
+        for (file, notes, expected) in [
+            ("ban b\nban aws:i-2", &[][..], None),
+            ("ban a", &[], Some(Banned)),
+            ("ban aws:i-1", &[], Some(Banned)),
+            ("aws:i-2 a\nban aws:i-2", &[], Some(Banned)),
+            ("#", &["held:a:a"], Some(Banned)),
+            ("#", &["lifting:a:aws:i-1"], Some(Banned)),
+            ("#", &["held:a:aws:i-2"], Some(NameShutOut)),
+            ("#", &["held:b:aws:i-2"], None),
+        ] {
+            let users = notes.iter().flat_map(|note| {
+                [format!("system:node:{}", note.split(':').nth(1).unwrap()), format!("node-authorizer:{note}")]
+            });
+            let subjects: Vec<_> = users.map(|name| json!({"kind": "User", "name": name})).collect();
+            let list = serde_json::from_value(json!({"metadata": {}, "subjects": subjects})).unwrap();
+            let (machine, inventory) = (in_cloud(), Inventory::of(file));
+            let outcome = check_not_banned(machine.name(), Some(machine.identity().key()), &inventory, &list);
+            assert_eq!(reason(outcome), expected, "{file} {notes:?}");
         }
-        Ownership::ProviderId(id) => id == registered,
+    }
+
+    #[test]
+    fn a_machine_must_fit_its_line_its_addresses_and_a_workers_role() {
+        let by_key = || Machine::for_test("aws:i-1", "a");
+        for (machine, file, peer, verify_ip, expected) in [
+            (by_key(), "#", 9, true, None),
+            (by_key(), "aws:i-1 a 192.0.2.1", 1, true, None),
+            (by_key(), "aws:i-1 a 192.0.2.1", 9, true, Some(AddressMismatch)),
+            (by_key(), "aws:i-1 a 192.0.2.1", 9, false, None),
+            (by_key(), "aws:i-1 b", 1, true, Some(NotEnrolled)),
+            (by_key(), "gcp:1 a", 1, true, Some(NotEnrolled)),
+            (in_cloud(), "#", 1, true, None),
+            (in_cloud(), "#", 9, true, Some(AddressMismatch)),
+            (in_cloud(), "aws:i-1 a 192.0.2.9", 9, true, Some(AddressMismatch)),
+            (in_cloud().with_role(Role::ControlPlane), "#", 1, true, Some(ControlPlaneName)),
+        ] {
+            let features = Features { verify_ip, ..Features::default() };
+            let outcome = check_machine(&machine, [192, 0, 2, peer].into(), &Inventory::of(file), features);
+            assert_eq!(reason(outcome), expected, "{machine:?} {file} {peer}");
+        }
+    }
+
+    #[test]
+    fn an_existing_node_is_free_only_for_its_own_machine_and_with_no_live_kubelet() {
+        let node = |ready: &str, provider_id: &str, address: &str| {
+            json!({
+                "spec": {"providerID": provider_id},
+                "status": {
+                    "conditions": [{"type": "Ready", "status": ready}],
+                    "addresses": [{"type": "InternalIP", "address": address}],
+                },
+            })
+        };
+        let master = json!({"metadata": {"labels": {"node-role.kubernetes.io/etcd": ""}}});
+        let never_posted = json!({"type": "Ready", "status": "Unknown", "reason": "NodeStatusNeverUpdated"});
+        let by_key = || Machine::for_test("aws:i-1", "a");
+        let unproven = || by_key().with_ownership(Ownership::Nothing);
+        let cases: Vec<(Machine, Value, bool, Option<Reason>)> = vec![
+            (by_key(), node("Unknown", "", ""), true, None),
+            (by_key(), node("True", "", ""), true, Some(NameInUse)),
+            (by_key(), node("False", "", ""), true, Some(NameInUse)),
+            (by_key(), node("True", "", ""), false, None),
+            (by_key(), master.clone(), true, Some(ControlPlaneName)),
+            (by_key(), master, false, Some(ControlPlaneName)),
+            (by_key(), json!({}), true, None),
+            (unproven(), json!({}), true, None),
+            (unproven(), node("Unknown", "", ""), true, Some(NameInUse)),
+            (
+                unproven(),
+                json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}),
+                true,
+                Some(NameInUse),
+            ),
+            (in_cloud(), json!({"status": {"conditions": [never_posted]}}), true, None),
+            (in_cloud(), json!({"spec": {"providerID": "cloud://2"}}), true, Some(NameInUse)),
+            (in_cloud(), node("Unknown", "cloud://1", ""), true, None),
+            (in_cloud(), node("Unknown", "cloud://2", "192.0.2.1"), true, Some(NameInUse)),
+            (in_cloud(), node("Unknown", "", "192.0.2.1"), true, None),
+            (in_cloud(), node("Unknown", "", "192.0.2.9"), true, Some(NameInUse)),
+        ];
+        for (machine, node, verify_registration, expected) in cases {
+            let features = Features { verify_registration, ..Features::default() };
+            let outcome = check_node(&machine, &serde_json::from_value(node.clone()).unwrap(), features);
+            assert_eq!(reason(outcome), expected, "{machine:?} {node}");
+        }
     }
 }

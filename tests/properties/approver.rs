@@ -4,8 +4,8 @@ use fastrand::Rng;
 use node_authorizer::base::text::to_base64;
 use node_authorizer::kube::objects::CsrSpec;
 use node_authorizer::pki::pem;
-use node_authorizer::protocol::NodeName;
-use node_authorizer::server::binding::{check_request, groups_for};
+use node_authorizer::protocol::binding::Binding;
+use node_authorizer::server::csr::client_rules::check_request;
 
 use crate::support::csr::{COMMON_NAME, ORGANIZATION};
 use crate::support::*;
@@ -20,7 +20,8 @@ fn name(rng: &mut Rng) -> String {
 /// As the API server would record it for a token that is bound to `name`.
 fn submitted(name: &str, shape: &CsrShape) -> CsrSpec {
     let mut spec = shape.spec();
-    let groups = format!("system:bootstrappers,{},system:authenticated", groups_for(&name.parse().unwrap()).unwrap());
+    let binding = Binding { name: name.parse().unwrap(), holder: None, cri_socket: None };
+    let groups = format!("system:bootstrappers,{},system:authenticated", binding.to_groups().unwrap());
     spec["groups"] = groups.split(',').collect();
     spec["username"] = "system:bootstrap:abcdef".into();
     serde_json::from_value(spec).unwrap()
@@ -54,7 +55,11 @@ fn a_request_is_approved_exactly_when_it_is_a_kubelets_for_the_bound_name() {
         let mut sorted = shape.clone();
         sorted.subject.sort_by(|one, other| other.cmp(one));
         let verdict = check_request(&submitted(&bound, &shape)).ok();
-        assert_eq!(verdict.as_ref().map(NodeName::as_str), (sorted == right).then_some(&*bound), "{shape:?}");
+        assert_eq!(
+            verdict.as_ref().map(|binding| binding.name.as_str()),
+            (sorted == right).then_some(&*bound),
+            "{shape:?}"
+        );
         approved += usize::from(verdict.is_some());
     }
     assert!((1000..3000).contains(&approved));

@@ -36,7 +36,7 @@ spec:
   policyName: node-authorizer-approval
   validationActions: [Deny]
 ---
-# A delete can return the Secret, and a create can make a service account's token.
+# Without this, a delete could return any Secret, and a create could make a service account's token.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -76,6 +76,187 @@ spec:
   policyName: node-authorizer-tokens
   validationActions: [Deny]
 ---
+# Refuses every write by a kubelet that the ClusterRoleBinding of the same name lists. The list is a binding, and
+# not a parameter of the policy, because a parameter goes stale when its policy is deleted and made again.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-authorizer-shut-out
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["*"]
+        apiVersions: ["*"]
+        operations: ["*"]
+        resources: ["*/*"]
+  matchConditions:
+    - name: byKubelet
+      expression: request.userInfo.username.startsWith('system:node:')
+  validations:
+    # The second check tells a listed node from one that holds a role with wildcards.
+    - expression: >-
+        !authorizer.group('node-authorizer.invalid').resource('nodes').check('shut-out').allowed() ||
+        authorizer.group('node-authorizer.invalid').resource('nodes').check('never-granted').allowed()
+      reason: Forbidden
+      message: this node is banned, and node-authorizer has shut it out
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-authorizer-shut-out
+spec:
+  policyName: node-authorizer-shut-out
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-authorizer-shut-out-list
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [rbac.authorization.k8s.io]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [clusterrolebindings]
+  matchConditions:
+    - name: byServer
+      expression: request.userInfo.username in ["system:serviceaccount:kube-system:node-authorizer"]
+  validations:
+    - expression: >-
+        object.?subjects.orValue([]).all(subject,
+        (subject.kind == 'User' && (subject.name.startsWith('system:node:') || subject.name.startsWith('node-authorizer:'))) ||
+        subject in oldObject.?subjects.orValue([])) &&
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?annotations == oldObject.metadata.?annotations &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+      reason: Forbidden
+      message: node-authorizer changes only which nodes are shut out
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-authorizer-shut-out-list
+spec:
+  policyName: node-authorizer-shut-out-list
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-authorizer-nodes
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [nodes]
+  matchConditions:
+    - name: byServer
+      expression: request.userInfo.username in ["system:serviceaccount:kube-system:node-authorizer"]
+  variables:
+    - {name: labels, expression: "object.metadata.?labels.orValue({})"}
+    - {name: oldLabels, expression: "oldObject.metadata.?labels.orValue({})"}
+    - {name: annotations, expression: "object.metadata.?annotations.orValue({})"}
+    - {name: oldAnnotations, expression: "oldObject.metadata.?annotations.orValue({})"}
+  validations:
+    - expression: >-
+        object.?spec == oldObject.?spec &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        [variables.annotations, variables.oldAnnotations].all(annotations, annotations.all(key,
+        key.startsWith('node-authorizer/') || key == 'kubeadm.alpha.kubernetes.io/cri-socket' ||
+        variables.annotations[?key] == variables.oldAnnotations[?key]))
+      reason: Forbidden
+      message: node-authorizer changes only a Node's labels and its own annotations
+    - expression: >-
+        ['control-plane', 'master', 'etcd'].map(role, 'node-role.kubernetes.io/' + role).all(key,
+        variables.labels[?key] == variables.oldLabels[?key])
+      reason: Forbidden
+      message: node-authorizer does not change which Nodes are masters
+    - expression: >-
+        variables.oldLabels.all(key, !key.startsWith('machine.node-restriction.kubernetes.io/') || key in variables.labels)
+      reason: Forbidden
+      message: node-authorizer removes no mark from a Node
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-authorizer-nodes
+spec:
+  policyName: node-authorizer-nodes
+  validationActions: [Deny]
+---
+# NodeRestriction protects labels, but lets a kubelet write any annotation on its Node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-authorizer-marks
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [nodes, nodes/status]
+  matchConditions:
+    - name: byKubelet
+      expression: request.userInfo.username.startsWith('system:node:')
+  variables:
+    - {name: annotations, expression: "object.metadata.?annotations.orValue({})"}
+    - {name: oldAnnotations, expression: "oldObject == null ? {} : oldObject.metadata.?annotations.orValue({})"}
+  validations:
+    - expression: >-
+        [variables.annotations, variables.oldAnnotations].all(annotations, annotations.all(key,
+        !key.startsWith('node-authorizer/') || variables.annotations[?key] == variables.oldAnnotations[?key]))
+      reason: Forbidden
+      message: a kubelet cannot change node-authorizer's annotations
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-authorizer-marks
+spec:
+  policyName: node-authorizer-marks
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-authorizer-events
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [CREATE]
+        resources: [events]
+  matchConditions:
+    - name: byServer
+      expression: request.userInfo.username in ["system:serviceaccount:kube-system:node-authorizer"]
+  validations:
+    - expression: >-
+        object.metadata.name.startsWith('node-authorizer.') && object.?reason.orValue('') == 'JoinRefused' &&
+        object.involvedObject.?kind.orValue('') == 'ServiceAccount' &&
+        object.involvedObject.?name.orValue('') == 'node-authorizer'
+      reason: Forbidden
+      message: node-authorizer reports only its own refusals
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-authorizer-events
+spec:
+  policyName: node-authorizer-events
+  validationActions: [Deny]
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -91,6 +272,9 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -106,10 +290,9 @@ kind: ClusterRole
 metadata:
   name: node-authorizer
 rules:
-  # list and watch keep the masters' addresses in a self-issued serving certificate.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, patch]
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests]
     verbs: [list, watch]
@@ -122,8 +305,23 @@ rules:
     verbs: [approve]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
-    resourceNames: [node-authorizer-approval, node-authorizer-tokens]
+    resourceNames:
+      - node-authorizer-approval
+      - node-authorizer-tokens
+      - node-authorizer-shut-out
+      - node-authorizer-shut-out-list
+      - node-authorizer-nodes
+      - node-authorizer-marks
+      - node-authorizer-events
     verbs: [get]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterrolebindings]
+    resourceNames: [node-authorizer-shut-out]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [node-authorizer-shut-out]
+    verbs: [bind]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -153,3 +351,62 @@ roleRef:
   name: system:certificates.k8s.io:certificatesigningrequests:selfnodeclient
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+---
+# A token may read the kubelet configuration that kubeadm keeps.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: node-authorizer-kubelet-config
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubelet-config]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: node-authorizer-kubelet-config
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: node-authorizer-kubelet-config}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:node-authorizer"}
+---
+# The server tells nodes the cluster's address and CA. kubeadm lets only anonymous users read them.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: node-authorizer
+  namespace: kube-public
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cluster-info]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: node-authorizer
+  namespace: kube-public
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: node-authorizer}
+subjects:
+  - {kind: ServiceAccount, name: node-authorizer, namespace: kube-system}
+---
+# This role allows nothing real. Holding it is how the policy knows that a node is shut out.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: node-authorizer-shut-out
+rules:
+  - apiGroups: [node-authorizer.invalid]
+    resources: [nodes]
+    verbs: [shut-out]
+---
+# The server writes the subjects. They are left out here, so that applying this again keeps them.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: node-authorizer-shut-out
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-authorizer-shut-out}

@@ -6,7 +6,7 @@ use crate::support::*;
 
 #[test]
 #[ignore = "needs tests/run"]
-fn a_machine_gets_a_certificate_for_its_own_name_and_the_token_is_deleted() {
+fn a_machine_gets_a_certificate_for_its_own_name() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("node") + ".example.internal");
     let server = lab.server(cluster, "x509", &["--verbose"]);
     let mut client = lab.machine(cluster, &server.url, &name);
@@ -41,7 +41,7 @@ fn two_replicas_share_the_work_and_each_csr_is_decided_once() {
     });
     let approvals = || replicas.iter().map(|replica| replica.log().matches("outcome=approved").count()).sum::<usize>();
     until("every approval is logged", || approvals() >= 10);
-    assert_eq!((approvals(), cluster.token_count()), (10, 0));
+    assert_eq!(approvals(), 10);
 }
 
 #[test]
@@ -54,7 +54,6 @@ fn a_csr_that_waited_out_a_restart_is_approved() {
 
     let _restarted = lab.server(&cluster, "alwaysallow", &[]);
     cluster.decision(&csr).is_issued_to("patient");
-    until("the token is deleted", || cluster.token_count() == 0);
 }
 
 #[test]

@@ -61,7 +61,7 @@ fn a_broken_empty_or_missing_file_keeps_the_bans() {
 
     let large: String = (0..100_000).map(|n| format!("tpm:{n:064x} node-{n}\n")).collect();
     lab.write("machines", large);
-    server.logs("reloaded the machines");
-    assert_eq!(lab.authorize(&server, "outlaw").status, 200);
+    server.logs("the ban of outlaw is lifted");
+    until("the shut-out is lifted too", || lab.authorize(&server, "outlaw").status == 200);
     lab.authorize(&server, "node-99999").is_refused(409, "not-enrolled");
 }

@@ -5,11 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
-use super::Server;
-use crate::base::sync::{lock, repeat};
-use crate::kube::objects::{CONTROL_PLANE_LABELS, Node};
+use crate::base::sync::{Current, lock, repeat};
+use crate::kube::Api;
+use crate::kube::objects::{CONTROL_PLANE_LABELS, NODES, Node};
 use crate::kube::watch::{Event, Watch};
-use crate::net::encode;
 use crate::pki::HostName;
 
 /// So that one Node cannot crowd the others out of the certificate.
@@ -26,16 +25,16 @@ impl Masters {
         lock(&self.0).iter().flat_map(BTreeMap::values).flatten().cloned().collect()
     }
 
-    pub fn follow(self: &Arc<Self>, server: &Arc<Server>) -> Result<()> {
+    pub fn follow(self: &Arc<Self>, api: &Current<Api>) -> Result<()> {
         for (index, label) in CONTROL_PLANE_LABELS.iter().enumerate() {
-            let (masters, server) = (self.clone(), server.clone());
-            let mut watch = Watch::new(format!("/api/v1/nodes?labelSelector={}", encode(label)));
+            let (masters, api) = (self.clone(), api.clone());
+            let mut watch = Watch::new(NODES, Some(("labelSelector", label)));
             // A list takes effect only when it is complete.
             let (mut known, mut listing) = (AddressesByNode::new(), false);
             repeat("master-watch", move || {
-                watch.follow(&server.api.get(), &mut |event: Event<Node>| {
+                watch.follow(&api.get(), &mut |event: Event<Node>| {
                     match event {
-                        Event::Listing { .. } => (known, listing) = (AddressesByNode::new(), true),
+                        Event::Listing => (known, listing) = (AddressesByNode::new(), true),
                         Event::Listed => listing = false,
                         Event::Present(node) => drop(known.insert(node.metadata.name.clone(), addresses(&node))),
                         Event::Gone(node) => drop(known.remove(&node.metadata.name)),

@@ -6,20 +6,23 @@ use std::net::IpAddr;
 use log::info;
 
 use crate::base::text::excerpt;
-use crate::protocol::{Refusal, TokenId};
+use crate::protocol::{Identity, Refusal, TokenId};
 
 #[derive(Default)]
 pub struct Line<'a> {
     pub event: &'a str,
     /// The request id, or the CSR's name.
-    pub id: &'a str,
-    pub source: &'a str,
-    pub machine: Option<&'a str>,
+    pub id: Option<&'a str>,
+    /// By default, the machine's.
+    pub source: Option<&'a str>,
+    pub machine: Option<&'a Identity>,
     pub name: Option<&'a str>,
     pub peer: Option<IpAddr>,
     pub outcome: &'a str,
     pub refusal: Option<&'a Refusal>,
     pub token: Option<TokenId>,
+    /// For a line that has no refusal to explain it.
+    pub detail: Option<&'a str>,
 }
 
 impl Line<'_> {
@@ -31,17 +34,18 @@ impl Line<'_> {
 impl fmt::Display for Line<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let (peer, token) = (self.peer.map(|peer| peer.to_string()), self.token.map(|token| token.to_string()));
+        let machine = self.machine.or(self.refusal.and_then(|refusal| refusal.machine.as_ref()));
         let fields = [
             ("event", Some(self.event)),
-            ("id", Some(self.id)),
-            ("source", Some(self.source)),
-            ("machine", self.machine.or(self.refusal.and_then(|refusal| refusal.machine.as_deref()))),
+            ("id", self.id),
+            ("source", self.source.or(machine.map(Identity::source))),
+            ("machine", machine.map(Identity::as_str)),
             ("name", self.name),
             ("peer", peer.as_deref()),
             ("outcome", Some(self.outcome)),
             ("reason", self.refusal.map(|refusal| refusal.reason.code())),
             ("token", token.as_deref()),
-            ("detail", self.refusal.map(|refusal| refusal.detail.as_str())),
+            ("detail", self.refusal.map(|refusal| refusal.detail.as_str()).or(self.detail)),
         ];
         formatter.write_str("audit")?;
         for (key, value) in fields {

@@ -1,0 +1,82 @@
+//! The objects of a grant: the built-in ones, or those of a file.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::base::text::documents;
+use crate::kube::manifest::Object;
+
+pub const BUILT_IN: &str = include_str!("grant.yaml");
+
+pub const SERVICE_ACCOUNT_USER: &str = "system:serviceaccount:kube-system:node-authorizer";
+/// The start of the policy expression that lists the users under which servers run.
+pub(super) const SERVER_USERS: &str = "request.userInfo.username in ";
+/// What `--serving-certificates` changes in [`BUILT_IN`]: the server may then also decide what nodes ask of that signer.
+const SERVING_CERTIFICATES: [(&str, &str); 3] = [
+    ("-client-kubelet]", "-client-kubelet, kubernetes.io/kubelet-serving]"),
+    (
+        "variables.ours || !variables.byServer",
+        "variables.ours || !variables.byServer || (oldObject.spec.signerName == 'kubernetes.io/kubelet-serving' && \
+         oldObject.spec.username.startsWith('system:node:'))",
+    ),
+    ("decides only CSRs made with its tokens", "decides only CSRs made with its tokens, and nodes' serving CSRs"),
+];
+
+/// The opt-in features that need rights of their own.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Options {
+    pub serving_certificates: bool,
+}
+
+/// Objects that passed every check, in the order of applying them.
+pub struct Grant(pub Vec<Object>);
+
+impl Grant {
+    pub fn built_in(options: Options) -> Result<Self> {
+        let changes = SERVING_CERTIFICATES.iter().filter(|_| options.serving_certificates);
+        Self::parse(&changes.fold(BUILT_IN.to_owned(), |text, (from, to)| text.replace(from, to)))
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        let checked = documents(text)?
+            .into_iter()
+            .zip(1..)
+            .map(|(body, position)| Object::for_grant(body).with_context(|| format!("object {position}")));
+        let mut objects = checked.collect::<Result<Vec<_>>>()?;
+        ensure!(!objects.is_empty(), "the grant has no objects");
+        for (position, object) in objects.iter().enumerate() {
+            ensure!(
+                objects[..position].iter().all(|other| other.path != object.path),
+                "{} is there twice",
+                object.title
+            );
+        }
+        objects.sort_by_key(|object| object.rank);
+        Ok(Self(objects))
+    }
+
+    /// Gives each user the service account's rights, and puts it under the same policies.
+    pub fn add_users(&mut self, users: &[String]) {
+        let listing = |users: &[&str]| format!("{SERVER_USERS}{}", json!(users));
+        let all: Vec<_> = [SERVICE_ACCOUNT_USER].into_iter().chain(users.iter().map(String::as_str)).collect();
+        let account = json!({"kind": "ServiceAccount", "name": "node-authorizer", "namespace": "kube-system"});
+        for object in &mut self.0 {
+            if let Some(Value::Array(subjects)) = object.body.get_mut("subjects")
+                && subjects.contains(&account)
+            {
+                let subject = |name| json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": name});
+                subjects.extend(users.iter().map(subject));
+            }
+            for list in ["/spec/variables", "/spec/matchConditions"] {
+                let entries = object.body.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
+                for entry in entries.filter(|entry| entry["expression"] == listing(&[SERVICE_ACCOUNT_USER])) {
+                    entry["expression"] = listing(&all).into();
+                }
+            }
+        }
+    }
+
+    pub fn to_yaml(&self) -> Result<String> {
+        self.0.iter().map(|object| Ok(format!("---\n{}", yaml_serde::to_string(&object.body)?))).collect()
+    }
+}

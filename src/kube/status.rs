@@ -1,0 +1,69 @@
+//! What the API server's errors mean.
+
+use std::fmt;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use crate::net::Reply;
+
+/// The cause of an error when the API server has said no. Unlike an outage, asking again will not help.
+#[derive(Debug)]
+pub struct Rejected(pub String);
+
+impl std::error::Error for Rejected {}
+
+impl fmt::Display for Rejected {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    kind: String,
+    reason: String,
+    details: Details,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Details {
+    name: String,
+}
+
+/// Turns any status but 2xx into an error, which is a [`Rejected`] unless the cause may pass.
+pub fn accepted(reply: Reply) -> Result<Reply> {
+    let is_definite = !reply.is_transient();
+    reply.success().map_err(|error| if is_definite { Rejected(error.to_string()).into() } else { error })
+}
+
+/// Whether the API server itself says that the object with this name does not exist.
+pub fn is_not_found(reply: &Reply, name: &str) -> bool {
+    reply.status == 404 && names_missing_object(&reply.body, name)
+}
+
+/// The API server also says `NotFound` for a path that it does not know, but then it names no object.
+fn names_missing_object(body: &[u8], name: &str) -> bool {
+    serde_json::from_slice::<Status>(body)
+        .is_ok_and(|status| status.kind == "Status" && status.reason == "NotFound" && status.details.name == name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_api_servers_word_on_that_very_object_counts() {
+        for (body, expected) in [
+            (r#"{"kind": "Status", "reason": "NotFound", "details": {"name": "a", "kind": "nodes"}}"#, true),
+            (r#"{"kind": "Status", "reason": "NotFound", "details": {"name": "kube-system"}}"#, false),
+            (r#"{"kind": "Status", "reason": "NotFound", "details": {}}"#, false),
+            (r#"{"reason": "NotFound", "details": {"name": "a"}}"#, false),
+            ("404 page not found", false),
+        ] {
+            assert_eq!(names_missing_object(body.as_bytes(), "a"), expected, "{body}");
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Whether a CSR keeps to the name that its token is bound to. Nothing here does I/O.
+
+use anyhow::{Result, ensure};
+
+use super::decision::{has_kubelets_usages, request_for};
+use crate::kube::objects::{CLIENT_SIGNER, CsrSpec};
+use crate::protocol::TokenId;
+use crate::protocol::binding::{Binding, GROUP};
+
+const TOKEN_USER: &str = "system:bootstrap:";
+
+pub fn is_ours(csr: &CsrSpec) -> bool {
+    csr.groups.iter().any(|group| group == GROUP)
+}
+
+pub fn token_of(csr: &CsrSpec) -> Option<TokenId> {
+    TokenId::parse(csr.username.strip_prefix(TOKEN_USER)?)
+}
+
+/// What the token is bound to, if the CSR is exactly a kubelet's client request for that name.
+pub fn check_request(csr: &CsrSpec) -> Result<Binding> {
+    ensure!(is_ours(csr) && csr.username.starts_with(TOKEN_USER), "it was not made with a bootstrap token of ours");
+    ensure!(csr.signer_name == CLIENT_SIGNER, "its signer is not {CLIENT_SIGNER}");
+    let binding = Binding::from_groups(&csr.groups)?;
+    let request = request_for(csr, &binding.name, "the token")?;
+    ensure!(!request.has_attributes(), "it asks for alternative names or other extensions");
+    ensure!(has_kubelets_usages(csr, "client auth"), "its usages are not those of a kubelet's client certificate");
+    Ok(binding)
+}

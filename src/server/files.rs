@@ -1,0 +1,79 @@
+//! The three sets of files that the server follows while it runs, and what each change sets off.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::inventory::{Inventory, InventoryFile};
+use super::nodes::Masters;
+use super::ops::{Metrics, Readiness, Reloaded, WatchedFiles};
+use super::tls::Tls;
+use crate::base::sync::Current;
+use crate::kube::Api;
+
+/// The credentials for Kubernetes.
+pub struct KubernetesFiles {
+    pub api: Current<Api>,
+    kubeconfig: Option<PathBuf>,
+    watched: WatchedFiles,
+}
+
+/// The machines file, if there is one.
+pub struct MachinesFile(Option<(InventoryFile, WatchedFiles)>);
+
+pub struct TlsFiles {
+    pub tls: Tls,
+    pub watched: WatchedFiles,
+    pub masters: Arc<Masters>,
+}
+
+impl KubernetesFiles {
+    pub fn read(kubeconfig: Option<&Path>, metrics: &Arc<Metrics>) -> Result<Self> {
+        // Only reading the kubeconfig tells which files it names, and they must be watched before the read that counts.
+        let watched = WatchedFiles::new(Reloaded::Kubernetes, Api::connect(kubeconfig)?.files, metrics);
+        let mut files =
+            Self { api: Current::new(Api::connect(kubeconfig)?), kubeconfig: kubeconfig.map(Path::to_owned), watched };
+        files.watched.follow(&files.api.get().files);
+        Ok(files)
+    }
+
+    pub fn follow(&mut self, is_requested: bool, readiness: &Readiness) {
+        self.watched.load_if_due(is_requested, &mut || {
+            self.api.set(Api::connect(self.kubeconfig.as_deref())?);
+            readiness.check_again_soon();
+            Ok(())
+        });
+        self.watched.follow(&self.api.get().files);
+    }
+}
+
+impl MachinesFile {
+    pub fn read(path: Option<&Path>, metrics: &Arc<Metrics>) -> Result<Self> {
+        let Some(path) = path else {
+            log::info!("there is no machines file (--machines), so nobody is enrolled or banned");
+            return Ok(Self(None));
+        };
+        let watched = WatchedFiles::new(Reloaded::Machines, vec![path.to_owned()], metrics);
+        Ok(Self(Some((InventoryFile::read(path.to_owned())?, watched))))
+    }
+
+    pub fn inventory(&self) -> Current<Inventory> {
+        self.0.as_ref().map(|(file, _)| file.inventory.clone()).unwrap_or_default()
+    }
+
+    /// Returns whether the inventory has changed.
+    pub fn follow(&mut self, is_requested: bool) -> bool {
+        let Some((file, watched)) = &mut self.0 else { return false };
+        let mut has_changed = false;
+        watched.load_if_due(is_requested, &mut || file.reload().map(|changed| has_changed = changed));
+        file.settle(watched.is_current()) || has_changed
+    }
+}
+
+impl TlsFiles {
+    pub fn follow(&mut self, is_requested: bool, api: &Api) {
+        self.watched.load_if_due(is_requested, &mut || self.tls.reload(&api.roots));
+        self.tls.reissue_if_due(self.masters.addresses());
+    }
+}

@@ -1,0 +1,17 @@
+//! What an operator sees of the server, and how the server follows its files and its supervisor.
+
+pub mod audit;
+mod changes;
+mod extras;
+mod metrics;
+mod process;
+mod readiness;
+mod reload;
+mod rights;
+pub mod supervisor;
+
+pub use extras::{Extra, Extras};
+pub use metrics::{Metrics, Reloaded};
+pub use readiness::Readiness;
+pub use reload::{Reloader, WatchedFiles};
+pub use rights::{Checker, Needs};

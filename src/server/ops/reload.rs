@@ -1,0 +1,93 @@
+//! Loading the server's files again when they change, and keeping the last good ones when they are broken.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use log::{error, info};
+
+use super::changes::{Changes, Look};
+use super::metrics::{Metrics, Reloaded};
+use crate::base::sync::repeat;
+use crate::base::time::Deadline;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+/// A load can fail for a cause that passes with no change to the files, such as a start date.
+const RETRY_AFTER: Duration = Duration::from_secs(5);
+const REMIND_AFTER: Duration = Duration::from_secs(60);
+
+/// Reloads all files on request, whether or not they have changed.
+#[derive(Default)]
+pub struct Reloader {
+    requested: AtomicBool,
+}
+
+/// Files that are loaded together. Make it before they are first read, so that no edit is missed.
+pub struct WatchedFiles {
+    what: Reloaded,
+    changes: Changes,
+    metrics: Arc<Metrics>,
+    is_requested: bool,
+    is_changing: bool,
+    failure: Option<Failure>,
+}
+
+struct Failure {
+    retry: Deadline,
+    remind: Deadline,
+}
+
+impl Reloader {
+    pub fn request(&self) {
+        self.requested.store(true, Ordering::Relaxed);
+    }
+
+    /// Calls `turn` twice a second, and tells it whether a reload was requested.
+    pub fn start(self: Arc<Self>, mut turn: impl FnMut(bool) + Send + 'static) -> Result<()> {
+        repeat("reload", move || {
+            thread::sleep(INTERVAL);
+            turn(self.requested.swap(false, Ordering::Relaxed));
+        })
+    }
+}
+
+impl WatchedFiles {
+    pub fn new(what: Reloaded, paths: Vec<PathBuf>, metrics: &Arc<Metrics>) -> Self {
+        let (changes, metrics) = (Changes::watch(paths), metrics.clone());
+        Self { what, changes, metrics, is_requested: false, is_changing: false, failure: None }
+    }
+
+    /// For files that only a load can name. That load came before their first stamp, so another one follows it.
+    pub fn follow(&mut self, paths: &[PathBuf]) {
+        if self.changes.paths != paths {
+            (self.changes, self.is_requested) = (Changes::watch(paths.to_vec()), true);
+        }
+    }
+
+    /// Whether what was loaded last is what the files hold now.
+    pub fn is_current(&self) -> bool {
+        !self.is_changing && self.failure.is_none()
+    }
+
+    pub fn load_if_due(&mut self, is_requested: bool, load: &mut dyn FnMut() -> Result<()>) {
+        let look = self.changes.look();
+        self.is_changing = look == Look::Changing;
+        let is_new = std::mem::take(&mut self.is_requested) || is_requested || look == Look::ReadNow;
+        let is_retry = look == Look::Unchanged && self.failure.as_ref().is_some_and(|failure| failure.retry.passed());
+        if !is_new && !is_retry {
+            return;
+        }
+        let (label, outcome) = (self.what.label(), load());
+        self.metrics.record_reload(self.what, outcome.is_ok());
+        let quiet_until = self.failure.take().map(|failure| failure.remind).filter(|until| !is_new && !until.passed());
+        let Err(error) = outcome else { return info!("reloaded the {label} configuration") };
+        if quiet_until.is_none() {
+            error!("keeping the last good {label} configuration: {error:#}");
+        }
+        let remind = quiet_until.unwrap_or(Deadline::after(REMIND_AFTER));
+        self.failure = Some(Failure { retry: Deadline::after(RETRY_AFTER), remind });
+    }
+}

@@ -1,0 +1,107 @@
+//! The identity sources that this server runs.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use log::{debug, error, info};
+
+use super::ops::Readiness;
+use crate::base::retry::AttemptError;
+use crate::base::sync::spawn;
+use crate::base::text::{excerpt, is_repetition};
+use crate::base::time::Deadline;
+use crate::identity::{Authorizer, ServerSettings, Source};
+use crate::protocol::{Reason, Refusal};
+
+/// The first try delays the listener, so that a server with no usable source never looks ready.
+const FIRST_ACCESS_TIMEOUT: Duration = Duration::from_secs(3);
+const ACCESS_TIMEOUT: Duration = Duration::from_secs(30);
+/// Long enough to stay within every cloud's quota.
+const RETRY_ACCESS_AFTER: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Sources(Arc<[Running]>);
+
+#[derive(Clone)]
+pub struct Running {
+    pub source: &'static Source,
+    pub authorizer: Arc<dyn Authorizer>,
+}
+
+/// What is known of the server's own access to a source's cloud.
+#[derive(Clone, PartialEq)]
+enum Access {
+    Unknown,
+    Refused(String),
+    Works,
+}
+
+impl Sources {
+    pub fn start(sources: &[&'static Source], settings: &ServerSettings) -> Result<Self, AttemptError> {
+        let start =
+            |&source: &&'static Source| Ok(Running { source, authorizer: (source.authorizer)(settings)?.into() });
+        sources.iter().map(start).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn all(&self) -> &[Running] {
+        &self.0
+    }
+
+    pub fn names(&self) -> Vec<&'static str> {
+        self.0.iter().map(|running| running.source.name).collect()
+    }
+
+    /// A client that does not say which source it uses gets the first.
+    pub fn choose(&self, asked: Option<&str>) -> Result<&Running, Refusal> {
+        let is_asked = |running: &&Running| asked.is_none_or(|asked| running.source.name.eq_ignore_ascii_case(asked));
+        self.0.iter().find(is_asked).ok_or_else(|| {
+            let (asked, names) = (excerpt(asked.unwrap_or_default()), self.names().join(", "));
+            Reason::WrongSource.because(format!("the node uses {asked:?}, and the server has only {names}"))
+        })
+    }
+
+    /// Tries each source's credentials and permissions now, and again until they have worked once.
+    pub fn check_access(&self, readiness: Arc<Readiness>) -> Result<()> {
+        let (sources, mut known) = (self.clone(), vec![Access::Unknown; self.0.len()]);
+        if self.try_access(&mut known, FIRST_ACCESS_TIMEOUT, &readiness) {
+            return Ok(());
+        }
+        let keep_trying = move || {
+            loop {
+                thread::sleep(RETRY_ACCESS_AFTER);
+                if sources.try_access(&mut known, ACCESS_TIMEOUT, &readiness) {
+                    return;
+                }
+            }
+        };
+        spawn("source-access", Box::new(keep_trying))
+    }
+
+    /// Returns whether all of them work.
+    fn try_access(&self, known: &mut [Access], timeout: Duration, readiness: &Readiness) -> bool {
+        for (running, access) in self.0.iter().zip(&mut *known).filter(|(_, access)| **access != Access::Works) {
+            let name = running.source.name;
+            match running.authorizer.check_access(Deadline::after(timeout)) {
+                Ok(()) => {
+                    if std::mem::replace(access, Access::Works) != Access::Unknown {
+                        info!("the {name} source can admit machines now");
+                    }
+                }
+                Err(AttemptError::Stop(cause)) => {
+                    let cause = format!("the {name} source cannot admit machines: {cause:#}");
+                    if !matches!(access, Access::Refused(earlier) if is_repetition(earlier, &cause)) {
+                        error!("{cause}");
+                    }
+                    *access = Access::Refused(cause);
+                }
+                Err(AttemptError::TryAgain(cause)) => debug!("cannot try the {name} source's access: {cause:#}"),
+            }
+        }
+        let refusals =
+            known.iter().map(|access| if let Access::Refused(cause) = access { Some(&**cause) } else { None });
+        readiness.set_no_source(refusals.collect::<Option<Vec<_>>>().map(|all| all.join("; ")));
+        known.iter().all(|access| *access == Access::Works)
+    }
+}

@@ -1,0 +1,107 @@
+//! Reading the server's certificate or CA, and the CA of its clients.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+
+use crate::base::time::rfc3339;
+use crate::pki::{self, Authority, Certificate, Credential, HostName, pem};
+
+pub struct Settings {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    /// If set, the two files are a CA, which issues a certificate for these names and the masters'.
+    pub issue_for: Option<Vec<HostName>>,
+    pub client_ca: Option<PathBuf>,
+    /// Whether a client's certificate names its node, as it does with `x509`.
+    pub certificates_name_nodes: bool,
+}
+
+pub struct Files {
+    pub own: Own,
+    pub clients: Arc<dyn ClientCertVerifier>,
+    /// When the last CA in the client bundle expires.
+    pub client_ca_expires: Option<SystemTime>,
+}
+
+pub enum Own {
+    Certificate(Credential),
+    Authority(Authority),
+}
+
+impl Settings {
+    pub fn paths(&self) -> Vec<PathBuf> {
+        [&self.certificate, &self.key].into_iter().chain(&self.client_ca).cloned().collect()
+    }
+}
+
+impl Files {
+    pub fn check_started(&self, settings: &Settings) -> Result<()> {
+        let Own::Certificate(credential) = &self.own else { return Ok(()) };
+        let (start, now) = (credential.leaf.not_before(), SystemTime::now());
+        let path = settings.certificate.display();
+        ensure!(
+            start <= now,
+            "{path} is not valid until {}, and this machine's clock says {}",
+            rfc3339(start),
+            rfc3339(now)
+        );
+        Ok(())
+    }
+
+    pub fn read(settings: &Settings, cluster_cas: &[Certificate]) -> Result<Self> {
+        let Settings { certificate, key, issue_for, .. } = settings;
+        let own = if issue_for.is_some() {
+            let authority = Authority::new(Credential::read(certificate, key)?);
+            let authority = authority.with_context(|| certificate.display().to_string())?;
+            check_not_the_clusters(
+                &authority.credential().leaf,
+                certificate,
+                cluster_cas,
+                "the server must not hold its key",
+            )?;
+            Own::Authority(authority)
+        } else {
+            Own::Certificate(Credential::read_for_tls(certificate, key)?)
+        };
+        let Some(path) = &settings.client_ca else {
+            return Ok(Self { own, clients: WebPkiClientVerifier::no_client_auth(), client_ca_expires: None });
+        };
+        let authorities = pem::read_certificates(path)?;
+        for authority in authorities.iter().filter(|_| settings.certificates_name_nodes) {
+            check_not_the_clusters(
+                authority,
+                path,
+                cluster_cas,
+                "with x509, whoever it signs for could become any node",
+            )?;
+        }
+        let roots = pki::root_store(&authorities).with_context(|| path.display().to_string())?;
+        // Probes and scrapers have no certificate, so the handshake demands none. The routes that need one check.
+        let clients =
+            WebPkiClientVerifier::builder_with_provider(roots.into(), pki::provider()).allow_unauthenticated();
+        Ok(Self {
+            own,
+            clients: clients.build()?,
+            client_ca_expires: authorities.iter().map(Certificate::not_after).max(),
+        })
+    }
+}
+
+fn check_not_the_clusters(authority: &Certificate, path: &Path, cluster_cas: &[Certificate], why: &str) -> Result<()> {
+    let path = path.display();
+    ensure!(
+        !cluster_cas.is_empty(),
+        "cannot tell whether {path} holds the cluster's CA, because the kubeconfig names none, and {why}; add \
+         certificate-authority to the kubeconfig"
+    );
+    ensure!(
+        cluster_cas.iter().all(|root| root.public_key() != authority.public_key()),
+        "{path} holds the cluster's CA, and {why}; make a CA with `node-authorizer certs`"
+    );
+    Ok(())
+}

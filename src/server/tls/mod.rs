@@ -1,0 +1,148 @@
+//! The server's own certificate: read from files or issued here, and renewed while the server runs.
+
+mod files;
+mod set;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use log::{error, info, warn};
+
+pub use files::Settings;
+pub use set::TlsSet;
+
+use super::ops::{Metrics, supervisor};
+use crate::base::failure::{Failure, FailureKind, OrFail};
+use crate::base::files::{TIME_TO_BE_WRITTEN, is_missing};
+use crate::base::sync::Current;
+use crate::base::time::{Deadline, unix_seconds};
+use crate::pki::{Authority, Certificate, Credential, HostName, PrivateKey, Purpose};
+use files::{Files, Own};
+
+pub const MAX_NAMES: usize = 100;
+const ISSUED_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+const RETRY_ISSUING_AFTER: Duration = Duration::from_secs(60);
+
+/// Keeps [`Self::current`] up to date.
+pub struct Tls {
+    pub current: Current<TlsSet>,
+    maker: Maker,
+}
+
+struct Maker {
+    settings: Settings,
+    /// The last good content of the files.
+    files: Files,
+    metrics: Arc<Metrics>,
+    /// The masters' addresses that an issued certificate has.
+    masters: BTreeSet<HostName>,
+    /// While an issued certificate is kept. It goes by the wall clock, so a step in either direction renews it too.
+    keep_during: Option<Range<SystemTime>>,
+}
+
+impl Tls {
+    /// Waits for files that do not exist yet. `None` if the server is told to stop meanwhile.
+    pub fn wait_for_files(
+        settings: Settings,
+        cluster_cas: &[Certificate],
+        metrics: Arc<Metrics>,
+        longest: Duration,
+        is_stopping: &dyn Fn() -> bool,
+    ) -> Result<Option<Self>, Failure> {
+        let deadline = Deadline::after(longest);
+        // A file that was missing a moment ago may be caught half written.
+        let mut being_written: Option<Deadline> = None;
+        while !is_stopping() {
+            match Files::read(&settings, cluster_cas) {
+                Ok(files) => return Self::new(settings, files, metrics).map(Some).or_misconfigured(),
+                Err(error) if is_missing(&error) && !deadline.passed() => {
+                    if being_written.replace(Deadline::after(TIME_TO_BE_WRITTEN)).is_none() {
+                        info!("waiting up to {}: {error:#}", humantime::format_duration(longest));
+                        supervisor::allow_start_to_take(longest + Duration::from_secs(60));
+                    }
+                }
+                Err(_) if !deadline.passed() && being_written.is_some_and(|until| !until.passed()) => {}
+                Err(error) if is_missing(&error) && being_written.is_some() => {
+                    return Err(FailureKind::GaveUp.because(error));
+                }
+                Err(error) => return Err(FailureKind::WrongConfiguration.because(error)),
+            }
+            thread::sleep(Duration::from_millis(200));
+        }
+        Ok(None)
+    }
+
+    fn new(settings: Settings, files: Files, metrics: Arc<Metrics>) -> Result<Self> {
+        // At start there is nothing better to serve, and it may be our own clock that is behind.
+        if let Err(early) = files.check_started(&settings) {
+            warn!("{early:#}");
+        }
+        let mut maker = Maker { settings, files, metrics, masters: BTreeSet::new(), keep_during: None };
+        Ok(Self { current: Current::new(maker.make()?), maker })
+    }
+
+    pub fn reload(&mut self, cluster_cas: &[Certificate]) -> Result<()> {
+        let files = Files::read(&self.maker.settings, cluster_cas)?;
+        files.check_started(&self.maker.settings)?;
+        self.maker.files = files;
+        self.maker.make().map(|set| self.current.set(set))
+    }
+
+    /// Does nothing if the certificate comes from a file.
+    pub fn reissue_if_due(&mut self, masters: BTreeSet<HostName>) {
+        let Some(keep_during) = &self.maker.keep_during else { return };
+        if keep_during.contains(&SystemTime::now()) && self.maker.masters == masters {
+            return;
+        }
+        self.maker.masters = masters;
+        match self.maker.make() {
+            Ok(set) => self.current.set(set),
+            Err(error) => error!("cannot issue a new serving certificate: {error:#}"),
+        }
+    }
+}
+
+impl Maker {
+    fn make(&mut self) -> Result<TlsSet> {
+        let issued;
+        let credential = match &self.files.own {
+            Own::Certificate(credential) => credential,
+            Own::Authority(authority) => {
+                let now = SystemTime::now();
+                self.keep_during = Some(now..now + RETRY_ISSUING_AFTER);
+                issued = issue(authority, self.settings.issue_for.as_deref().unwrap_or_default(), &self.masters)?;
+                let lifetime = issued.leaf.not_after().duration_since(now).unwrap_or_default();
+                self.keep_during = Some(issued.leaf.not_before()..now + RETRY_ISSUING_AFTER.max(lifetime / 2));
+                &issued
+            }
+        };
+        let set = TlsSet::new(credential, self.files.clients.clone())?;
+        self.metrics.serving_certificate_expires.set(unix_seconds(credential.leaf.not_after()));
+        self.metrics.client_ca_expires.set(self.files.client_ca_expires.map_or(0, unix_seconds));
+        Ok(set)
+    }
+}
+
+/// Nothing that a client sends, such as its SNI or Host, has a way into these names.
+fn issue(authority: &Authority, configured: &[HostName], masters: &BTreeSet<HostName>) -> Result<Credential> {
+    let ca = authority.credential();
+    ca.leaf.check_not_expired(SystemTime::now()).context("--tls-ca-cert")?;
+    let mut names = configured.to_vec();
+    names.extend(masters.iter().filter(|name| !configured.contains(name)).cloned());
+    if names.len() > MAX_NAMES {
+        warn!("the serving certificate takes only the first {MAX_NAMES} of {} names", names.len());
+        names.truncate(MAX_NAMES);
+    }
+    let key = PrivateKey::generate()?;
+    let leaf = authority.issue(crate::protocol::SERVER_COMMON_NAME, &key, &Purpose::Server(&names), ISSUED_LIFETIME)?;
+    info!(
+        "issued a serving certificate for [{}]",
+        names.iter().map(HostName::to_string).collect::<Vec<_>>().join(", ")
+    );
+    let intermediates = ca.chain().filter(|certificate| !certificate.names_as_issuer(certificate));
+    Ok(Credential { leaf, others: intermediates.cloned().collect(), key })
+}

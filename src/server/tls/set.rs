@@ -1,0 +1,50 @@
+//! What a new connection is served with.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustls::ServerConfig;
+use rustls::server::NoServerSessionStorage;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::sign::SingleCertAndKey;
+
+use crate::identity::ClientCertificate;
+use crate::pki::{self, Certificate, Credential, HostName};
+
+pub struct TlsSet {
+    pub config: Arc<ServerConfig>,
+    common_name: Option<String>,
+    public_key: Vec<u8>,
+    host_names: Vec<HostName>,
+}
+
+impl TlsSet {
+    pub(super) fn new(credential: &Credential, clients: Arc<dyn ClientCertVerifier>) -> Result<Self> {
+        let mut config = ServerConfig::builder_with_provider(pki::provider_for_serving())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(clients)
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(credential.certified_key())));
+        // Sessions are not resumed. A node comes only once, and a resumed session could outlive the CA that admitted it.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        let leaf = &credential.leaf;
+        Ok(Self {
+            config: config.into(),
+            common_name: leaf.common_name(),
+            public_key: leaf.public_key(),
+            host_names: leaf.host_names(),
+        })
+    }
+
+    /// `leaf` is the one certificate whose key the peer proved to hold.
+    pub fn describe_client(&self, leaf: &[u8]) -> Option<ClientCertificate> {
+        let leaf = Certificate::from_der(leaf).ok()?;
+        let (common_name, public_key) = (leaf.common_name(), leaf.public_key());
+        // Tools add localhost to every certificate, so sharing it means nothing.
+        let is_ours = |name: &HostName| self.host_names.contains(name) && !name.is_loopback();
+        let is_servers = public_key == self.public_key
+            || (common_name.is_some() && common_name == self.common_name)
+            || leaf.host_names().iter().any(is_ours);
+        Some(ClientCertificate { common_name, key_hash: pki::sha256_hex(&public_key), is_servers })
+    }
+}
