@@ -7,6 +7,7 @@ mod assignment;
 mod cluster;
 mod config;
 mod course;
+mod discovery;
 pub mod dry_run;
 pub mod kubeadm;
 mod kubelet;
@@ -145,7 +146,7 @@ fn get_token(
     retry::until_done(config, deadline, |pace| {
         let files = reader.read(config)?;
         files.check_clock(config).or_give_up()?;
-        let cluster = plan::cluster_to_join(config, &files, own.as_ref(), deadline)?;
+        let cluster = discovery::cluster_to_join(config, &files, own.as_ref(), deadline)?;
         let granted = Round { servers: &config.servers, deadline }.until_answered(pace, &mut |target| {
             servers::ask_for_token(target, config, files.for_server(), verifier, false)
         })?;

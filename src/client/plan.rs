@@ -5,27 +5,26 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
-use log::{debug, warn};
+use log::warn;
 
 use super::assignment::Assignment;
 use super::cluster::{Cluster, Reception};
 use super::config::Config;
 use super::course::{self, Course};
+use super::discovery;
 use super::kubeadm;
 use super::kubelet::{Disk, Move, NOT_FROM_THE_CA};
 use super::record::Record;
-use super::servers::{Pace, Round, ask_for_cluster};
-use super::tls_files::{self, TlsFiles};
+use super::tls_files;
 use super::verdict::{self, Facts, Verdict};
-use crate::base::failure::{Failure, FailureKind, OrFail};
+use crate::base::failure::{Failure, OrFail};
 use crate::base::time::{Deadline, rfc3339};
 use crate::identity::{Naming, Verifier};
 use crate::kube::Api;
-use crate::pki::{Certificate, pem};
 use crate::protocol::{DEFAULT_CLIENT_COMMON_NAME, Identity, NodeName};
 
 /// The longest that a silent TPM, metadata service or server holds up a node that has joined.
-pub const BRIEFLY: Duration = Duration::from_secs(2);
+const BRIEFLY: Duration = Duration::from_secs(2);
 
 pub struct Plan {
     pub disk: Disk,
@@ -74,14 +73,17 @@ pub fn make(config: &Config, verifier: &mut dyn Verifier, deadline: Deadline) ->
     let verdict = verdict::decide(&facts, SystemTime::now());
 
     let is_clone = matches!(verdict, Verdict::Cloned(_));
-    let mut move_at_once = std::mem::take(&mut disk.cert_dir.damaged);
+    let mut move_at_once = std::mem::take(&mut disk.damaged);
     let join = |why, replaces_credential| Next::Join(Need { why, replaces_credential });
     let next = match verdict {
-        Verdict::NotANodes(why) => return Err(anyhow!("{why}; remove that kubeconfig")).or_misconfigured(),
+        Verdict::NotANode(why) => return Err(anyhow!("{why}; remove that kubeconfig")).or_misconfigured(),
         Verdict::NeedsToken(why) => join(why, false),
         Verdict::Misnamed(why) => join(why, true),
         Verdict::Cloned(why) => {
-            move_at_once = Vec::from_iter(disk.everything(why.clone()));
+            if let Some(everything) = disk.everything(why.clone()) {
+                move_at_once.retain(|damaged| !damaged.files.iter().any(|file| everything.files.contains(file)));
+                move_at_once.push(everything);
+            }
             join(why, false)
         }
         Verdict::Usable(name) => {
@@ -111,7 +113,7 @@ pub fn identify(
         return None;
     }
     let described = verifier.describe(deadline.within(BRIEFLY));
-    let own = described.inspect_err(|error| debug!("cannot tell which machine this is: {:#}", error.error())).ok()?;
+    let own = described.inspect_err(|error| warn!("cannot tell which machine this is: {:#}", error.error())).ok()?;
     match config.source.naming {
         Naming::Server => Some((own.identity, None)),
         // The shared certificate is a mistake in the settings, and not another machine.
@@ -136,8 +138,8 @@ fn for_a_usable_certificate(config: &Config, disk: &Disk, record: Record, deadli
         (Some(url), Ok(Some(roots))) => course::staying(&Cluster { url: url.clone(), roots }, credential, &mut ask),
         // A master's kubelet often talks to the API server beside it, and must go on doing so.
         (None, Ok(pinned)) if !disk.is_a_masters() => {
-            let told = ask_briefly(config, deadline).inspect_err(|error| warn!("cannot follow the server: {error:#}"));
-            course::following(&own, &pin(told.unwrap_or(own.clone()), pinned), credential, &mut ask)
+            let wanted = discovery::cluster_to_follow(config, &own, pinned, deadline.within(BRIEFLY));
+            course::following(&own, &wanted, credential, &mut ask)
         }
         // Kubelet does not read --kubeapi-ca, so a mistake there must not stop a node that works.
         _ => Course::Keep,
@@ -152,48 +154,6 @@ fn for_a_usable_certificate(config: &Config, disk: &Disk, record: Record, deadli
     };
     let (kubeconfig, expires) = (kubeconfig.path.clone(), credential.expires());
     Ok(Next::Skip(Joined { record, kubeconfig, expires, cluster, cluster_is_new }.into()))
-}
-
-fn ask_briefly(config: &Config, deadline: Deadline) -> Result<Cluster> {
-    let roots = pem::read_certificates(&config.server_ca)?;
-    ask_servers(config, &roots, deadline.within(BRIEFLY)).map_err(|failure| failure.error)
-}
-
-fn ask_servers(config: &Config, server_roots: &[Certificate], deadline: Deadline) -> Result<Cluster, Failure> {
-    let round = Round { servers: &config.servers, deadline };
-    round.until_answered(&mut Pace::default(), &mut |target| ask_for_cluster(target, server_roots))
-}
-
-/// The node's own `--kubeapi-ca` wins over what the server says.
-fn pin(told: Cluster, pinned: Option<Vec<Certificate>>) -> Cluster {
-    Cluster { roots: pinned.unwrap_or(told.roots), url: told.url }
-}
-
-/// The address and CA that go with a new token. `own` is what kubelet's kubeconfig held until now.
-pub fn cluster_to_join(
-    config: &Config,
-    files: &TlsFiles,
-    own: Option<&Cluster>,
-    deadline: Deadline,
-) -> Result<Cluster, Failure> {
-    if let (Some(url), Some(roots)) = (&config.api_url, &files.api_roots) {
-        return Ok(Cluster { url: url.clone(), roots: roots.clone() });
-    }
-    let told = match (ask_servers(config, &files.server_roots, deadline), own) {
-        (Ok(told), _) => told,
-        // A server that does not know the question is no reason to strand a node that knows the answer.
-        (Err(Failure { kind: FailureKind::Refused, .. }), Some(own)) => own.clone(),
-        (Err(Failure { kind: FailureKind::Refused, error }), None) => return Err(error).or_misconfigured(),
-        (Err(failure), _) => return Err(failure),
-    };
-    let remedy = match config.api_ca {
-        Some(_) => "the API server that the server names does not answer under the CA in --kubeapi-ca",
-        None => {
-            "the API server that the server names does not answer; correct the server's --kubeapi-url, or set this node's"
-        }
-    };
-    let wanted = pin(told, files.api_roots.clone());
-    course::joining(own, &wanted, &|cluster| cluster.check_answers(deadline)).context(remedy).or_give_up()
 }
 
 impl Need {

@@ -30,7 +30,7 @@ pub enum Verdict {
     /// Another machine joined with this disk.
     Cloned(String),
     /// Kubelet would use a certificate that is not a node's.
-    NotANodes(String),
+    NotANode(String),
 }
 
 /// Like kubelet, this does not ask whether a certificate has started, so a clock that is behind changes nothing.
@@ -49,7 +49,7 @@ pub fn decide(facts: &Facts, now: SystemTime) -> Verdict {
         return Verdict::NeedsToken(format!("kubelet's certificate expired at {}", rfc3339(expires)));
     }
     match (name, facts.own_name) {
-        (None, _) => Verdict::NotANodes(format!(
+        (None, _) => Verdict::NotANode(format!(
             "kubelet has a valid certificate for {:?}, which is not a node, and would ignore a token",
             facts.user.unwrap_or_default()
         )),
@@ -98,8 +98,8 @@ mod tests {
             (a, broken, Some("tpm:1"), Some("tpm:1"), None, "NeedsToken(\"it is empty"),
             (a, expired, Some("tpm:1"), Some("tpm:1"), None, "NeedsToken(\"kubelet's certificate expired"),
             (admin, expired, None, None, None, "NeedsToken"),
-            (admin, valid, Some("tpm:1"), Some("tpm:2"), None, "NotANodes"),
-            (Some("system:node:a_b"), valid, None, None, None, "NotANodes"),
+            (admin, valid, Some("tpm:1"), Some("tpm:2"), None, "NotANode"),
+            (Some("system:node:a_b"), valid, None, None, None, "NotANode"),
             (a, valid, Some("tpm:1"), Some("tpm:1"), None, "Usable(NodeName(\"a\"))"),
             (a, valid, None, Some("tpm:2"), None, "Usable"),
             (a, valid, Some("tpm:1"), None, None, "Usable"),

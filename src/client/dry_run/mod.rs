@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::cluster::{Cluster, Reception};
 use super::config::Config;
+use super::discovery;
 use super::kubeadm;
 use super::kubelet::{Disk, Move};
 use super::plan::{self, Joined, Next, Plan};
@@ -95,7 +96,7 @@ fn check_cluster(
     own: Option<Cluster>,
     deadline: Deadline,
 ) -> Result<Cluster, Failure> {
-    let cluster = plan::cluster_to_join(config, files, own.as_ref(), deadline)?;
+    let cluster = discovery::cluster_to_join(config, files, own.as_ref(), deadline)?;
     // An address from the server has answered already.
     if let Some(ca) = config.api_ca.as_ref().filter(|_| !config.follows()) {
         let remedy = || format!("check --kubeapi-url and --kubeapi-ca ({})", ca.display());

@@ -26,8 +26,7 @@ pub struct CertDir {
     pub serving: Option<Credential>,
     /// The node name in the certificate that kubelet signed itself.
     pub self_signed_for: Option<String>,
-    /// What stops kubelet and can never work again.
-    pub damaged: Vec<Move>,
+    pub(super) damaged: Vec<Move>,
     /// Good pairs that stand where a link belongs, as after a restore. Kubelet could not renew them.
     pub unlinked: Vec<PathBuf>,
 }
@@ -45,7 +44,7 @@ impl CertDir {
     /// Every file of one kind of pair, with the links last.
     pub fn files_of(&self, kind: &str) -> Vec<PathBuf> {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        let of_this_kind = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(kind));
+        let of_this_kind = entries.filter(|entry| is_of_kind(&entry.file_name().to_string_lossy(), kind));
         let mut found: Vec<_> = of_this_kind.map(|entry| entry.path()).collect();
         found.sort_by_key(|path| path.is_symlink());
         found
@@ -133,6 +132,15 @@ pub fn relink(current: &Path) -> Result<()> {
     files::replace_with_link(current, &target)?;
     info!("made {} a link to {}, because kubelet cannot renew a plain file", current.display(), target.display());
     Ok(())
+}
+
+/// Whether kubelet or [`relink`] gives a file this name. An operator's `kubelet-client-ca.pem` is not one.
+fn is_of_kind(name: &str, kind: &str) -> bool {
+    let Some(ending) = name.strip_prefix(kind) else { return false };
+    let is_dated = ending.strip_prefix('-').is_some_and(|date| date.starts_with(|it: char| it.is_ascii_digit()));
+    is_dated
+        || ending.starts_with("-restored-")
+        || ["-current.pem", "-updated.pem", ".crt", ".key", ".key.tmp"].contains(&ending)
 }
 
 /// Unlike [`Path::exists`], this is true of a link that points nowhere.

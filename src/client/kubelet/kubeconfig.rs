@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 use zeroize::Zeroizing;
 
@@ -29,7 +29,16 @@ impl Kubeconfig {
 
     /// Loads it with its CA, certificate and key, as kubelet does.
     pub fn access(&self) -> Result<Access> {
-        Access::load(&self.current).with_context(|| format!("kubeconfig {}", self.path.display()))
+        let (Selection { cluster, user, .. }, path) = (&self.current, self.path.display());
+        // Kubelet refuses a file that gives one of these in both ways, which an edit by hand easily does.
+        for (key, file, inline) in [
+            ("certificate-authority", &cluster.certificate_authority, &cluster.certificate_authority_data),
+            ("client-certificate", &user.client_certificate, &user.client_certificate_data),
+            ("client-key", &user.client_key, &user.client_key_data),
+        ] {
+            ensure!(file.is_none() || inline.is_none(), "kubeconfig {path} has both {key} and {key}-data");
+        }
+        Access::load(&self.current).with_context(|| format!("kubeconfig {path}"))
     }
 
     /// The address and the CA, which are worth knowing also when the certificate has gone.

@@ -35,6 +35,8 @@ pub struct Disk {
     /// The certificate that the kubeconfig loads, or why kubelet will turn to the bootstrap kubeconfig.
     pub configured: Result<Credential, String>,
     pub cert_dir: CertDir,
+    /// What stops kubelet and can never work again.
+    pub damaged: Vec<Move>,
     sign_of_a_master: Option<PathBuf>,
 }
 
@@ -49,15 +51,16 @@ impl Disk {
         let kubeconfig = kubeconfig.ok();
         let folder = config.kubelet_cert_dir.clone().or_else(|| kubeconfig.as_ref()?.cert_dir());
         let mut cert_dir = CertDir::read(folder.unwrap_or(USUAL_CERT_DIR.into()));
+        let mut damaged = std::mem::take(&mut cert_dir.damaged);
         // A container runtime makes a folder when it is asked to mount a file that is missing.
         for place in places.iter().filter(|place| place.read_dir().is_ok_and(|mut entries| entries.next().is_none())) {
             let why = "kubelet cannot write its kubeconfig over a folder".to_owned();
-            cert_dir.damaged.push(Move { files: vec![place.clone()], why });
+            damaged.push(Move { files: vec![place.clone()], why });
         }
         let folders = places.iter().map(|place| folder_of(place)).chain([Path::new("/etc/kubernetes")]);
         let sign_of_a_master =
             folders.flat_map(|folder| SIGNS_OF_A_MASTER.map(|sign| folder.join(sign))).find(|sign| sign.exists());
-        Self { places, kubeconfig, configured, cert_dir, sign_of_a_master }
+        Self { places, kubeconfig, configured, cert_dir, damaged, sign_of_a_master }
     }
 
     /// The client certificate that kubelet would present. It prefers one in its folder that has not expired.

@@ -32,12 +32,15 @@ fn kubelet_joins_from_each_damaged_state() {
         ("rm kubelet.key", "kubelet.crt", "skipped"),
         (": >kubelet-server-2026.pem; ln -s kubelet-server-2026.pem kubelet-server-current.pem", "-server-", "skipped"),
         ("rm ../kubelet.kubeconfig; mkdir ../kubelet.kubeconfig", "over a folder", "authorized"),
-        (": >../kubelet.kubeconfig", "authorized", "authorized"),
+        (": >../kubelet.kubeconfig", "is empty", "authorized"),
+        (r"sed -i 's/ server:/ certificate-authority: ca.pem\n   &/' ../kubelet.kubeconfig", "has both", "authorized"),
     ] {
         println!("{damage}");
         let restore = "rm -rf pki kubelet.kubeconfig bootstrap.kubeconfig; cp -a good/* .";
         shell(&lab, &format!("{restore}; cd pki; current={current} updated={updated}; {damage}"));
-        assert_has(&node(&lab, cluster, &server.url, &name).finish().ends(0, outcome).stderr, logged);
+        assert_has(&node(&lab, cluster, &server.url, &name).arg("--verbose").finish().ends(0, outcome).stderr, logged);
+        // A good client certificate stays, whatever else was wrong.
+        assert!(lab.has(CURRENT) || damage.contains("$current") || damage.contains("kubelet-client"));
 
         let flags = if damage.contains("kubelet-server") { "--rotate-server-certificates" } else { "" };
         Kubelet::start_with(&lab, &name, flags).becomes(cluster, &name);
@@ -149,6 +152,16 @@ fn an_operators_serving_certificate_is_no_damage() {
         lab.lone_client(NOWHERE, "alwaysallow", &["--node-name=n"]).finish().ends(0, "skipped");
         assert!(lab.has("pki/kubelet.crt"));
     }
+}
+
+#[test]
+fn a_file_of_the_operators_with_a_name_like_kubelets_stays() {
+    let lab = Lab::new();
+    let server = Mock::start_tls(&lab, |_| grant("other", TOKEN));
+    lay_out_as_joined(&lab, "n");
+    shell(&lab, "cp ca.pem pki/kubelet-client-ca.pem; cp client-key.pem pki/kubelet-client.key.tmp");
+    lab.lone_client(&server.url, "alwaysallow", &["--node-name=other"]).finish().ends(0, "authorized");
+    assert_eq!(kubelets_files(&lab), ["kubelet-client-ca.pem"]);
 }
 
 #[test]
