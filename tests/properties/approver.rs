@@ -46,7 +46,7 @@ fn a_request_is_approved_exactly_when_it_is_a_kubelets_for_the_bound_name() {
                     .subject
                     .push(([COMMON_NAME, ORGANIZATION, 11][rng.usize(..3)], right.subject[rng.usize(..2)].1.clone())),
                 4 => shape.subject.reverse(),
-                5 => shape.dns_name = Some(bound.clone()),
+                5 => shape.alternative_names.push(bound.clone()),
                 6 => shape.usages.push(["server auth", "cert sign", "any"][rng.usize(..3)]),
                 7 => shape.signer = "kubernetes.io/kube-apiserver-client",
                 _ => shape.signed_by_another_key = true,

@@ -31,6 +31,7 @@ pub struct Metrics {
     pub started: Number,
     allowed: Number,
     refusals: [Number; Reason::ALL.len()],
+    reloads: [Number; Reloaded::ALL.len()],
     reload_failed: [Number; Reloaded::ALL.len()],
 }
 
@@ -87,6 +88,9 @@ impl Metrics {
 
     pub fn record_reload(&self, what: Reloaded, worked: bool) {
         self.reload_failed[what as usize].set((!worked).into());
+        if worked {
+            self.reloads[what as usize].add_one();
+        }
     }
 
     pub fn render(&self, is_ready: bool, extras: &Extras) -> String {
@@ -155,6 +159,10 @@ impl Metrics {
         page.family("node_authorizer_feature_off", "gauge", "Whether the grant lacks the rights for a feature.");
         for extra in Extra::ALL {
             page.labelled("feature", extra.label(), &u8::from(extras.is_off(extra)));
+        }
+        page.family("node_authorizer_reloads_total", "counter", "How often changed files were loaded.");
+        for what in Reloaded::ALL {
+            page.labelled("config", what.label(), &self.reloads[what as usize].get());
         }
         page.family("node_authorizer_reload_failed", "gauge", "Whether changed files were refused.");
         for what in Reloaded::ALL {

@@ -2,11 +2,6 @@
 
 use crate::support::*;
 
-fn as_machine(lab: &Lab, server: &Server, name: &str) -> Answer {
-    lab.certs(&["--machine", name]);
-    lab.connect(server, Some(&format!("machines/{name}"))).request("POST", "/authorize/ignored", b"")
-}
-
 #[test]
 #[ignore = "needs tests/run"]
 fn a_control_plane_name_is_refused_whatever_the_labels_value_or_the_features() {
@@ -16,7 +11,7 @@ fn a_control_plane_name_is_refused_whatever_the_labels_value_or_the_features() {
         let name = unique("master");
         cluster.add_node(&name, "Unknown", json!({"labels": {format!("node-role.kubernetes.io/{role}"): value}}));
         for server in &servers {
-            as_machine(&lab, server, &name).is_refused(403, "control-plane-name");
+            lab.authorize_machine(server, &name).is_refused(403, "control-plane-name");
         }
         lab.machine(cluster, &servers[0].url, &name).finish().ends(3, "control-plane-name");
     }
@@ -30,15 +25,15 @@ fn a_machine_gets_its_name_back_only_when_its_kubelet_is_gone() {
     for ready in ["True", "False"] {
         let name = unique("live");
         cluster.add_node(&name, ready, json!({}));
-        as_machine(&lab, &server, &name).is_refused(409, "name-in-use");
+        lab.authorize_machine(&server, &name).is_refused(409, "name-in-use");
     }
-    let silent = unique("no-conditions");
-    cluster.must("POST", "/api/v1/nodes", json!({"metadata": {"name": silent}}));
-    as_machine(&lab, &server, &silent).is_refused(409, "name-in-use");
+    let made_in_advance = unique("no-conditions");
+    cluster.must("POST", "/api/v1/nodes", json!({"metadata": {"name": made_in_advance}}));
+    cluster.redeem(&lab.authorize_machine(&server, &made_in_advance).token(), &made_in_advance);
 
     let gone = unique("gone");
     cluster.add_node(&gone, "Unknown", json!({}));
-    cluster.redeem(&as_machine(&lab, &server, &gone).token(), &gone);
+    cluster.redeem(&lab.authorize_machine(&server, &gone).token(), &gone);
 }
 
 #[test]

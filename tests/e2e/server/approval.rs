@@ -43,7 +43,7 @@ fn only_exactly_a_kubelets_request_is_approved() {
         (CsrShape::kubelet(&name.to_uppercase()), "the token is for"),
         (with_subject((ORGANIZATION, "system:masters")), "the token is for"),
         (with_subject((csr::COMMON_NAME, "system:node:other")), "the token is for"),
-        (CsrShape { dns_name: Some("kubernetes".into()), ..right.clone() }, "alternative names"),
+        (CsrShape { alternative_names: vec!["kubernetes".into()], ..right.clone() }, "alternative names"),
         (CsrShape { usages: vec!["digital signature", "client auth", "server auth"], ..right.clone() }, "usages"),
         (CsrShape { usages: vec!["client auth"], ..right.clone() }, "usages"),
     ] {

@@ -2,29 +2,21 @@
 
 use crate::support::*;
 
-fn ask(lab: &Lab, server: &Server, name: &str) -> Answer {
-    lab.connect(server, Some(&format!("machines/{name}"))).request("POST", "/authorize/a", b"")
-}
-
-fn enrolment(lab: &Lab, name: &str) -> String {
-    let certificate = lab.file(&format!("machines/{name}.pem"));
-    binary(&["identity", "--authorizer=x509", "--tls-cert", &certificate]).finish().succeeds().stdout.trim().to_owned()
-}
-
 #[test]
 #[ignore = "needs tests/run"]
 fn lines_ban_pin_and_limit_addresses() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     lab.certs(&["--machine=by-hash,by-name,here,elsewhere,impostor,renamed,unlisted"]);
-    let identity = |name| enrolment(&lab, name).split(' ').next().unwrap().to_owned();
+    let identity = |name| lab.identity_of(name);
+    let enrolment = |name| format!("{} {name}", identity(name));
     lab.openssl("pkey -in machines/here-key.pem -pubout -outform DER -out here.der");
-    assert_eq!(enrolment(&lab, "here"), format!("x509:{} here", &lab.openssl("dgst -sha256 -r here.der")[..64]));
+    assert_eq!(enrolment("here"), format!("x509:{} here", &lab.openssl("dgst -sha256 -r here.der")[..64]));
 
     let lines = [
         format!("ban {}", identity("by-hash").to_uppercase()),
         "ban\tby-name".to_owned(),
-        format!("{} 192.0.2.1 127.0.0.1", enrolment(&lab, "here")),
-        format!("{} 192.0.2.1", enrolment(&lab, "elsewhere")),
+        format!("{} 192.0.2.1 127.0.0.1", enrolment("here")),
+        format!("{} 192.0.2.1", enrolment("elsewhere")),
         format!("x509:{} impostor", "0".repeat(64)),
         format!("{} its-old-name", identity("renamed")),
     ];
@@ -37,11 +29,11 @@ fn lines_ban_pin_and_limit_addresses() {
         ("impostor", 409, "not-enrolled"),
         ("renamed", 409, "not-enrolled"),
     ] {
-        ask(&lab, &server, name).is_refused(status, code);
+        lab.authorize_machine(&server, name).is_refused(status, code);
     }
-    assert_eq!(["here", "unlisted"].map(|name| ask(&lab, &server, name).status), [200; 2]);
+    assert_eq!(["here", "unlisted"].map(|name| lab.authorize_machine(&server, name).status), [200; 2]);
     let behind_nat = lab.server(cluster, "x509", &["--machines", &machines, "--feature=verify-ip=false"]);
-    assert_eq!(ask(&lab, &behind_nat, "elsewhere").status, 200);
+    assert_eq!(lab.authorize_machine(&behind_nat, "elsewhere").status, 200);
 }
 
 #[test]

@@ -41,7 +41,21 @@ impl Cluster {
         Self::bare().inspect(Self::grant)
     }
 
+    /// Of its own, and granted `--serving-certificates`.
+    pub fn with_serving_certificates() -> Result<Self, String> {
+        let cluster = Self::bare()?;
+        binary(&["grant", "--serving-certificates", "--kubeconfig", &cluster.file("admin.kubeconfig")])
+            .finish()
+            .succeeds();
+        cluster.write_server_kubeconfig();
+        Ok(cluster)
+    }
+
     pub fn bare() -> Result<Self, String> {
+        Self::bare_with("")
+    }
+
+    pub fn bare_with(api_server_flags: &str) -> Result<Self, String> {
         std::env::var_os("KUBE_BIN").ok_or("needs Kubernetes, which tests/run finds")?;
         let folder = tempfile::tempdir().unwrap().keep();
         let janitor = tool("sh", &["-c", r#"cat; "$0" down "$1"; rm -rf "$1""#])
@@ -53,6 +67,7 @@ impl Cluster {
             .unwrap();
         // With no token cleaner, a token that is gone was deleted by us.
         let mut start = tool(project("tests/lab/control-plane"), &["up"]);
+        start.env("APISERVER_ARGS", api_server_flags);
         start.arg(&folder).env("CONTROLLERS", "csrsigning,csrapproving,serviceaccount").finish().succeeds();
         let access = Access::read(&folder.join("admin.kubeconfig")).unwrap();
         Ok(Self { url: access.server.to_string(), admin: Api::new(access).unwrap(), folder, janitor })
@@ -131,6 +146,14 @@ impl Cluster {
         Api::new(Access { credential: None, token: Some(Secret::new(token)), ..access }).unwrap()
     }
 
+    /// With the rights and the limits of that node's kubelet.
+    pub fn as_node(&self, name: &str) -> Api {
+        let headers =
+            [("Impersonate-User", format!("system:node:{name}")), ("Impersonate-Group", "system:nodes".into())];
+        let admin = Api::new(Access::read(self.file("admin.kubeconfig").as_ref()).unwrap()).unwrap();
+        admin.with_headers(headers.map(|(header, value)| (header.to_owned(), value)).into())
+    }
+
     pub fn call(api: &Api, method: &str, path: &str, body: Value) -> (u16, Value) {
         let content_type = if method == "PATCH" { "application/merge-patch+json" } else { JSON };
         let body = if body.is_null() { String::new() } else { body.to_string() };
@@ -149,6 +172,10 @@ impl Cluster {
         self.must("POST", "/api/v1/nodes", node);
     }
 
+    pub fn node(&self, name: &str) -> Option<Value> {
+        self.get(&format!("/api/v1/nodes/{name}"))
+    }
+
     pub fn token_secret(&self, token: &str) -> Option<Value> {
         self.get(&format!("/api/v1/namespaces/kube-system/secrets/bootstrap-token-{}", &token[..6]))
     }
@@ -160,11 +187,14 @@ impl Cluster {
 
     /// Does what kubelet does with a token, and returns the CSR's name.
     pub fn submit_csr(&self, token: &str, shape: &CsrShape) -> String {
-        let (api, spec) = (self.as_token(token), shape.spec());
-        let csr = json!({"metadata": {"name": super::unique("csr")}, "spec": spec});
+        self.submit_csr_as(&self.as_token(token), shape)
+    }
+
+    pub fn submit_csr_as(&self, api: &Api, shape: &CsrShape) -> String {
+        let csr = json!({"metadata": {"name": super::unique("csr")}, "spec": shape.spec()});
         // A new token takes a moment to reach the authenticator.
         let (status, reply) = eventually("the token works", || {
-            Some(Self::call(&api, "POST", CSRS, csr.clone())).filter(|(status, _)| *status != 401)
+            Some(Self::call(api, "POST", CSRS, csr.clone())).filter(|(status, _)| *status != 401)
         });
         assert_eq!(status, 201, "{reply}");
         reply["metadata"]["name"].as_str().unwrap().to_owned()

@@ -1,5 +1,7 @@
 //! Certificate requests, right and wrong, encoded with none of the product's parsers.
 
+use std::net::IpAddr;
+
 use node_authorizer::base::text::to_base64;
 use node_authorizer::pki::{PrivateKey, pem};
 use rustls::SignatureScheme;
@@ -13,7 +15,8 @@ pub const ORGANIZATION: u8 = 10;
 pub struct CsrShape {
     /// The last arc of each attribute's OID under 2.5.4, and its value.
     pub subject: Vec<(u8, String)>,
-    pub dns_name: Option<String>,
+    /// DNS names and addresses.
+    pub alternative_names: Vec<String>,
     pub usages: Vec<&'static str>,
     pub signer: &'static str,
     pub signed_by_another_key: bool,
@@ -23,10 +26,19 @@ impl CsrShape {
     pub fn kubelet(name: &str) -> Self {
         Self {
             subject: vec![(ORGANIZATION, "system:nodes".into()), (COMMON_NAME, format!("system:node:{name}"))],
-            dns_name: None,
+            alternative_names: Vec::new(),
             usages: vec!["digital signature", "client auth"],
             signer: "kubernetes.io/kube-apiserver-client-kubelet",
             signed_by_another_key: false,
+        }
+    }
+
+    pub fn serving(name: &str, alternative_names: &[&str]) -> Self {
+        Self {
+            alternative_names: alternative_names.iter().map(|name| name.to_string()).collect(),
+            usages: vec!["digital signature", "server auth"],
+            signer: "kubernetes.io/kubelet-serving",
+            ..Self::kubelet(name)
         }
     }
 
@@ -41,8 +53,15 @@ impl CsrShape {
         let attribute = |(arc, value): &(u8, String)| {
             tagged(0x31, &sequence(&[oid(&format!("5504{arc:02x}")), tagged(0x0c, value.as_bytes())]))
         };
-        let extension_request = self.dns_name.as_ref().map(|name| {
-            let names = sequence(&[oid("551d11"), tagged(4, &sequence(&[tagged(0x82, name.as_bytes())]))]);
+        let general_name = |name: &String| match name.parse() {
+            Ok(IpAddr::V4(address)) => tagged(0x87, &address.octets()),
+            Ok(IpAddr::V6(address)) => tagged(0x87, &address.octets()),
+            Err(_) if name.contains('@') => tagged(0x81, name.as_bytes()),
+            Err(_) => tagged(0x82, name.as_bytes()),
+        };
+        let names: Vec<_> = self.alternative_names.iter().map(general_name).collect();
+        let extension_request = (!names.is_empty()).then(|| {
+            let names = sequence(&[oid("551d11"), tagged(4, &sequence(&names))]);
             sequence(&[oid("2a864886f70d01090e"), tagged(0x31, &sequence(&[names]))])
         });
         let key = PrivateKey::generate().unwrap();

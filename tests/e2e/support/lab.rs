@@ -117,6 +117,28 @@ impl Lab {
         self.connect(server, Some("client")).request("POST", &format!("/authorize/{name}"), b"")
     }
 
+    /// Asks as the `x509` machine of this name, whose certificate is made if it is missing.
+    pub fn authorize_machine(&self, server: &Server, name: &str) -> Answer {
+        if !self.has(&format!("machines/{name}.pem")) {
+            self.certs(&["--machine", name]);
+        }
+        self.connect(server, Some(&format!("machines/{name}"))).request("POST", "/authorize/a", b"")
+    }
+
+    /// The `x509:HASH` of the machine of this name.
+    pub fn identity_of(&self, name: &str) -> String {
+        let certificate = self.file(&format!("machines/{name}.pem"));
+        let line = binary(&["identity", "--authorizer=x509", "--tls-cert", &certificate]).finish().succeeds().stdout;
+        line.split(' ').next().unwrap().to_owned()
+    }
+
+    #[track_caller]
+    pub fn await_metric(&self, server: &Server, sample: &str) {
+        until(&format!("the metrics have {sample}"), || {
+            self.get(server, "/metrics").body.lines().any(|it| it == sample)
+        });
+    }
+
     pub fn get(&self, server: &Server, path: &str) -> Answer {
         self.connect(server, None).request("GET", path, b"")
     }

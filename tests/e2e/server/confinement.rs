@@ -1,0 +1,119 @@
+//! Each right that the server has beyond tokens, tried for something else. And what a kubelet cannot do to its mark.
+
+use node_authorizer::kube::Api;
+
+use crate::support::*;
+
+const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
+const MARK: &str = "machine.node-restriction.kubernetes.io/00000000000000000000000000000000";
+
+fn status(api: &Api, method: &str, path: &str, body: &Value) -> u16 {
+    let path = if method == "GET" { path.to_owned() } else { format!("{path}?dryRun=All") };
+    Cluster::call(api, method, &path, body.clone()).0
+}
+
+fn marked_node(cluster: &Cluster) -> (String, String) {
+    let name = unique("confined");
+    let annotations = json!({"node-authorizer/labels": "site=a", "theirs": "1"});
+    let labels = json!({MARK: "", "site": "a", "node-role.kubernetes.io/etcd": ""});
+    cluster.must(
+        "POST",
+        "/api/v1/nodes",
+        json!({"metadata": {"name": name, "labels": labels, "annotations": annotations}}),
+    );
+    (format!("/api/v1/nodes/{name}"), name)
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn the_server_can_use_its_rights_for_nothing_else() {
+    let cluster = need!(Cluster::shared());
+    let (server, (node, _)) = (cluster.as_token(&cluster.service_account_token()), marked_node(cluster));
+    let (list, events) =
+        (format!("{BINDINGS}/node-authorizer-shut-out"), "/api/v1/namespaces/kube-system/events".to_owned());
+    let subject = |kind, name| json!({"subjects": [{"kind": kind, "name": name}]});
+    let owner = json!([{"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "1"}]);
+    let event = |reason| {
+        let about = json!({"kind": "ServiceAccount", "name": "node-authorizer", "namespace": "kube-system"});
+        json!({"metadata": {"name": "node-authorizer.test"}, "involvedObject": about, "reason": reason})
+    };
+    let admin = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"});
+    for (method, path, body) in [
+        ("PATCH", &node, json!({"spec": {"unschedulable": true}})),
+        ("PATCH", &node, json!({"spec": {"taints": [{"key": "a", "effect": "NoExecute"}]}})),
+        ("PATCH", &node, json!({"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}})),
+        ("PATCH", &node, json!({"metadata": {"labels": {"node-role.kubernetes.io/etcd": null}}})),
+        ("PATCH", &node, json!({"metadata": {"labels": {MARK: null}}})),
+        ("PATCH", &node, json!({"metadata": {"annotations": {"theirs": null}}})),
+        ("PATCH", &node, json!({"metadata": {"annotations": {"new": "1"}}})),
+        ("PATCH", &node, json!({"metadata": {"ownerReferences": owner}})),
+        ("PATCH", &node, json!({"metadata": {"finalizers": ["a.example/b"]}})),
+        ("PATCH", &format!("{node}/status"), json!({"status": {"phase": "Running"}})),
+        ("DELETE", &node, Value::Null),
+        ("PATCH", &list, subject("Group", "system:nodes")),
+        ("PATCH", &list, subject("User", "admin")),
+        ("PATCH", &list, json!({"metadata": {"ownerReferences": owner}})),
+        ("DELETE", &list, Value::Null),
+        ("PATCH", &format!("{BINDINGS}/cluster-admin"), subject("User", "system:node:a")),
+        ("POST", &BINDINGS.to_owned(), json!({"metadata": {"name": "mine"}, "roleRef": admin})),
+        ("GET", &BINDINGS.to_owned(), Value::Null),
+        (
+            "PATCH",
+            &"/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/node-authorizer-shut-out".to_owned(),
+            json!({}),
+        ),
+        ("POST", &events, event("SomethingElse")),
+        ("POST", &"/api/v1/namespaces/default/events".to_owned(), event("JoinRefused")),
+        ("GET", &events, Value::Null),
+        ("GET", &"/api/v1/namespaces/kube-public/configmaps/other".to_owned(), Value::Null),
+        ("GET", &"/api/v1/namespaces/kube-system/configmaps/kubelet-config".to_owned(), Value::Null),
+    ] {
+        // The policies of a new cluster take a moment to come into force.
+        until(&format!("{method} {path} {body} is forbidden"), || status(&server, method, path, &body) == 403);
+    }
+    for (method, path, body) in [
+        (
+            "PATCH",
+            &node,
+            json!({"metadata": {"labels": {"site": null, "b": "1"}, "annotations": {"node-authorizer/labels": "b=1"}}}),
+        ),
+        ("PATCH", &list, subject("User", "system:node:a")),
+        ("POST", &events, event("JoinRefused")),
+    ] {
+        assert!(status(&server, method, path, &body) < 300, "{method} {path} {body}");
+    }
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_kubelet_cannot_touch_what_the_server_has_noted_on_its_node() {
+    let cluster = need!(Cluster::shared());
+    let (node, name) = marked_node(cluster);
+    let kubelet = cluster.as_node(&name);
+    for path in [node.clone(), format!("{node}/status")] {
+        for change in [
+            json!({"labels": {MARK: null}}),
+            json!({"labels": {MARK.replace('0', "1"): ""}}),
+            json!({"annotations": {"node-authorizer/labels": null}}),
+            json!({"annotations": {"node-authorizer/labels": "node-role.kubernetes.io/gpu="}}),
+            json!({"annotations": {"node-authorizer/machine-1": "aws:i-1"}}),
+        ] {
+            let patch = json!({"metadata": change});
+            until(&format!("{path} {change} is forbidden"), || status(&kubelet, "PATCH", &path, &patch) == 403);
+        }
+        assert_eq!(status(&kubelet, "PATCH", &path, &json!({"metadata": {"annotations": {"theirs": "2"}}})), 200);
+    }
+    let forged = json!({"metadata": {"name": "forger", "annotations": {"node-authorizer/labels": "a=1"}}});
+    assert_eq!(status(&cluster.as_node("forger"), "POST", "/api/v1/nodes", &forged), 403);
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_token_can_read_the_kubelet_configuration_and_no_other() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let server = lab.server(cluster, "alwaysallow", &[]);
+    let node = cluster.as_token(&lab.authorize(&server, &unique("reader")).token());
+    let read = |name| status(&node, "GET", &format!("/api/v1/namespaces/kube-system/configmaps/{name}"), &Value::Null);
+    until("the token works", || matches!(read("kubelet-config"), 200 | 404));
+    assert_eq!([read("kubeadm-config"), read("")], [403; 2]);
+}
