@@ -1,5 +1,6 @@
-# The server, on every control-plane node. `node-authorizer grant` creates its
-# service account; the Secret node-authorizer holds its certificates.
+# The server, on every control-plane node. Both the kustomization and `node-authorizer install`
+# use this file. The grant creates its service account, and the Secret node-authorizer holds
+# its certificates.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -16,7 +17,7 @@ spec:
       labels:
         k8s-app: node-authorizer
       annotations:
-        # For kOps' dns-controller. The kustomization fills in CLUSTER_NAME.
+        # For kOps' dns-controller. CLUSTER_NAME is filled in from the settings.
         dns.alpha.kubernetes.io/internal: node-authorizer-internal.CLUSTER_NAME
         prometheus.io/port: "10443"
         prometheus.io/scheme: https
@@ -69,6 +70,7 @@ spec:
           readinessProbe:
             httpGet: {scheme: HTTPS, port: https, path: /ready}
             timeoutSeconds: 5
+          terminationMessagePolicy: FallbackToLogsOnError
           resources:
             requests: {cpu: 10m, memory: 10Mi}
             limits: {cpu: 100m, memory: 64Mi}
@@ -84,7 +86,7 @@ spec:
         - name: certs
           secret:
             secretName: node-authorizer
-            defaultMode: 0440
+            defaultMode: 288 # 0440 in octal, a form that not every YAML parser reads
         - name: machines
           configMap:
             name: node-authorizer-machines

@@ -1,3 +1,4 @@
+# For those who prefer kustomize to `node-authorizer install`.
 # Copy this folder, edit the image and the settings, then: kubectl apply -k FOLDER
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
@@ -8,7 +9,7 @@ resources:
 images:
   - name: node-authorizer
     newName: localhost/node-authorizer
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 configMapGenerator:
   # Any variable of `node-authorizer server --help`. A change restarts the pods.

@@ -10,8 +10,7 @@ use crate::base::files::{self, PRIVATE, PUBLIC};
 use crate::base::random;
 use crate::base::time::rfc3339;
 use crate::pki::{Authority, Certificate, Credential, HostName, PrivateKey, Purpose, pem};
-use crate::protocol::{DEFAULT_CLIENT_COMMON_NAME, NodeName, SERVER_COMMON_NAME};
-use crate::server::binding;
+use crate::protocol::{DEFAULT_CLIENT_COMMON_NAME, NodeName, SERVER_COMMON_NAME, binding};
 
 /// This long, because an image that was baked years ago must still join.
 pub const CA_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 3600);

@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::call_deadline;
+use super::calls;
 use super::exec_plugin::Plugin;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files;
 use crate::base::secret::Secret;
 use crate::base::text::from_value;
 use crate::kube::Api;
-use crate::kube::kubeconfig::{Access, File, Selection};
-use crate::net::BaseUrl;
+use crate::kube::kubeconfig::{Access, File, Selection, User};
+use crate::net::{BaseUrl, encode};
 
 /// The administrator's `--kubeconfig` and `--context`.
 pub struct Kubeconfig {
@@ -43,7 +43,7 @@ struct AuthProviderConfig {
 impl Kubeconfig {
     pub fn connect(&self) -> Result<Connection, Failure> {
         let (api, server) = self.open().or_misconfigured()?;
-        let user = api.user_name(call_deadline()).context("cannot use the Kubernetes API").or_give_up()?;
+        let user = api.user_name(calls::deadline()).context("cannot use the Kubernetes API").or_give_up()?;
         Ok(Connection { api, server, user })
     }
 
@@ -51,7 +51,7 @@ impl Kubeconfig {
         let paths = self.paths()?;
         if paths.is_empty() {
             ensure!(self.context.is_none(), "--context needs a kubeconfig, and there is no ~/.kube/config");
-            return open_with(Access::in_pod()?);
+            return open_with(Access::in_pod()?, Vec::new());
         }
         let read = |path: &PathBuf| {
             File::parse(&files::read_text(path)?, path).with_context(|| format!("kubeconfig {}", path.display()))
@@ -87,6 +87,7 @@ fn has_content(path: &Path) -> bool {
 
 /// Takes out of the user what only an administrator's command follows, and has `Access` load the rest.
 fn open_selected(mut selection: Selection) -> Result<(Api, BaseUrl)> {
+    let headers = take_impersonation(&mut selection.user);
     let plugin = selection.user.exec.take();
     if let Some(provider) = selection.user.auth_provider.take() {
         let provider: AuthProvider =
@@ -105,10 +106,22 @@ fn open_selected(mut selection: Selection) -> Result<(Api, BaseUrl)> {
     {
         Plugin::parse(&plugin)?.log_in(&selection, &mut access)?;
     }
-    open_with(access)
+    open_with(access, headers)
 }
 
-fn open_with(access: Access) -> Result<(Api, BaseUrl)> {
+fn open_with(access: Access, headers: Vec<(String, String)>) -> Result<(Api, BaseUrl)> {
     let server = access.server.clone();
-    Ok((Api::new(access)?, server))
+    Ok((Api::new(access)?.with_headers(headers), server))
+}
+
+fn take_impersonation(user: &mut User) -> Vec<(String, String)> {
+    let mut headers = Vec::new();
+    let mut add = |what: &str, value: &String| headers.push((format!("Impersonate-{what}"), value.clone()));
+    user.as_user.take().iter().for_each(|name| add("User", name));
+    user.as_uid.iter().for_each(|uid| add("Uid", uid));
+    user.as_groups.iter().for_each(|group| add("Group", group));
+    for (key, values) in &user.as_user_extra {
+        values.iter().for_each(|value| add(&format!("Extra-{}", encode(key)), value));
+    }
+    headers
 }

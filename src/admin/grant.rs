@@ -3,9 +3,10 @@
 use anyhow::{Context, Result};
 use log::warn;
 
-use super::{Kubeconfig, Say};
+use super::{Kubeconfig, Say, calls};
 use crate::base::failure::{Failure, OrFail};
 use crate::kube::grant::Grant;
+use crate::kube::token_auth::{self, TokenAuthOff};
 
 /// `users` are those that the grant was extended to.
 pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
@@ -23,5 +24,12 @@ pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say)
         say(&format!("applied {}", object.title));
     }
     say(&format!("{} object{} applied", grant.0.len(), if grant.0.len() == 1 { "" } else { "s" }));
+    match token_auth::check(api, calls::deadline()) {
+        Err(error) if error.is::<TokenAuthOff>() => {
+            return Err(error.context("no node can join yet")).or_misconfigured();
+        }
+        Err(error) => warn!("cannot check that the API server accepts bootstrap tokens: {error:#}"),
+        Ok(()) => {}
+    }
     Ok(())
 }

@@ -1,21 +1,17 @@
 //! What a cluster's administrator runs. None of it runs on a node or inside the server.
 
+mod calls;
 pub mod certs;
 mod connection;
 mod exec_plugin;
 pub mod grant;
+pub mod install;
 pub mod machines;
-
-use std::time::Duration;
+mod prerequisites;
+pub mod uninstall;
+mod workload;
 
 pub use connection::Kubeconfig;
 
-use crate::base::time::Deadline;
-
 /// Shows one line of progress to the administrator.
 pub type Say<'a> = &'a dyn Fn(&str);
-
-/// The time for one call to the API server, with its retries.
-fn call_deadline() -> Deadline {
-    Deadline::after(Duration::from_secs(30))
-}

@@ -6,8 +6,10 @@ mod client;
 mod describe;
 mod grant;
 mod identity;
+mod install;
 mod machines;
 mod server;
+mod uninstall;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -49,6 +51,8 @@ struct Program {
 enum Command {
     Client(client::Flags),
     Server(server::Flags),
+    Install(install::Flags),
+    Uninstall(uninstall::Flags),
     Grant(grant::Flags),
     Certs(certs::Flags),
     Machines(machines::Flags),
@@ -92,6 +96,8 @@ fn run() -> Result<(), Failure> {
     match program.command.ok_or_else(|| misused("name a command, such as install, client or server"))? {
         Command::Client(flags) => flags.run(),
         Command::Server(flags) => flags.run(),
+        Command::Install(flags) => flags.run(),
+        Command::Uninstall(flags) => flags.run(),
         Command::Grant(flags) => flags.run(),
         Command::Certs(flags) => flags.run(),
         Command::Machines(flags) => flags.run(),

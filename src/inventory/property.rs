@@ -6,6 +6,7 @@ use std::str::FromStr;
 use anyhow::{Result, bail, ensure};
 
 use crate::kube::objects::CONTROL_PLANE_LABELS;
+use crate::kube::records::MARK_LABEL;
 use crate::protocol::NodeName;
 
 const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
@@ -40,6 +41,7 @@ impl<'a> Property<'a> {
             Some(effect) => ensure!(EFFECTS.contains(&effect), "a taint's effect is one of {}", EFFECTS.join(", ")),
             None => ensure!(!CONTROL_PLANE_LABELS.contains(&key), "this label would make the node a master"),
         }
+        ensure!(!key.starts_with(MARK_LABEL), "the server keeps this prefix for marking Nodes with their machine");
         let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
         let is_lower_case_domain = |prefix: &str| prefix.parse::<NodeName>().is_ok_and(|name| name.as_str() == prefix);
         ensure!(prefix.is_none_or(is_lower_case_domain), "a key's prefix must be a DNS name in lower case");

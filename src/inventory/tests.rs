@@ -128,6 +128,7 @@ fn a_bad_line_is_named() {
         ("node host-1 a=b:noschedule", "effect is one of"),
         ("node host-1 a:NoShedule", "not an IP address, a label"),
         ("node a Example.com/b=c", "prefix must be"),
+        ("node a machine.node-restriction.kubernetes.io/b=", "the server keeps this prefix"),
         ("node a =c", "a key must"),
         ("node a a/b/c=d", "a key must"),
         ("node a site=Zürich", "a value must"),

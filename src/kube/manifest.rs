@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::Api;
+use crate::base::text::from_value;
 use crate::base::time::Deadline;
 use crate::net::encode;
 
@@ -23,7 +25,7 @@ pub const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
 /// What a grant may hold, in the order of applying it.
-static KINDS: [Kind; 7] = [
+static GRANT_KINDS: [Kind; 7] = [
     Kind::new("ValidatingAdmissionPolicy", ADMISSION, "validatingadmissionpolicies", false),
     Kind::new("ValidatingAdmissionPolicyBinding", ADMISSION, "validatingadmissionpolicybindings", false),
     Kind::new("ServiceAccount", "v1", "serviceaccounts", true),
@@ -33,13 +35,40 @@ static KINDS: [Kind; 7] = [
     Kind::new("ClusterRoleBinding", RBAC, "clusterrolebindings", false),
 ];
 
+/// What runs the server in a cluster, in the order of applying it.
+static WORKLOAD_KINDS: [Kind; 3] = [
+    Kind::new("Secret", "v1", "secrets", true),
+    Kind::new("ConfigMap", "v1", "configmaps", true),
+    Kind::new("DaemonSet", "apps/v1", "daemonsets", true),
+];
+
 impl Kind {
     const fn new(name: &'static str, api_version: &'static str, resource: &'static str, namespaced: bool) -> Self {
         Self { name, api_version, resource, namespaced }
     }
 }
 
+/// The fields that say which object a manifest is.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Header {
+    api_version: String,
+    kind: String,
+    metadata: HeaderMetadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct HeaderMetadata {
+    name: String,
+    namespace: String,
+    resource_version: String,
+    generation: Option<u64>,
+}
+
 pub struct Object {
+    pub kind: &'static str,
+    pub name: String,
     /// Objects are applied in this order.
     pub rank: usize,
     pub path: String,
@@ -50,37 +79,45 @@ pub struct Object {
 
 impl Object {
     pub fn for_grant(body: Value) -> Result<Self> {
-        let Some((rank, kind)) = KINDS.iter().enumerate().find(|(_, kind)| body["kind"] == kind.name) else {
-            let allowed: Vec<_> = KINDS.iter().map(|kind| kind.name).collect();
-            bail!("its kind is {}, and a grant may hold only {}", body["kind"], allowed.join(", "));
+        Self::new(body, &GRANT_KINDS)
+    }
+
+    pub fn for_workload(body: Value) -> Result<Self> {
+        Self::new(body, &WORKLOAD_KINDS)
+    }
+
+    fn new(body: Value, kinds: &[Kind]) -> Result<Self> {
+        let header: Header = from_value(body.clone())?;
+        let Some(rank) = kinds.iter().position(|kind| kind.name == header.kind) else {
+            let allowed: Vec<_> = kinds.iter().map(|kind| kind.name).collect();
+            bail!("its kind is {:?}, and a grant may hold only {}", header.kind, allowed.join(", "));
         };
-        let Kind { name: kind_name, api_version, resource, namespaced } = kind;
+        let Kind { name: kind, api_version, resource, namespaced } = kinds[rank];
         ensure!(
-            body["apiVersion"] == *api_version,
-            "{kind_name} needs apiVersion {api_version}, not {}",
-            body["apiVersion"]
+            header.api_version == api_version,
+            "{kind} needs apiVersion {api_version}, not {:?}",
+            header.api_version
         );
-        let identifier = |key: &str| {
-            let text = body["metadata"][key].as_str().filter(|text| !matches!(text.trim(), "" | "." | ".."));
-            text.with_context(|| format!("{kind_name} has no metadata.{key}"))
-        };
-        let name = identifier("name")?;
-        let root = if *api_version == "v1" { "api" } else { "apis" };
-        let (scope, title) = if *namespaced {
-            let namespace = identifier("namespace")?;
-            (format!("/namespaces/{}", encode(namespace)), format!("{kind_name} {namespace}/{name}"))
+        let HeaderMetadata { name, namespace, .. } = header.metadata;
+        // A dot or two would make the URL lead to another object.
+        let is_usable = |text: &str| !matches!(text.trim(), "" | "." | "..");
+        ensure!(is_usable(&name), "{kind} has no metadata.name");
+        ensure!(!namespaced || is_usable(&namespace), "{kind} has no metadata.namespace");
+        let root = if api_version == "v1" { "api" } else { "apis" };
+        let (scope, title) = if namespaced {
+            (format!("/namespaces/{}", encode(&namespace)), format!("{kind} {namespace}/{name}"))
         } else {
-            (String::new(), format!("{kind_name} {name}"))
+            (String::new(), format!("{kind} {name}"))
         };
-        let path = format!("/{root}/{api_version}{scope}/{resource}/{}", encode(name));
-        Ok(Self { rank, path, title, body })
+        let path = format!("/{root}/{api_version}{scope}/{resource}/{}", encode(&name));
+        Ok(Self { kind, name, rank, path, title, body })
     }
 
     /// Has the API server judge the object, and stores nothing.
     pub fn rehearse(&self, api: &Api) -> Result<()> {
         let outcome = self.patch(api, "&dryRun=All")?;
         // A binding is judged against its role, which may be a later part of this same grant.
-        if outcome.status == 404 && self.body.get("roleRef").is_some() {
+        if outcome.status == 404 && self.kind.ends_with("RoleBinding") {
             return Ok(());
         }
         outcome.success().map(drop).with_context(|| format!("the API server refuses {}", self.title))
@@ -90,8 +127,21 @@ impl Object {
         self.patch(api, "")?.success().map(drop).with_context(|| format!("cannot apply {}", self.title))
     }
 
+    /// A text that changes when the stored object is changed, though not with its status. `None` if there is no object.
+    pub fn revision(&self, api: &Api) -> Result<Option<String>> {
+        let reply = api.get(&self.path, Deadline::after(APPLY_TIMEOUT));
+        let Some(reply) = reply.with_context(|| format!("cannot read {}", self.title))? else { return Ok(None) };
+        let HeaderMetadata { generation, resource_version, .. } = from_value::<Header>(reply.json()?)?.metadata;
+        Ok(Some(generation.map_or(resource_version, |generation| generation.to_string())))
+    }
+
     fn patch(&self, api: &Api, options: &str) -> Result<crate::net::Reply> {
         let path = format!("{}?fieldManager={FIELD_MANAGER}&force=true&fieldValidation=Strict{options}", self.path);
         api.send("PATCH", &path, "application/apply-patch+yaml", &self.body, Deadline::after(APPLY_TIMEOUT))
     }
+}
+
+/// One YAML document for each object.
+pub fn to_yaml<'a>(objects: impl IntoIterator<Item = &'a Object>) -> Result<String> {
+    objects.into_iter().map(|object| Ok(format!("---\n{}", yaml_serde::to_string(&object.body)?))).collect()
 }

@@ -5,17 +5,15 @@ mod file;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use serde_json::json;
 use zeroize::Zeroizing;
 
 pub use file::{Cluster, File, Selection, User, without_empty_fields};
 
 use crate::base::files;
 use crate::base::secret::Secret;
-use crate::base::text::{from_base64, to_base64};
+use crate::base::text::from_base64;
 use crate::net::BaseUrl;
 use crate::pki::{Certificate, Credential, PrivateKey, pem};
-use crate::protocol::Token;
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
@@ -133,21 +131,4 @@ impl Content {
 /// Where a path that is written in a kubeconfig leads.
 pub fn beside(kubeconfig: &Path, path: &str) -> PathBuf {
     kubeconfig.parent().unwrap_or(Path::new("")).join(path)
-}
-
-/// The file from which kubelet asks for its first certificate.
-pub fn bootstrap(server: &BaseUrl, roots: &[Certificate], token: &Token) -> Result<Secret> {
-    let config = json!({
-        "kind": "Config",
-        "apiVersion": "v1",
-        "preferences": {},
-        "clusters": [{"name": "cluster", "cluster": {
-            "server": server.to_string(),
-            "certificate-authority-data": to_base64(pem::encode_certificates(roots)?),
-        }}],
-        "users": [{"name": "bootstrap-context", "user": {"token": token.whole().expose()}}],
-        "contexts": [{"name": "bootstrap-context", "context": {"cluster": "cluster", "user": "bootstrap-context"}}],
-        "current-context": "bootstrap-context",
-    });
-    Ok(Secret::new(format!("{config:#}\n")))
 }

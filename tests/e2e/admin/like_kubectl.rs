@@ -131,3 +131,26 @@ fn a_credential_plugin_is_run() {
     lab.lone_client("https://127.0.0.1:9", "alwaysallow", &as_kubelets).finish();
     assert!(!lab.has("request"));
 }
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_version_1_certificate_impersonation_and_a_stored_id_token_work() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    for file in ["ca.pem", "ca-key.pem"] {
+        lab.write(file, std::fs::read(cluster.file(file)).unwrap());
+    }
+    lab.issue("v1", "rsa:2048", "/O=system:masters/CN=admin", "", 1);
+    assert_has(&lab.openssl("x509 -noout -text -in v1.pem"), "Version: 1 ");
+    let with_user = |user: &Value| lab.write("config", cluster.kubeconfig(user.clone()).to_string());
+    let mut user = json!({"client-certificate": "v1.pem", "client-key": "v1-key.pem"});
+    both_accept(cluster, &lab, &with_user(&user), &[]);
+
+    user["as"] = "nobody".into();
+    both_refuse(cluster, &lab, &with_user(&user), &[], "User \"nobody\" cannot");
+    user["as-groups"] = json!(["others", "system:masters"]);
+    user["as-user-extra"] = json!({"example.com/why": ["a test"]});
+    both_accept(cluster, &lab, &with_user(&user), &[]);
+
+    let provider = json!({"name": "oidc", "config": {"id-token": admin_token(cluster)}});
+    ours(&lab).env("KUBECONFIG", with_user(&json!({"auth-provider": provider}))).finish().succeeds();
+}

@@ -1,0 +1,151 @@
+//! The administrator's folder: `settings.json`, `machines`, the certificates in `pki/`, and the image's files in `node/`.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Map;
+
+use super::settings::Settings;
+use crate::admin::Say;
+use crate::admin::workload::{self, SECRET_FILES};
+use crate::base::files::{self, PRIVATE, PUBLIC};
+use crate::base::text::{from_json, to_base64};
+use crate::identity::Source;
+use crate::kube::manifest::Object;
+use crate::pki::{Certificate, HostName, pem};
+
+/// Where the files of `node/` are on a node.
+pub const ON_NODE: &str = "/etc/node-authorizer";
+const CLIENT_FILES: [&str; 2] = ["client.pem", "client-key.pem"];
+
+pub struct Folder<'a>(&'a Path);
+
+/// What a node image needs to know.
+pub struct NodeImage<'a> {
+    pub source: &'a Source,
+    pub server_names: &'a [HostName],
+    pub port: u16,
+    pub certificate: ClientCertificate,
+    pub kubeadm: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ClientCertificate {
+    None,
+    Shared,
+    /// Each machine has its own, which is added to its copy of the image.
+    PerMachine,
+}
+
+impl<'a> Folder<'a> {
+    pub fn open(path: &'a Path) -> Result<Self> {
+        ensure!(
+            !path.join("ca.pem").exists(),
+            "{0} is a folder of `certs`; move it into a new folder under the name pki, and give that one as --dir",
+            path.display()
+        );
+        Ok(Self(path))
+    }
+
+    pub fn pki(&self) -> PathBuf {
+        self.0.join("pki")
+    }
+
+    pub fn node(&self) -> PathBuf {
+        self.0.join("node")
+    }
+
+    pub fn machines(&self) -> PathBuf {
+        self.0.join("machines")
+    }
+
+    fn settings(&self) -> PathBuf {
+        self.0.join("settings.json")
+    }
+
+    pub fn read_settings(&self) -> Result<Option<Settings>> {
+        let path = self.settings();
+        let read = || from_json(&files::read(&path)?).with_context(|| path.display().to_string());
+        path.exists().then(read).transpose()
+    }
+
+    /// The certificates of a file in `pki/`, or none if it does not exist yet.
+    pub fn read_certificates(&self, name: &str) -> Result<Vec<Certificate>> {
+        let path = self.pki().join(name);
+        if path.exists() { pem::read_certificates(&path) } else { Ok(Vec::new()) }
+    }
+
+    pub fn secret(&self) -> Result<Object> {
+        let mut data = Map::new();
+        for name in SECRET_FILES {
+            data.insert(name.to_owned(), to_base64(self.read_without_other_keys(name)?).into());
+        }
+        workload::with_data("Secret", workload::NAME, data.into())
+    }
+
+    /// The content of a file in `pki/`. A certificate's file may also hold its key, which must stay behind.
+    fn read_without_other_keys(&self, name: &str) -> Result<zeroize::Zeroizing<Vec<u8>>> {
+        let path = self.pki().join(name);
+        if name.ends_with("-key.pem") {
+            return files::read(&path);
+        }
+        Ok(pem::encode_certificates(&pem::read_certificates(&path)?)?.into_bytes().into())
+    }
+
+    /// A machines file that exists is the administrator's, and is never written.
+    pub fn save(&self, settings: &Settings, machines: &str, say: Say) -> Result<()> {
+        if !self.machines().exists() {
+            write(&self.machines(), machines.as_bytes(), PUBLIC, say)?;
+        }
+        let ignore = self.0.join(".gitignore");
+        if !ignore.exists() {
+            files::create(&ignore, b"*-key.pem\n", PUBLIC)?;
+        }
+        write(&self.settings(), (serde_json::to_string_pretty(settings)? + "\n").as_bytes(), PUBLIC, say)
+    }
+
+    pub fn write_node_files(&self, image: &NodeImage, say: Say) -> Result<()> {
+        let copy = |name: &str, mode| write(&self.node().join(name), &self.read_without_other_keys(name)?, mode, say);
+        write(&self.node().join("client.env"), image.client_env().as_bytes(), PUBLIC, say)?;
+        copy("ca.pem", PUBLIC)?;
+        CLIENT_FILES.into_iter().try_for_each(|name| match image.certificate {
+            ClientCertificate::Shared => copy(name, PRIVATE),
+            _ => files::remove(&self.node().join(name)),
+        })
+    }
+}
+
+fn write(path: &Path, content: &[u8], mode: u32, say: Say) -> Result<()> {
+    if files::update(path, content, mode)? {
+        say(&format!("wrote {}", path.display()));
+    }
+    Ok(())
+}
+
+impl NodeImage<'_> {
+    /// It names no API server and no cluster CA, so the node follows the server.
+    fn client_env(&self) -> String {
+        // A loopback name is in a certificate for the server's own machine, and would lead a node to itself.
+        let has_other = self.server_names.iter().any(|name| !name.is_loopback());
+        let url = |name: &HostName| match name {
+            HostName::Ip(address) => format!("https://{}", std::net::SocketAddr::new(*address, self.port)),
+            HostName::Dns(name) => format!("https://{name}:{}", self.port),
+        };
+        let urls: Vec<_> = self.server_names.iter().filter(|name| !has_other || !name.is_loopback()).map(url).collect();
+        let mut text = format!(
+            "# Written by `node-authorizer install`. `node-authorizer client --help` has every setting.\n\
+             AUTHORIZER={}\nNODE_AUTHORIZER_URL={}\nTLS_CLIENT_CA={ON_NODE}/ca.pem\n",
+            self.source.name,
+            urls.join(",")
+        );
+        if self.certificate != ClientCertificate::None {
+            let [certificate, key] = CLIENT_FILES;
+            let _ = writeln!(text, "TLS_CERT={ON_NODE}/{certificate}\nTLS_PRIVATE_KEY={ON_NODE}/{key}");
+        }
+        if self.kubeadm {
+            text.push_str("KUBEADM=true\n");
+        }
+        text
+    }
+}

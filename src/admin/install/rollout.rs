@@ -1,0 +1,166 @@
+//! Waiting for the DaemonSet's pods, and finding out why one is not ready.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use serde::Deserialize;
+
+use crate::admin::workload::{DaemonSet, NAME, NAMESPACE_PATH, Named};
+use crate::admin::{Kubeconfig, Say, calls};
+use crate::base::failure::{Failure, OrFail};
+use crate::base::text::{excerpt, is_repetition};
+use crate::base::time::Deadline;
+use crate::kube::Api;
+use crate::net::encode;
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Progress {
+    pub is_complete: bool,
+    summary: String,
+    /// Why pods are missing or not ready.
+    reasons: Vec<String>,
+}
+
+/// Shows the progress whenever it changes. `api` is replaced if its credential expires meanwhile.
+pub fn wait(api: &mut Api, kubeconfig: &Kubeconfig, timeout: Duration, say: Say) -> Result<(), Failure> {
+    let deadline = Deadline::after(timeout);
+    let (mut shown_summary, mut shown_reasons) = (String::new(), Vec::<String>::new());
+    loop {
+        let progress = match Progress::read(api) {
+            Ok(progress) => progress,
+            Err(_) => {
+                *api = kubeconfig.connect()?.api;
+                Progress::read(api).or_give_up()?
+            }
+        };
+        if progress.summary != shown_summary {
+            say(&progress.summary);
+        }
+        let is_new = |reason: &&String| !shown_reasons.iter().any(|shown| is_repetition(shown, reason));
+        progress.reasons.iter().filter(is_new).for_each(|reason| say(reason));
+        if progress.is_complete {
+            return Ok(());
+        }
+        if !deadline.pause(POLL_INTERVAL) {
+            let why = [vec![progress.summary], progress.reasons].concat().join("; ");
+            return Err(anyhow!("the objects are applied, but {why}")).or_give_up();
+        }
+        (shown_summary, shown_reasons) = (progress.summary, progress.reasons);
+    }
+}
+
+impl Progress {
+    pub fn read(api: &Api) -> Result<Self> {
+        let DaemonSet { metadata, status, .. } = DaemonSet::read(api)?.context("the DaemonSet has been deleted")?;
+        let (wanted, updated, ready) =
+            (status.desired_number_scheduled, status.updated_number_scheduled, status.number_available);
+        let waiting_for = |what: &str| Ok(Self { is_complete: false, summary: what.to_owned(), reasons: Vec::new() });
+        if status.observed_generation < metadata.generation {
+            return waiting_for("the controller manager has not seen the DaemonSet yet");
+        }
+        if wanted == 0 {
+            return waiting_for(
+                "no Node can run the server: one needs the label node-role.kubernetes.io/control-plane, \
+                 with an empty value, and no taint that the DaemonSet does not tolerate",
+            );
+        }
+        let is_complete = updated >= wanted && ready >= wanted;
+        let summary = format!("of {wanted} servers, {updated} are up to date and {ready} are ready");
+        let reasons = if is_complete { Vec::new() } else { reasons(api)? };
+        Ok(Self { is_complete, summary, reasons })
+    }
+}
+
+fn reasons(api: &Api) -> Result<Vec<String>> {
+    let pods: Vec<Pod> = calls::list(api, &format!("{NAMESPACE_PATH}/pods?labelSelector=k8s-app%3D{NAME}"))?;
+    if pods.is_empty() {
+        return Ok(last_warning(api, NAME).into_iter().collect());
+    }
+    let explain = |pod: &Pod| {
+        let name = &pod.metadata.name;
+        let reason = pod.status.own_reason().or_else(|| last_log_line(api, name)).or_else(|| last_warning(api, name));
+        Some(format!("pod {name}: {}", reason?))
+    };
+    Ok(pods.iter().filter(|pod| !pod.status.is_ready()).filter_map(explain).collect())
+}
+
+/// A server that runs and is not ready says why in its log. Without a running container, there is no log.
+fn last_log_line(api: &Api, pod: &str) -> Option<String> {
+    let path = format!("{NAMESPACE_PATH}/pods/{}/log?container={NAME}&tailLines=1", encode(pod));
+    let reply = api.call("GET", &path).once(Deadline::after(Duration::from_secs(5))).ok()?.success().ok()?;
+    Some(excerpt(reply.text().ok()?)).filter(|line| !line.is_empty())
+}
+
+/// Only an Event tells of a pod that could not be created, or of a volume that could not be mounted.
+fn last_warning(api: &Api, object: &str) -> Option<String> {
+    let selector = format!("type=Warning,involvedObject.name={object}");
+    let path = format!("{NAMESPACE_PATH}/events?fieldSelector={}", encode(&selector));
+    calls::list::<Explanation>(api, &path).ok()?.last().map(Explanation::text)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Pod {
+    metadata: Named,
+    status: PodStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PodStatus {
+    conditions: Vec<Explanation>,
+    container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ContainerStatus {
+    ready: bool,
+    state: ContainerState,
+    last_state: ContainerState,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ContainerState {
+    waiting: Option<Explanation>,
+    terminated: Option<Explanation>,
+}
+
+/// The two fields that a condition, a container's state and an Event have in common.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Explanation {
+    reason: String,
+    message: String,
+}
+
+impl PodStatus {
+    fn is_ready(&self) -> bool {
+        !self.container_statuses.is_empty() && self.container_statuses.iter().all(|container| container.ready)
+    }
+
+    fn own_reason(&self) -> Option<String> {
+        let Some(container) = self.container_statuses.iter().find(|container| !container.ready) else {
+            return self.conditions.iter().find(|condition| !condition.message.is_empty()).map(Explanation::text);
+        };
+        let explanation = match &container.state.waiting {
+            // The back-off itself explains nothing. The run before it has the server's last words.
+            Some(waiting) if waiting.reason == "CrashLoopBackOff" => container.last_state.terminated.as_ref(),
+            Some(waiting) => Some(waiting).filter(|waiting| !waiting.message.is_empty()),
+            None => container.state.terminated.as_ref(),
+        };
+        explanation.map(Explanation::text)
+    }
+}
+
+impl Explanation {
+    /// The message of an ended container is the end of its log, whose last line says what happened.
+    fn text(&self) -> String {
+        match self.message.trim_end().lines().last() {
+            Some(line) => format!("{}: {}", self.reason, excerpt(line)),
+            None => self.reason.clone(),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! What `install` remembers from one run to the next.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::admin::workload::{FIXED_VARIABLES, Variables};
+use crate::identity::ProofKind;
+use crate::server::Config;
+
+/// Parses the server's variables as the `server` command would. That command is a layer above, so it is passed in.
+pub type ServerCheck = fn(&Variables) -> Result<Config>;
+
+const FEATURES: &str = "FEATURES";
+
+/// What the server reads from its environment without having a flag for it.
+const VARIABLES_WITHOUT_FLAG: &str = "VERBOSE HTTPS_PROXY HTTP_PROXY NO_PROXY https_proxy http_proxy no_proxy \
+    SSL_CERT_FILE AWS_CA_BUNDLE AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE AWS_CONTAINER_CREDENTIALS_FULL_URI \
+    AWS_CONTAINER_CREDENTIALS_RELATIVE_URI AWS_EC2_METADATA_DISABLED AWS_EC2_METADATA_SERVICE_ENDPOINT \
+    AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE AWS_ENDPOINT_URL AWS_ENDPOINT_URL_EC2 AWS_ENDPOINT_URL_STS AWS_ROLE_ARN \
+    AWS_ROLE_SESSION_NAME AWS_WEB_IDENTITY_TOKEN_FILE AZURE_AUTHORITY_HOST AZURE_CLIENT_ID AZURE_FEDERATED_TOKEN_FILE \
+    AZURE_ISSUER_URLS AZURE_RESOURCE_MANAGER_ENDPOINT GCE_METADATA_HOST GCP_KEYS_URL CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE";
+/// Credentials must not end up in a ConfigMap, or in what `--print` writes.
+const SECRET_VARIABLES: [&str; 4] =
+    ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN"];
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub image: String,
+    /// The names and addresses under which nodes reach the server.
+    pub san: Vec<String>,
+    /// Whether kubeadm made the cluster, as last seen. It is kept for `--print`, which asks no cluster.
+    pub kubeadm: Option<bool>,
+    pub server: Variables,
+}
+
+impl Settings {
+    /// An empty value restores the default. `FEATURES` changes only the features that it names, because turning one
+    /// on must not switch back another that the node images rely on.
+    pub fn set(&mut self, name: &str, value: &str) {
+        if value.is_empty() {
+            self.server.remove(name);
+        } else if name == FEATURES {
+            let is_replaced = |old: &&str| features(value).any(|new| feature_name(new) == feature_name(old));
+            let merged: Vec<_> = self.features().filter(|old| !is_replaced(old)).chain(features(value)).collect();
+            self.server.insert(name.to_owned(), merged.join(","));
+        } else {
+            self.server.insert(name.to_owned(), value.to_owned());
+        }
+    }
+
+    fn features(&self) -> impl Iterator<Item = &str> {
+        features(self.server.get(FEATURES).map_or("", String::as_str))
+    }
+
+    /// For a new cluster: a source with a fresh proof needs no client certificate, so its images hold no secret.
+    /// Says whether it changed the setting.
+    pub fn prefer_images_without_secret(&mut self, config: &Config) -> Result<bool> {
+        let is_chosen = self.features().any(|feature| feature_name(feature) == "verify-client-cert");
+        let mut has_fresh_proof = false;
+        for source in &config.sources {
+            has_fresh_proof |= (source.check)(&config.identity)? == ProofKind::Fresh;
+        }
+        if has_fresh_proof && !is_chosen {
+            self.set(FEATURES, "verify-client-cert=false");
+        }
+        Ok(has_fresh_proof && !is_chosen)
+    }
+
+    /// The configuration that the server in the DaemonSet would have.
+    pub fn check(&self, check_server: ServerCheck) -> Result<Config> {
+        let required = [
+            ("--san", self.san.is_empty()),
+            ("--image", self.image.is_empty()),
+            ("--authorizer", !self.server.contains_key("AUTHORIZER")),
+            ("--cluster-name", !self.server.contains_key("CLUSTER_NAME")),
+        ];
+        let missing: Vec<_> = required.iter().filter(|(_, is_missing)| *is_missing).map(|(flag, _)| *flag).collect();
+        ensure!(missing.is_empty(), "the first run needs {}", missing.join(", "));
+        ensure!(self.image.bytes().all(|byte| byte.is_ascii_graphic()), "--image {:?} is not an image", self.image);
+
+        let mut variables = Variables::new();
+        for (name, value) in &self.server {
+            if name == "KUBECONFIG" || FIXED_VARIABLES.iter().any(|(fixed, _)| fixed == name) {
+                bail!("{name} cannot be set, because the DaemonSet provides it");
+            }
+            ensure!(
+                !SECRET_VARIABLES.contains(&name.as_str()),
+                "{name} is a credential, and settings go into a ConfigMap; give it to the DaemonSet from a Secret"
+            );
+            if !VARIABLES_WITHOUT_FLAG.split(' ').any(|known| known == name) {
+                variables.insert(name.clone(), value.clone());
+            }
+        }
+        variables.extend(FIXED_VARIABLES.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        check_server(&variables).context("the server would refuse these settings")
+    }
+}
+
+/// The port that the DaemonSet's probes and the nodes must use.
+pub fn port(config: &Config) -> Result<u16> {
+    let port = config.listen.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
+    port.filter(|port| *port >= 1024).context("LISTEN needs a port from 1024 up, as in :10443, for the pod is not root")
+}
+
+fn features(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|feature| !feature.is_empty())
+}
+
+fn feature_name(feature: &str) -> &str {
+    feature.split('=').next().unwrap_or_default().trim()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn features_are_changed_one_by_one() {
+        let mut settings = Settings::default();
+        for (value, expected) in [
+            ("verify-ip=false", Some("verify-ip=false")),
+            ("serving-certificates", Some("verify-ip=false,serving-certificates")),
+            (" verify-ip , a=false,", Some("serving-certificates,verify-ip,a=false")),
+            ("", None),
+        ] {
+            settings.set(FEATURES, value);
+            assert_eq!(settings.server.get(FEATURES).map(String::as_str), expected);
+        }
+    }
+}

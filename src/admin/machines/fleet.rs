@@ -1,0 +1,229 @@
+//! The state of each machine, from the file and from what the cluster shows. There is no I/O here.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use crate::inventory::{Enrolment, Machines};
+use crate::kube::records::{Refused, ShutOutList};
+use crate::protocol::binding::Holder;
+use crate::protocol::{Ban, Identity, NodeName, Reason};
+
+/// What the cluster shows.
+pub struct Cluster {
+    pub nodes: Vec<Node>,
+    pub shut_out: ShutOutList,
+    pub refusals: Vec<Refused>,
+}
+
+pub struct Node {
+    pub name: NodeName,
+    pub is_ready: bool,
+    pub is_master: bool,
+    /// The machines that were admitted under its name. A Node that joined in another way has none.
+    pub marks: Vec<Holder>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Joined,
+    NotReady,
+    NeverCame,
+    Banned,
+    NotInFile,
+    /// Refused only because the file does not have it.
+    Waiting,
+    /// Refused for another reason, and not in the file.
+    Refused,
+}
+
+pub struct Row {
+    pub name: Option<NodeName>,
+    pub machine: Option<Identity>,
+    pub state: State,
+    /// `None` if it has no Node.
+    pub is_ready: Option<bool>,
+    pub is_shut_out: bool,
+    /// Why it was last refused, and where it asked from. Only a machine without a Node has this.
+    pub refusal: Option<(Reason, IpAddr)>,
+    /// The line that would enrol a waiting machine.
+    pub line: Option<String>,
+}
+
+impl Row {
+    fn new(name: Option<&NodeName>, machine: Option<&Identity>, state: State) -> Self {
+        let (name, machine) = (name.cloned(), machine.cloned());
+        Self { name, machine, state, is_ready: None, is_shut_out: false, refusal: None, line: None }
+    }
+}
+
+/// The rows come in the order of their names, and then those without a name.
+pub fn rows(machines: &Machines, enrolments: Vec<Enrolment>, cluster: &Cluster) -> Vec<Row> {
+    let mut rows = named_rows(machines, enrolments, &cluster.nodes);
+    add_bans(&mut rows, machines, &cluster.shut_out);
+    add_refusals(&mut rows, machines, &cluster.refusals);
+    rows.sort_unstable_by(|one, other| {
+        (one.name.is_none(), &one.name, &one.machine).cmp(&(other.name.is_none(), &other.name, &other.machine))
+    });
+    rows
+}
+
+/// A row for each Node, and one for each enrolled machine that is not its Node's.
+fn named_rows(machines: &Machines, enrolments: Vec<Enrolment>, nodes: &[Node]) -> Vec<Row> {
+    let mut absent = BTreeMap::new();
+    absent.extend(enrolments.into_iter().map(|enrolment| (enrolment.name, enrolment.identity)));
+    let mut rows = Vec::new();
+    for node in nodes {
+        // After a machine was replaced in the file, the Node is still the old one's until the new one has joined.
+        let is_its_node =
+            |identity: &Identity| node.marks.is_empty() || node.marks.iter().any(|it| it.key == identity.key());
+        let enrolled = if absent.get(&node.name).is_some_and(is_its_node) { absent.remove(&node.name) } else { None };
+        let banned_mark = node.marks.iter().find(|mark| machines.bans_key(mark.key));
+        let state = match &enrolled {
+            _ if banned_mark.is_some() || machines.bans_name(&node.name) => State::Banned,
+            None if node.is_master => continue,
+            None => State::NotInFile,
+            Some(_) if node.is_ready => State::Joined,
+            Some(_) => State::NotReady,
+        };
+        let marked = |mark: Option<&Holder>| mark.and_then(|mark| mark.identity.clone());
+        let machine = marked(banned_mark).or(enrolled).or(marked(node.marks.first()));
+        rows.push(Row { is_ready: Some(node.is_ready), ..Row::new(Some(&node.name), machine.as_ref(), state) });
+    }
+    for (name, identity) in &absent {
+        let state = if machines.bans_name(name) { State::Banned } else { State::NeverCame };
+        rows.push(Row::new(Some(name), Some(identity), state));
+    }
+    rows
+}
+
+/// Adds the shut-outs and the bans that have no row yet. A shut-out remembers its machine after the Node has gone.
+fn add_bans(rows: &mut Vec<Row>, machines: &Machines, shut_out: &ShutOutList) {
+    let shut_out_names = shut_out.names();
+    for name in &shut_out_names {
+        if !rows.iter().any(|row| row.name.as_ref() == Some(name)) {
+            let machine = shut_out.bans_of(name).find_map(|ban| match ban {
+                Ban::Machine(identity) => Some(identity),
+                Ban::Name(_) => None,
+            });
+            rows.push(Row::new(Some(name), machine, State::Banned));
+        }
+    }
+    for ban in machines.bans() {
+        let (name, machine) = match &ban {
+            Ban::Name(name) => (Some(name), None),
+            Ban::Machine(identity) => (None, Some(identity)),
+        };
+        let is_its_row =
+            |row: &Row| if name.is_some() { row.name.as_ref() == name } else { row.machine.as_ref() == machine };
+        if !rows.iter().any(is_its_row) {
+            rows.push(Row::new(name, machine, State::Banned));
+        }
+    }
+    for row in rows {
+        row.is_shut_out = row.name.as_ref().is_some_and(|name| shut_out_names.contains(name));
+    }
+}
+
+fn add_refusals(rows: &mut Vec<Row>, machines: &Machines, refusals: &[Refused]) {
+    let mut latest: BTreeMap<&Identity, &Refused> = BTreeMap::new();
+    for refused in refusals {
+        if latest.get(&refused.machine).is_none_or(|other| other.time <= refused.time) {
+            latest.insert(&refused.machine, refused);
+        }
+    }
+    let mut taken_names = BTreeSet::new();
+    for row in rows.iter_mut() {
+        taken_names.extend(row.name.clone());
+        // An Event stays for an hour after its machine has joined, and then means nothing.
+        let refused = row.machine.as_ref().and_then(|machine| latest.remove(machine));
+        row.refusal = refused.filter(|_| row.is_ready.is_none()).map(|refused| (refused.reason, refused.address));
+    }
+    for refused in latest.into_values().filter(|refused| machines.enrolled(&refused.machine).is_none()) {
+        let is_waiting = refused.reason == Reason::NotEnrolled;
+        let name = refused.name.clone().or_else(|| format!("node-{:.8}", refused.machine.id()).parse().ok());
+        // A line for a name that is taken would make the file invalid, or hand over another machine's Node.
+        let free_name = name.filter(|name| is_waiting && taken_names.insert(name.clone()));
+        let state = if is_waiting { State::Waiting } else { State::Refused };
+        rows.push(Row {
+            refusal: Some((refused.reason, refused.address)),
+            line: free_name.map(|name| format!("{} {name}", refused.machine)),
+            ..Row::new(refused.name.as_ref(), Some(&refused.machine), state)
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::super::output::table;
+    use super::*;
+    use crate::inventory::enrolments;
+
+    fn node(name: &str, is_ready: bool, marks: &[&str]) -> Node {
+        let holder = |text: &&str| {
+            let identity: Identity = text.parse().unwrap();
+            Holder::new(identity.key(), Some(identity))
+        };
+        Node {
+            name: name.parse().unwrap(),
+            is_ready,
+            is_master: name == "master",
+            marks: marks.iter().map(holder).collect(),
+        }
+    }
+
+    fn refused(machine: &str, name: &str, reason: Reason, time: &str) -> Refused {
+        let (machine, name, address) = (machine.parse().unwrap(), name.parse().ok(), [192, 0, 2, 7].into());
+        Refused { machine, name, address, reason, message: "\u{1b}[2J".into(), time: time.into() }
+    }
+
+    #[test]
+    fn every_state_is_told_apart() {
+        let file = "t:1 a\nt:2 b\nt:3 c\nt:4 d\nt:5 e\nt:6 f\nban t:4\nban t:7\nban t:8\nban t:9\nban z";
+        let subjects = ["system:node:g", "system:node:i", "node-authorizer:held:i:t:8"];
+        let subjects = subjects.map(|name| json!({"kind": "User", "name": name}));
+        let cluster = Cluster {
+            nodes: vec![
+                node("a", true, &["t:1"]),
+                node("b", false, &[]),
+                node("d", true, &["t:4"]),
+                node("e", true, &["t:old"]),
+                node("g", false, &["t:0", "t:7"]),
+                node("h", false, &[]),
+                node("master", true, &[]),
+            ],
+            shut_out: serde_json::from_value(json!({"metadata": {}, "subjects": subjects})).unwrap(),
+            refusals: vec![
+                refused("t:1", "", Reason::NotEnrolled, "1"),
+                refused("t:6", "f", Reason::AddressMismatch, "2"),
+                refused("t:6", "", Reason::NotEnrolled, "1"),
+                refused("t:0123456789", "", Reason::NotEnrolled, "1"),
+                refused("t:impostor", "a", Reason::NotEnrolled, "1"),
+                refused("t:foreign", "y", Reason::ForeignMachine, "1"),
+            ],
+        };
+        let rows = rows(&Machines::parse(file, |_| Ok(())).unwrap(), enrolments(file, |_| Ok(())).collect(), &cluster);
+        let expected = "\
+NAME  MACHINE       STATE
+a     t:1           joined
+a     t:impostor    waiting; not-enrolled at 192.0.2.7
+b     t:2           not ready
+c     t:3           never came
+d     t:4           banned, not shut out
+e     t:5           never came
+e     t:old         joined, not in the file
+f     t:6           never came; address-mismatch at 192.0.2.7
+g     t:7           banned, shut out
+h     -             joined, not in the file, not ready
+i     t:8           banned, shut out
+y     t:foreign     refused; foreign-machine at 192.0.2.7
+z     -             banned, not shut out
+-     t:0123456789  waiting; not-enrolled at 192.0.2.7
+-     t:9           banned, not shut out
+
+Anybody can claim an identity. Check that a waiting machine is yours, then add its line to the file:
+t:0123456789 node-01234567  # asked from 192.0.2.7";
+        assert_eq!(table(&rows), expected);
+    }
+}

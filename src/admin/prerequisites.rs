@@ -1,0 +1,103 @@
+//! What a cluster must have before nodes can join it safely. The API server does not show its flags, so each check
+//! tries the behaviour instead, and leaves nothing behind.
+
+use anyhow::{Result, bail, ensure};
+use serde_json::json;
+
+use super::{Say, calls};
+use crate::kube::manifest::ADMISSION;
+use crate::kube::token_auth::{self, TokenAuthOff};
+use crate::kube::{Api, JSON};
+
+/// A node that does not exist. The checks ask what it would be allowed to do.
+const PROBE_NODE_USER: &str = "system:node:node-authorizer-probe";
+
+enum Finding {
+    Present,
+    /// With the remedy.
+    Missing(String),
+}
+
+impl Finding {
+    fn missing(remedy: &str) -> Self {
+        Self::Missing(remedy.to_owned())
+    }
+}
+
+/// An error means that the check could not be made, for example for want of a right.
+type Check = fn(&Api) -> Result<Finding>;
+
+const CHECKS: [(&str, Check); 4] = [
+    ("admission policies", admission_policies),
+    ("bootstrap tokens", bootstrap_tokens),
+    ("the Node authorizer", node_authorizer),
+    ("NodeRestriction", node_restriction),
+];
+
+/// Shows every finding, and fails if something is definitely missing.
+pub fn check(api: &Api, say: Say) -> Result<()> {
+    let mut missing = Vec::new();
+    for (what, check) in CHECKS {
+        match check(api) {
+            Ok(Finding::Present) => say(&format!("ok: {what}")),
+            Ok(Finding::Missing(remedy)) => {
+                say(&format!("missing: {what}; {remedy}"));
+                missing.push(what);
+            }
+            Err(error) => say(&format!("not checked: {what}; {error:#}")),
+        }
+    }
+    ensure!(missing.is_empty(), "the cluster lacks {}", missing.join(" and "));
+    Ok(())
+}
+
+fn admission_policies(api: &Api) -> Result<Finding> {
+    let reply =
+        api.call("GET", &format!("/apis/{ADMISSION}/validatingadmissionpolicies?limit=1")).send(calls::deadline())?;
+    if reply.status == 404 {
+        return Ok(Finding::missing("upgrade to Kubernetes 1.30 or later"));
+    }
+    reply.success().map(|_| Finding::Present)
+}
+
+fn bootstrap_tokens(api: &Api) -> Result<Finding> {
+    match token_auth::check(api, calls::deadline()) {
+        Err(error) if error.is::<TokenAuthOff>() => Ok(Finding::Missing(error.to_string())),
+        outcome => outcome.map(|()| Finding::Present),
+    }
+}
+
+/// The Node authorizer lets any node register, and lets none list Secrets.
+fn node_authorizer(api: &Api) -> Result<Finding> {
+    let node_may = |verb: &str, resource: &str| {
+        calls::user_may(api, PROBE_NODE_USER, &["system:nodes"], json!({"verb": verb, "resource": resource}))
+    };
+    Ok(if !node_may("create", "nodes")? {
+        Finding::missing("start kube-apiserver with --authorization-mode=Node,RBAC")
+    } else if node_may("list", "secrets")? {
+        Finding::missing(
+            "every node may read every Secret, so start kube-apiserver with --authorization-mode=Node,RBAC, \
+             and bind the group system:nodes to no role that reads Secrets",
+        )
+    } else {
+        Finding::Present
+    })
+}
+
+/// Acts as a node that registers under another's name, in a dry run.
+fn node_restriction(api: &Api) -> Result<Finding> {
+    let post_as_node = |path: &str, body: &str| {
+        let call = api.call("POST", path).header("Impersonate-User", PROBE_NODE_USER);
+        call.header("Impersonate-Group", "system:nodes").body(JSON, body.as_bytes()).send(calls::deadline())
+    };
+    // If the kubeconfig impersonates somebody too, the API server may take us for that user.
+    let review = post_as_node("/apis/authentication.k8s.io/v1/selfsubjectreviews", "{}")?.success()?;
+    ensure!(review.text()?.contains(PROBE_NODE_USER), "this kubeconfig cannot act as a node");
+
+    let reply = post_as_node("/api/v1/nodes?dryRun=All", r#"{"metadata": {"name": "node-authorizer-other"}}"#)?;
+    match reply.status {
+        201 => Ok(Finding::missing("start kube-apiserver with --enable-admission-plugins=NodeRestriction")),
+        403 if reply.complaint().contains("is not allowed to modify node") => Ok(Finding::Present),
+        status => bail!("status {status}: {}", reply.complaint()),
+    }
+}

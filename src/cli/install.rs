@@ -1,0 +1,78 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use argh::{ArgsInfo, FromArgs};
+
+use super::certs::{machine_names, server_names};
+use super::{items, print, say, server};
+use crate::admin::Kubeconfig;
+use crate::admin::install::{Changes, Install};
+use crate::base::failure::{Failure, OrFail};
+use crate::base::time::parse_duration;
+
+/// Set a cluster up, or bring it up to date: certificates, rights, the server, and the files for a node image. The
+/// folder remembers the settings, so a later run needs only --dir and what is to change.
+#[derive(FromArgs, ArgsInfo)]
+#[argh(subcommand, name = "install")]
+pub struct Flags {
+    /// the folder for the settings, the keys, the machines file and the node image's files
+    #[argh(option, arg_name = "folder")]
+    dir: PathBuf,
+    /// a name or address under which nodes reach the control-plane machines; repeatable
+    #[argh(option, arg_name = "name")]
+    san: Vec<String>,
+    /// the server's container image, with its tag
+    #[argh(option, arg_name = "image")]
+    image: Option<String>,
+    /// how machines prove who they are, as for the server; the node image's files are for the first
+    #[argh(option, arg_name = "source")]
+    authorizer: Vec<String>,
+    /// the cluster's name, as its machines are tagged
+    #[argh(option, arg_name = "name")]
+    cluster_name: Option<String>,
+    /// a node name, for the x509 source; repeatable; makes pki/machines/NAME.pem
+    #[argh(option, arg_name = "name")]
+    machine: Vec<String>,
+    /// a variable of the server; repeatable; an empty value restores the default
+    #[argh(option, arg_name = "name=value")]
+    set: Vec<String>,
+    /// how long to wait for the servers to be ready, or 0s not to wait; default: 5m
+    #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(300)")]
+    timeout: Duration,
+    /// fill the folder and print the objects, but for the Secret; ask no cluster, and apply nothing
+    #[argh(switch)]
+    print: bool,
+    /// an administrator's kubeconfig; default: as for kubectl, the files in $KUBECONFIG or else ~/.kube/config
+    #[argh(option, arg_name = "file")]
+    kubeconfig: Option<PathBuf>,
+    /// the kubeconfig's context; default: its current one
+    #[argh(option, arg_name = "name")]
+    context: Option<String>,
+}
+
+impl Flags {
+    pub fn run(self) -> Result<(), Failure> {
+        let install = self.to_install().or_misconfigured()?;
+        if self.print {
+            // Standard output is for the objects alone.
+            return print(install.render(&|line| log::info!("{line}")).or_misconfigured()?.trim_end());
+        }
+        install.apply(&Kubeconfig { file: self.kubeconfig, context: self.context }, self.timeout, &say)
+    }
+
+    fn to_install(&self) -> Result<Install> {
+        let mut variables = Vec::new();
+        for setting in &self.set {
+            let (name, value) = setting.split_once('=').context("--set takes NAME=VALUE")?;
+            variables.push((name.trim().to_owned(), value.trim().to_owned()));
+        }
+        if !self.authorizer.is_empty() {
+            variables.push(("AUTHORIZER".to_owned(), items(&self.authorizer).collect::<Vec<_>>().join(",")));
+        }
+        variables.extend(self.cluster_name.clone().map(|name| ("CLUSTER_NAME".to_owned(), name)));
+        let (server_names, image) = (server_names(&self.san)?, self.image.clone());
+        let changes = Changes { server_names, image, variables, check_server: server::check };
+        Ok(Install { folder: self.dir.clone(), changes, machines: machine_names(&self.machine)? })
+    }
+}
