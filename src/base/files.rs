@@ -1,9 +1,9 @@
-//! Bounded reads, atomic writes, and noticing that a file has changed.
+//! Bounded reads and atomic writes.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -123,40 +123,4 @@ fn write_new(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     file.set_permissions(Permissions::from_mode(mode))?;
     file.write_all(content)?;
     file.sync_all()
-}
-
-/// Device, inode, size and change time, behind any symlinks.
-type Stamp = Option<(u64, u64, u64, i64, i64)>;
-
-/// Reports a change once the files have stopped changing, so that half a write is not loaded.
-pub struct Changes {
-    paths: Vec<PathBuf>,
-    reported: Vec<Stamp>,
-    last_seen: Vec<Stamp>,
-}
-
-impl Changes {
-    /// Call this before reading the files, so that no change falls in between.
-    pub fn watch(paths: Vec<PathBuf>) -> Self {
-        let now = stamps(&paths);
-        Self { paths, reported: now.clone(), last_seen: now }
-    }
-
-    /// Watches these files from now on, if they are others than before.
-    pub fn follow(&mut self, paths: &[PathBuf]) {
-        if self.paths != paths {
-            *self = Self::watch(paths.to_vec());
-        }
-    }
-
-    /// `None` while the files keep changing. Then, whether they differ from the last time they were still.
-    pub fn once_still(&mut self) -> Option<bool> {
-        let before = std::mem::replace(&mut self.last_seen, stamps(&self.paths));
-        (before == self.last_seen).then(|| std::mem::replace(&mut self.reported, before) != self.last_seen)
-    }
-}
-
-fn stamps(paths: &[PathBuf]) -> Vec<Stamp> {
-    let stamp = |file: fs::Metadata| (file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec());
-    paths.iter().map(|path| fs::metadata(path).ok().map(stamp)).collect()
 }

@@ -17,8 +17,8 @@ use crate::kube::JSON;
 use crate::net::{BaseUrl, Call, Http, Reply, Route, Trust};
 use crate::pki::Certificate;
 use crate::protocol::{
-    AUTHORIZE_PATH, CHALLENGE_PATH, CLUSTER_PATH, CRI_SOCKET_HEADER, DRY_RUN_PATH, NodeRegistration, REQUEST_ID_HEADER,
-    Reason, SOURCE_HEADER, Token,
+    AUTHORIZE_PATH, CHALLENGE_PATH, CLUSTER_PATH, CRI_SOCKET_HEADER, DRY_RUN_HEADER, DRY_RUN_PATH, NodeRegistration,
+    REQUEST_ID_HEADER, Reason, SOURCE_HEADER, Token,
 };
 
 /// This is above the server's default `--authorization-timeout`, so that its answer arrives.
@@ -88,6 +88,9 @@ pub fn ask_for_token(
         let mut call = http.call("POST", path).header(SOURCE_HEADER, config.source.name).body(JSON, body);
         if let Some(kubeadm) = &config.kubeadm {
             call = call.header(CRI_SOCKET_HEADER, kubeadm.cri_socket());
+        }
+        if dry_run {
+            call = call.header(DRY_RUN_HEADER, "true");
         }
         let reply = target.send(call, longest)?;
         if reply.status == 200 { Ok(reply) } else { Err(target.refusal(&reply)) }

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::os::fd::OwnedFd;
 
 use node_authorizer::base::text::to_base64;
+use node_authorizer::protocol::DRY_RUN_HEADER;
 
 use super::rig::*;
 use crate::support::*;
@@ -85,6 +86,21 @@ fn it_tries_the_address_ca_and_certificate_that_kubelet_will_use() {
     );
     let rejected = node(&lab, cluster, &server.url, &name).args(["--dry-run", "--kubeapi-ca", &bundle]).finish();
     assert_fails(rejected, 2, "kubeconfig", "rejects kubelet's certificate");
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn the_challenge_says_which_source_asks_and_whether_it_is_a_dry_run() {
+    let (lab, tpm) = (Lab::new(), need!(crate::tpm::swtpm::Swtpm::start()));
+    let server = Mock::start_tls(&lab, |_| MockReply::json(403, &json!({"Status": {"Reason": "banned: no"}})));
+    for flag in ["--dry-run", "--verbose"] {
+        lab.lone_client(&server.url, "tpm", &["--tpm", &tpm.socket, flag]).finish().ends(3, "banned");
+    }
+    let sent = |request: &MockRequest| {
+        let is_dry_run = request.headers.contains_key(&DRY_RUN_HEADER.to_lowercase());
+        format!("{} {} {is_dry_run}", request.path, request.header("x-authorizer"))
+    };
+    assert_eq!(server.requests().iter().map(sent).collect::<Vec<_>>(), ["/challenge tpm true", "/challenge tpm false"]);
 }
 
 #[test]

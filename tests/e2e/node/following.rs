@@ -9,6 +9,12 @@ use super::client::{TOKEN, grant};
 use super::rig::*;
 use crate::support::*;
 
+fn follower(lab: &Lab, cluster: &Cluster, url: &str, name: &str) -> Command {
+    let mut client = node(lab, cluster, url, name);
+    client.env_remove("KUBEAPI_URL").env_remove("KUBEAPI_CA");
+    client
+}
+
 /// A server that says this of the cluster, and grants the name `n`.
 fn saying(lab: &Lab, url: &str, bundle: &str) -> Mock {
     let info = json!({"Server": url, "CertificateAuthority": bundle});
@@ -18,11 +24,105 @@ fn saying(lab: &Lab, url: &str, bundle: &str) -> Mock {
     )
 }
 
+fn ca_of(cluster: &Cluster) -> String {
+    std::fs::read_to_string(cluster.file("ca.pem")).unwrap()
+}
+
 #[track_caller]
 fn assert_uses(lab: &Lab, kubeconfig: &str, url: &str, bundle: &str) {
     let access = Access::read(lab.file(kubeconfig).as_ref()).unwrap();
     assert_eq!(access.server.to_string(), url);
     assert_eq!(pem::encode_certificates(&access.roots.unwrap()).unwrap(), bundle);
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn kubelet_follows_a_moved_address_but_not_one_that_does_not_work() {
+    let (cluster, lab, name) = (need!(Kubelet::available()), Lab::new(), unique("moved"));
+    let [old, new, dead] = [Flow::Open, Flow::Open, Flow::Swallowed].map(|flow| Relay::to(&cluster.url, flow));
+    let naming = |url: &str| lab.server(cluster, "x509", &["--kubeapi-url", url]);
+    let run = |url: &str, more: &[&str]| follower(&lab, cluster, url, &name).args(more).finish();
+    let at_first = naming(&old.url);
+    run(&at_first.url, &[]).ends(0, "authorized");
+    boots_as(&lab, cluster, &name);
+    let (certificate, kubeconfig) = (lab.read(CURRENT), lab.read("kubelet.kubeconfig"));
+
+    let (astray, moved) = (naming(&dead.url), naming(&new.url));
+    for server in [&*astray.url, NOWHERE, &dead.url] {
+        assert_has(&run(server, &["--timeout=1h"]).ends(0, "skipped").stderr, "WARN");
+    }
+    // A node that sets the address itself does not even ask.
+    let relay = Relay::to(&moved.url, Flow::Open);
+    node(&lab, cluster, &relay.url, &name).finish().ends(0, "skipped");
+    assert_has(&run(&moved.url, &["--dry-run"]).succeeds().stdout, "would update");
+    assert_eq!((lab.read("kubelet.kubeconfig"), relay.connections()), (kubeconfig, 0));
+
+    old.set(Flow::Swallowed);
+    assert_has(&run(&moved.url, &[]).ends(0, "skipped").stderr, "updated");
+    boots_as(&lab, cluster, &name);
+    assert_eq!(lab.read(CURRENT), certificate);
+
+    // Nor does a new token come with the address that does not work.
+    shell(&lab, &format!(": >{CURRENT}"));
+    run(&astray.url, &[]).ends(0, "authorized");
+    assert_uses(&lab, "bootstrap.kubeconfig", &new.url, &ca_of(cluster));
+    boots_as(&lab, cluster, &name);
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn kubelet_follows_a_rebuilt_cluster_unless_pinned_and_then_a_rotation_of_its_ca() {
+    let (earlier, cluster) = (need!(Kubelet::available()), need!(Cluster::own()));
+    let (lab, next_ca, name) = (Lab::new(), Lab::new(), unique("follower"));
+    let run = |server: &Server, more: &[&str]| follower(&lab, &cluster, &server.url, &name).args(more).finish();
+    let pinned = ["--kubeapi-ca", &earlier.file("ca.pem")];
+    let earlier_server = lab.server(earlier, "x509", &["--kubeapi-url", &earlier.url]);
+    run(&earlier_server, &pinned).ends(0, "authorized");
+    boots_as(&lab, earlier, &name);
+    // What an image made for kubeadm has, and kubelet checks its own clients against.
+    lab.write("pki/ca.crt", ca_of(earlier));
+
+    // The node uses another name for the API server than the control plane does, so only it meets the next CA.
+    let url = cluster.url.replace("127.0.0.1", "localhost");
+    let publishing = |bundle: &str| {
+        let data = node_authorizer::base::text::to_base64(bundle);
+        let kubeconfig =
+            json!({"clusters": [{"name": "", "cluster": {"server": url, "certificate-authority-data": data}}]});
+        cluster.apply(
+            &json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"kubeconfig": kubeconfig.to_string()},
+            "metadata": {"namespace": "kube-public", "name": "cluster-info"}})
+            .to_string(),
+        );
+        lab.server(&cluster, "x509", &[])
+    };
+    let server = publishing(&ca_of(&cluster));
+    run(&server, &pinned).ends(0, "skipped");
+    assert_uses(&lab, "kubelet.kubeconfig", &earlier.url, &ca_of(earlier));
+    assert_has(&run(&server, &[]).ends(0, "authorized").stderr, "rejects kubelet's certificate");
+    assert_eq!((kubelets_files(&lab).len(), lab.read("pki/ca.crt")), (0, ca_of(&cluster)));
+    boots_as(&lab, &cluster, &name);
+    let certificate = lab.read(CURRENT);
+
+    let both = ca_of(&cluster) + &next_ca.read("ca.pem");
+    run(&publishing(&both), &[]).ends(0, "skipped");
+    assert_uses(&lab, "kubelet.kubeconfig", &url, &both);
+    assert_eq!(lab.read("pki/ca.crt"), both);
+    let serve =
+        format!("--tls-sni-cert-key={},{}:localhost", next_ca.file("server.pem"), next_ca.file("server-key.pem"));
+    shell(&lab, &format!("echo {serve} >>{}", cluster.file("kube-apiserver.flags")));
+    cluster.control("stop-api");
+    cluster.control("start-api");
+    boots_as(&lab, &cluster, &name);
+
+    // The cluster still takes the certificate, but the serving certificate's CA is no longer in the bundle.
+    shell(
+        &lab,
+        "cp pki/kubelet-client-current.pem pki/kubelet-server-1.pem; ln -s kubelet-server-1.pem pki/kubelet-server-current.pem",
+    );
+    assert_has(&run(&publishing(&next_ca.read("ca.pem")), &[]).ends(0, "skipped").stderr, "moved aside kubelet-server");
+    assert_uses(&lab, "kubelet.kubeconfig", &url, &next_ca.read("ca.pem"));
+    boots_as(&lab, &cluster, &name);
+    assert_eq!(lab.read(CURRENT), certificate);
 }
 
 fn lone_follower(lab: &Lab, url: &str, more: &[&str]) -> Command {

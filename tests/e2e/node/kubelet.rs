@@ -63,6 +63,34 @@ fn a_kubelet_under_another_name_is_denied_and_logs_why() {
 
 #[test]
 #[ignore = "needs tests/run"]
+fn taints_and_the_provider_id_reach_the_node_also_after_a_run_that_skips() {
+    let (cluster, lab, name) = (need!(Kubelet::available()), Lab::new(), unique("gpu"));
+    let machines = lab.write("inventory", "node gpu-* dedicated=GPU:NoSchedule example.com/new:NoExecute");
+    let server = lab.server(cluster, "x509", &["--machines", &machines]);
+    let path = format!("/api/v1/nodes/{name}");
+    let registers_with_taints = || {
+        let _kubelet = Kubelet::start_as_told(&lab);
+        let spec = eventually("the Node registers", || cluster.get(&path))["spec"].take();
+        let taints = spec["taints"].as_array().unwrap();
+        assert!(taints.contains(&json!({"key": "dedicated", "value": "GPU", "effect": "NoSchedule"})), "{spec}");
+        assert!(taints.contains(&json!({"key": "example.com/new", "effect": "NoExecute"})), "{spec}");
+        spec
+    };
+    node(&lab, cluster, &server.url, &name).finish().ends(0, "authorized");
+    registers_with_taints();
+
+    // Only a cloud gives a provider id, so it is put where a join would have left it.
+    let mut record: Value = serde_json::from_str(&lab.read("joined.json")).unwrap();
+    record["providerId"] = json!("gce://project/zone/instance");
+    lab.write("joined.json", record.to_string());
+    cluster.must("DELETE", &path, Value::Null);
+    std::fs::remove_file(lab.file("kubelet.env")).unwrap();
+    node(&lab, cluster, NOWHERE, &name).finish().ends(0, "skipped");
+    assert_eq!(registers_with_taints()["providerID"], "gce://project/zone/instance");
+}
+
+#[test]
+#[ignore = "needs tests/run"]
 fn a_pending_csr_outlives_its_token_and_the_certificate_can_be_renewed() {
     need!(Kubelet::available());
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
