@@ -23,8 +23,9 @@ use crate::identity::{Naming, Verifier};
 use crate::kube::Api;
 use crate::protocol::{DEFAULT_CLIENT_COMMON_NAME, Identity, NodeName};
 
-/// The longest that a silent TPM, metadata service or server holds up a node that has joined.
-const BRIEFLY: Duration = Duration::from_secs(2);
+/// A silent TPM, metadata service or server may each hold up a joined node for two seconds at most.
+/// This is a little less, because timers fire late.
+const BRIEFLY: Duration = Duration::from_millis(1850);
 
 pub struct Plan {
     pub disk: Disk,
