@@ -20,12 +20,6 @@ fn held(cluster: &Cluster, lab: &Lab) -> (Server, Relay) {
     (server, relay)
 }
 
-fn ask_without_waiting(lab: &Lab, server: &Server, name: &str) -> Wire {
-    let mut wire = lab.connect(server, Some("client"));
-    wire.send(format!("POST /authorize/{name} HTTP/1.1\r\n\r\n").as_bytes()).unwrap();
-    wire
-}
-
 #[test]
 #[ignore = "needs tests/run"]
 fn a_thousand_stalled_or_dripping_connections_of_each_kind_keep_nobody_out() {
@@ -146,7 +140,7 @@ fn past_its_capacity_it_answers_503_and_it_never_works_for_a_client_that_has_gon
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     allow_many_sockets();
     let (server, relay) = held(&cluster, &lab);
-    let waiting: Vec<_> = (0..340).map(|number| ask_without_waiting(&lab, &server, &format!("n{number}"))).collect();
+    let waiting: Vec<_> = (0..340).map(|number| lab.ask_without_waiting(&server, &format!("n{number}"))).collect();
     lab.authorize(&server, "one-more").is_refused(503, "overloaded");
     assert_eq!(lab.get(&server, "/health").status, 200);
 
@@ -168,7 +162,7 @@ fn a_request_that_has_waited_too_long_is_turned_away_in_favour_of_those_that_can
     let flags = ["--kubeconfig", &cluster.kubeconfig_through(&lab, &relay.url), "--authorization-timeout=9s"];
     let server = lab.server(cluster, "alwaysallow", &flags);
     relay.set(Flow::Held);
-    let mut waiting: Vec<_> = (0..80).map(|_| ask_without_waiting(&lab, &server, "late")).collect();
+    let mut waiting: Vec<_> = (0..80).map(|_| lab.ask_without_waiting(&server, "late")).collect();
     assert_has(&waiting[79].receive().unwrap().is_refused(503, "overloaded"), "waited too long");
     relay.set(Flow::Open);
     lab.client(cluster, &server.url, "alwaysallow", &["--node-name=late"]).finish().succeeds();
@@ -179,7 +173,7 @@ fn a_request_that_has_waited_too_long_is_turned_away_in_favour_of_those_that_can
 fn sigterm_finishes_the_requests_in_flight_and_exits_0() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let (mut server, relay) = held(cluster, &lab);
-    let (_idle, mut at_work) = (dial(&server), ask_without_waiting(&lab, &server, "at-work"));
+    let (_idle, mut at_work) = (dial(&server), lab.ask_without_waiting(&server, "at-work"));
     let mut half_sent = lab.connect(&server, Some("client"));
     half_sent.send(b"POST /authorize/half-sent HTTP/1.1\r\n").unwrap();
     until("a request is in flight", || relay.held() > 0);

@@ -1,6 +1,5 @@
 //! Pooled connections that go silent while new ones work, as in a failover.
 
-use std::sync::Barrier;
 use std::time::Duration;
 
 use node_authorizer::base::time::Deadline;
@@ -16,15 +15,7 @@ fn the_first_request_after_a_failover_gets_its_token_and_then_its_certificate() 
     let relay = Relay::delayed(&cluster.url, Duration::from_millis(50));
     let flags = ["--kubeconfig", &cluster.kubeconfig_through(&lab, &relay.url), "--authorization-timeout=8s"];
     let server = lab.server(cluster, "alwaysallow", &flags);
-    let together = Barrier::new(12);
-    std::thread::scope(|scope| {
-        for _ in 0..12 {
-            scope.spawn(|| {
-                together.wait();
-                lab.authorize(&server, &unique("warm")).token()
-            });
-        }
-    });
+    in_parallel(12, 12, |_| drop(lab.authorize(&server, &unique("warm")).token()));
     assert!(relay.connections() > 4, "the pool has too few connections to show anything");
 
     relay.silence_existing();

@@ -18,8 +18,12 @@ fn joins_go_on_and_every_line_is_either_written_or_counted() {
     cluster.redeem(&lab.authorize(&server, &name).token(), &name);
     assert_eq!([lab.get(&server, "/health").status, lab.get(&server, "/ready").status], [200, 200]);
 
+    let metrics = lab.get(&server, "/metrics").body;
+    let counted = metrics.lines().find_map(|line| line.strip_prefix("node_authorizer_dropped_log_lines_total "));
+
     let report = log.read_until("log lines were dropped");
     let dropped: usize = report.split_once("] ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+    assert!(counted.unwrap().parse::<usize>().is_ok_and(|counted| counted > 0 && counted <= dropped), "{metrics}");
     let written = log.text().lines().filter(|line| line.contains("____")).count();
     assert!(written > 0 && written < refusals && written + dropped >= refusals, "{written} and {dropped}");
 

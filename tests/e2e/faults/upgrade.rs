@@ -37,8 +37,17 @@ fn an_upgrade_that_restarts_the_servers_before_the_new_grant_stops_no_join() {
 
     cluster.redeem(&join(&new, "old-grant"), "old-grant");
     assert_eq!(lab.get(&new, "/ready").status, 200);
+    assert_has(&new.logs("stay off"), "node-authorizer grant");
+    assert_eq!(new.log().matches(" ERROR ").count(), 1, "{}", new.log());
+    let features_off = || {
+        let metrics = lab.get(&new, "/metrics").body;
+        metrics.lines().filter(|line| line.starts_with("node_authorizer_feature_off") && line.ends_with(" 1")).count()
+    };
+    assert!(features_off() > 0);
 
+    // What was off comes on with the new grant, and needs no restart.
     cluster.grant();
+    until("no feature is off", || features_off() == 0);
     cluster.redeem(&join(&new, "new-grant"), "new-grant");
 }
 

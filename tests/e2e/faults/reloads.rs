@@ -1,0 +1,39 @@
+//! Files that never hold still, and SIGHUP.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use crate::support::*;
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_file_that_is_replaced_all_the_time_is_still_loaded() {
+    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let server = lab.server(&cluster, "alwaysallow", &["--machines", &lab.write("machines", "")]);
+    // The faster pace changes the file between any two looks at it.
+    for (name, pace) in [("slow", 900), ("fast", 50)] {
+        let mut version = 0..;
+        until("the ban is in force", || {
+            lab.write("machines", format!("# version {:?}\nban {name}\n", version.next()));
+            let is_banned = lab.authorize(&server, name).status == 403;
+            std::thread::sleep(Duration::from_millis(pace));
+            is_banned
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn sighup_loads_every_file_again_and_the_server_goes_on() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let server = lab.server(cluster, "alwaysallow", &["--machines", &lab.write("machines", "")]);
+    // A load that the start itself causes must not be taken for one that a signal caused.
+    for _ in 0..2 {
+        let lines = ["tls", "machines", "kubernetes"].map(|what| format!("reloaded the {what} configuration"));
+        let before = lines.each_ref().map(|line| server.log().matches(line).count());
+        server.signal(Signal::SIGHUP);
+        lines.iter().zip(before).for_each(|(line, count)| drop(server.logs_times(line, count + 1)));
+    }
+    lab.authorize(&server, &unique("after-sighup")).token();
+}
