@@ -24,12 +24,13 @@ pub fn client() {
             ["-sf", "--noproxy", "*", "--cacert", &ca, "--cert", &certificate, "--key", &key, "-X", "POST", &url];
         let curl = Some(("curl", Cost::of(RUNS, || tool("curl", &flags)).print(&format!("join, {label}, curl"), None)));
         Cost::of(RUNS, fresh).print(&format!("join, {label}, ours"), curl);
-        if let Some(peer) = peer::path() {
-            Cost::of(RUNS, || fresh().with_program(&peer)).print(&format!("join, {label}, peer"), curl);
+        for (name, other) in [("released", released_binary().ok()), ("peer", peer::path())] {
+            let Some(other) = other else { continue };
+            Cost::of(RUNS, || fresh().with_program(&other)).print(&format!("join, {label}, {name}"), curl);
         }
     }
 
-    // The peer skips because the bootstrap file exists. We check kubelet's certificate and key.
+    // The peer skips the join as soon as the bootstrap file exists. Our client checks kubelet's certificate and key.
     let lab = Lab::new();
     lab.give_kubelet_a_certificate("node", 1);
     lab.write("bootstrap.kubeconfig", "{}");

@@ -4,12 +4,18 @@
 #[path = "../e2e/support/mod.rs"]
 mod support;
 
+mod bans;
+mod builds;
 mod clouds;
 mod commands;
+mod faults;
 mod kubeadm;
+mod latency;
 mod load;
 mod measure;
+mod nodes;
 mod peer;
+mod progress;
 mod storm;
 
 const SECTIONS: &[(&str, fn())] = &[
@@ -20,6 +26,11 @@ const SECTIONS: &[(&str, fn())] = &[
     ("load", load::tokens),
     ("stalls", load::stalls),
     ("storm", storm::whole_joins),
+    ("latency", latency::speed),
+    ("backlog", latency::backlog),
+    ("faults", faults::run),
+    ("bans", bans::run),
+    ("nodes", nodes::run),
 ];
 
 fn main() {
@@ -28,11 +39,14 @@ fn main() {
         assert!(SECTIONS.iter().any(|(name, _)| name == word), "no section named {word}");
     }
     support::allow_many_sockets();
-    for (name, path) in [("ours", Some(support::binary_path())), ("peer", peer::path())] {
-        path.inspect(|path| println!("binary, {name}: {} bytes", path.metadata().unwrap().len()));
+    let builds = builds::all().into_iter().map(|build| (build.name, build.path));
+    for (name, path) in builds.chain(peer::path().map(|path| ("peer", path))) {
+        println!("binary, {name}: {} bytes", path.metadata().unwrap().len());
     }
     for (name, run) in SECTIONS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|word| word == name)) {
         println!("\n== {name}");
+        let started = std::time::Instant::now();
         run();
+        println!("({:.0?})", started.elapsed());
     }
 }

@@ -2,39 +2,19 @@
 
 use std::io::Write;
 use std::net::TcpStream;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::measure::{KEY_KINDS, cpu_ms, lab_with};
-use crate::peer;
+use rustls::ClientConfig;
+
+use crate::measure::{KEY_KINDS, collect_in_parallel, cpu_ms, lab_with};
 use crate::support::*;
+use crate::{builds, peer};
 
-const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
-/// Where the API server's throughput is highest.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
+/// The API server's throughput is highest with about this many connections.
 pub const DIRECT_CONNECTIONS: usize = 32;
-
-/// Does `work` for each number below `count` on `width` threads that start together; returns the seconds.
-pub fn in_parallel(count: usize, width: usize, work: impl Fn(usize) + Sync) -> f64 {
-    let (start, next) = (Barrier::new(width + 1), AtomicUsize::new(0));
-    let started = thread::scope(|scope| {
-        for _ in 0..width {
-            let lane = || {
-                start.wait();
-                std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
-                    .take_while(|number| *number < count)
-                    .for_each(&work);
-            };
-            thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, lane).unwrap();
-        }
-        thread::sleep(Duration::from_millis(100));
-        let started = Instant::now();
-        start.wait();
-        started
-    });
-    started.elapsed().as_secs_f64()
-}
 
 /// The two calls behind a token, as the server's own user, with nothing in between. Returns their rate.
 pub fn direct(cluster: &Cluster, nodes: usize, reuse_connections: bool) -> f64 {
@@ -57,31 +37,39 @@ pub fn direct(cluster: &Cluster, nodes: usize, reuse_connections: bool) -> f64 {
     nodes as f64 / seconds
 }
 
-/// Like a node, each asks again after a second or so if it gets no token.
-pub fn burst(what: &str, lab: &Lab, server: &Server, nodes: usize, direct_rate: f64) {
-    let (config, tokens, retries) = (Wire::config(lab, Some("client")), AtomicUsize::new(0), AtomicUsize::new(0));
-    let (idle_mib, cpu_before, started) = (server.peak_mib(), cpu_ms(server), Instant::now());
-    let seconds = in_parallel(nodes, nodes, |number| {
-        while started.elapsed() < GIVE_UP_AFTER {
-            let mut wire = Wire::open(server.port, config.clone(), "127.0.0.1");
-            wire.0.get_ref().sock.set_read_timeout(Some(GIVE_UP_AFTER / 2)).unwrap();
-            let answer = wire.try_request("POST", &format!("/authorize/burst-{number}"), b"");
-            if answer.is_ok_and(|answer| answer.status == 200 && !answer.token().is_empty()) {
-                tokens.fetch_add(1, Relaxed);
-                return;
-            }
-            drop(wire);
-            retries.fetch_add(1, Relaxed);
-            thread::sleep(Duration::from_millis(fastrand::u64(1000..2000)));
+/// Like a node, it asks again after a second or so if it gets no token. It also returns how often it did.
+pub fn token_with_retries(server: &Server, config: &Arc<ClientConfig>, name: &str) -> (Option<String>, usize) {
+    let (started, mut retries) = (Instant::now(), 0);
+    while let Some(left) = GIVE_UP_AFTER.checked_sub(started.elapsed()) {
+        let mut wire = Wire::open(server.port, config.clone(), "127.0.0.1");
+        wire.0.get_ref().sock.set_read_timeout(Some(left)).unwrap();
+        match wire.try_request("POST", &format!("/authorize/{name}"), b"") {
+            Ok(answer) if answer.status == 200 && !answer.token().is_empty() => return (Some(answer.token()), retries),
+            _ => drop(wire),
         }
+        retries += 1;
+        thread::sleep(Duration::from_millis(fastrand::u64(1000..2000)));
+    }
+    (None, retries)
+}
+
+pub fn burst(what: &str, lab: &Lab, server: &Server, nodes: usize, direct_rate: Option<f64>) {
+    let (config, prefix) = (Wire::config(lab, Some("client")), unique("burst"));
+    let (idle_mib, cpu_before) = (server.peak_mib(), cpu_ms(server));
+    let outcomes = collect_in_parallel(nodes, nodes, |number| {
+        let started = Instant::now();
+        let (token, retries) = token_with_retries(server, &config, &format!("{prefix}-{number}"));
+        (started, Instant::now(), token.is_some(), retries)
     });
-    let (tokens, retries) = (tokens.into_inner(), retries.into_inner());
-    let rate = tokens as f64 / seconds;
+    let took = outcomes.iter().map(|it| it.1).max().unwrap() - outcomes.iter().map(|it| it.0).min().unwrap();
+    let tokens = outcomes.iter().filter(|it| it.2).count();
+    let rate = tokens as f64 / took.as_secs_f64();
     println!(
-        "{what:<15}{tokens:>5} of {nodes:<5}{rate:5.0}/s = {:.2} x direct, {:5.2} ms CPU a token, {idle_mib:4.1} MiB idle, {:5.1} MiB peak, {retries} retries",
-        rate / direct_rate,
+        "{what:<19}{tokens:>5} of {nodes:<5}{rate:5.0}/s{}, {:5.2} ms CPU a token, {idle_mib:4.1} MiB before, {:5.1} MiB peak, {} retries",
+        direct_rate.map_or(String::new(), |direct| format!(" = {:.2} x direct", rate / direct)),
         (cpu_ms(server) - cpu_before) / tokens as f64,
         server.peak_mib(),
+        outcomes.iter().map(|it| it.3).sum::<usize>(),
     );
 }
 
@@ -94,22 +82,32 @@ fn warm(cluster: Cluster) -> Cluster {
     cluster
 }
 
-/// Each run has a new cluster, so that none inherits another's Secrets. Short runs are noisy, so 500 is repeated.
+/// Deletes a run's tokens, so that the next run does not inherit them.
+fn tidy(cluster: &Cluster) {
+    cluster.must("DELETE", "/api/v1/namespaces/kube-system/secrets", Value::Null);
+}
+
+/// The builds take turns, so that noise falls on all of them. Short runs are noisy, so 500 is repeated.
 pub fn tokens() {
-    for nodes in [10, 500, 500, 500, 5000] {
-        let [direct_rate, unpooled] = [true, false].map(|reuse| direct(&warm(Cluster::own().unwrap()), nodes, reuse));
-        println!(
-            "{:<15}{nodes:>5} of {nodes:<5}{direct_rate:5.0}/s, or {unpooled:.0}/s with a new connection for each",
-            "API directly"
-        );
-        for (label, key_kind) in KEY_KINDS {
-            let (cluster, lab) = (warm(Cluster::own().unwrap()), lab_with(key_kind));
-            burst(&format!("ours, {label}"), &lab, &lab.server(&cluster, "alwaysallow", &[]), nodes, direct_rate);
-            drop(cluster);
-            if peer::path().is_some() {
-                let cluster = warm(Cluster::bare().unwrap());
-                burst(&format!("peer, {label}"), &lab, &peer::server(&cluster, &lab), nodes, direct_rate);
-            }
+    let builds: Vec<_> = builds::all().into_iter().map(|build| (warm(build.cluster()), build)).collect();
+    let peers_cluster = peer::path().map(|_| warm(peer::cluster()));
+    let [p256, rsa] = KEY_KINDS;
+    for (nodes, (label, key_kind)) in [(10, p256), (500, p256), (500, p256), (500, p256), (500, rsa), (5000, p256)] {
+        let (lab, ours) = (lab_with(key_kind), &builds[0].0);
+        let [direct_rate, unpooled] = [direct(ours, nodes, true), direct(ours, nodes.min(500), false)];
+        println!("the API server directly: {direct_rate:.0}/s, or {unpooled:.0}/s with a new connection for each");
+        let run = |name: &str, server: Server| {
+            // A server that has just started still checks its rights and lists what it watches.
+            thread::sleep(Duration::from_millis(500));
+            burst(&format!("{name}, {label}"), &lab, &server, nodes, Some(direct_rate));
+        };
+        for (cluster, build) in &builds {
+            tidy(cluster);
+            run(build.name, build.server(cluster, &lab, &[]));
+        }
+        if let Some(cluster) = &peers_cluster {
+            tidy(cluster);
+            run("peer", peer::server(cluster, &lab));
         }
     }
 }

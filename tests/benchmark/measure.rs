@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 use std::time::Instant;
 
 use nix::sys::resource::{UsageWho, getrusage};
@@ -34,7 +35,7 @@ impl Cost {
             wall.push(started.elapsed().as_secs_f64() * 1e3);
             cpu.push(children_ms() - before);
         }
-        // A child's peak starts at its parent's, so a small parent must start it.
+        // The kernel starts a child's peak at its parent's size, so `time`, which is small, has to be the parent.
         let peaks = (0..runs.min(5)).map(|_| {
             let report = command().under(&["time", "-f", "%M"]).finish().succeeds().stderr;
             report.lines().last().unwrap().parse::<f64>().unwrap() / 1024.0
@@ -66,8 +67,19 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+/// Like [`in_parallel`], and returns what `work` gave for each number.
+pub fn collect_in_parallel<T: Send + Sync>(count: usize, width: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let results: Vec<_> = (0..count).map(|_| OnceLock::new()).collect();
+    in_parallel(count, width, |number| _ = results[number].set(work(number)));
+    results.into_iter().flat_map(OnceLock::into_inner).collect()
+}
+
 pub fn cpu_ms(server: &Server) -> f64 {
-    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(server.id() as i32)).unwrap();
+    process_cpu_ms(server.id())
+}
+
+pub fn process_cpu_ms(id: u32) -> f64 {
+    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(id as i32)).unwrap();
     std::time::Duration::from(clock.now().unwrap()).as_secs_f64() * 1e3
 }
 

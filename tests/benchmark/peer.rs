@@ -1,4 +1,4 @@
-//! A program with the original's command line.
+//! The Go original, or any program with its command line.
 
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
@@ -9,12 +9,18 @@ pub fn path() -> Option<PathBuf> {
     std::env::var_os("BENCH_PEER").map(PathBuf::from)
 }
 
-/// It runs as in a pod, which is the original's only way, on a cluster with no grant of ours.
-pub fn server(cluster: &Cluster, lab: &Lab) -> Server {
+/// A cluster with no grant of ours, in which the peer may do anything.
+pub fn cluster() -> Cluster {
+    let cluster = Cluster::bare().unwrap();
     cluster.kubectl(&["-n", "kube-system", "create", "serviceaccount", "node-authorizer"]).finish().succeeds();
     let binding = ["create", "clusterrolebinding", "peer", "--clusterrole=cluster-admin"];
     cluster.kubectl(&binding).arg("--serviceaccount=kube-system:node-authorizer").finish().succeeds();
     cluster.write_server_kubeconfig();
+    cluster
+}
+
+/// It runs as in a pod, because the original reads no kubeconfig.
+pub fn server(cluster: &Cluster, lab: &Lab) -> Server {
     lab.write("token", cluster.service_account_token());
 
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
