@@ -1,1 +1,6 @@
-//! Nodes of a cluster that kubeadm made.
+//! Nodes of a cluster that kubeadm made, beside nodes that `kubeadm join` made.
+
+mod cluster_changes;
+mod files;
+mod lifecycle;
+mod rig;
