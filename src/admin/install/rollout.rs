@@ -75,11 +75,12 @@ impl Progress {
 fn reasons(api: &Api) -> Result<Vec<String>> {
     let pods: Vec<Pod> = calls::list(api, &format!("{NAMESPACE_PATH}/pods?labelSelector=k8s-app%3D{NAME}"))?;
     if pods.is_empty() {
-        return Ok(last_warning(api, NAME).into_iter().collect());
+        return Ok(last_warning(api, "DaemonSet", NAME).into_iter().collect());
     }
     let explain = |pod: &Pod| {
         let name = &pod.metadata.name;
-        let reason = pod.status.own_reason().or_else(|| last_log_line(api, name)).or_else(|| last_warning(api, name));
+        let reason =
+            pod.status.own_reason().or_else(|| last_log_line(api, name)).or_else(|| last_warning(api, "Pod", name));
         Some(format!("pod {name}: {}", reason?))
     };
     Ok(pods.iter().filter(|pod| !pod.status.is_ready()).filter_map(explain).collect())
@@ -93,8 +94,8 @@ fn last_log_line(api: &Api, pod: &str) -> Option<String> {
 }
 
 /// Only an Event tells of a pod that could not be created, or of a volume that could not be mounted.
-fn last_warning(api: &Api, object: &str) -> Option<String> {
-    let selector = format!("type=Warning,involvedObject.name={object}");
+fn last_warning(api: &Api, kind: &str, name: &str) -> Option<String> {
+    let selector = format!("type=Warning,involvedObject.kind={kind},involvedObject.name={name}");
     let path = format!("{NAMESPACE_PATH}/events?fieldSelector={}", encode(&selector));
     calls::list::<Explanation>(api, &path).ok()?.last().map(Explanation::text)
 }

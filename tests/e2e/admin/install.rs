@@ -142,6 +142,13 @@ fn a_set_up_by_hand_is_taken_over_and_its_servers_are_replaced_before_the_grant(
     report(0, 0);
     wait_briefly().ends(1, "no Node can run the server");
     report(1, 0);
+    let daemon_set = json!({"kind": "DaemonSet", "namespace": "kube-system", "name": "node-authorizer"});
+    let event = json!({
+        "metadata": {"name": "event"}, "involvedObject": daemon_set,
+        "type": "Warning", "reason": "FailedCreate", "message": "over quota",
+    });
+    cluster.must("POST", &format!("{KUBE_SYSTEM}/events"), event);
+    wait_briefly().ends(1, "FailedCreate: over quota");
     kubectl(&["run", "pod-1", "--image=x", "--labels=k8s-app=node-authorizer"]);
     let crashed = json!({"terminated": {"exitCode": 2, "reason": "Error", "message": "starting\nwrong \u{1b}[2J\n"}});
     for (state, why) in [
@@ -163,6 +170,10 @@ fn a_set_up_by_hand_is_taken_over_and_its_servers_are_replaced_before_the_grant(
     waiting.wait().succeeds();
     assert!(serving_is_granted());
     start_pod(&cluster, &lab);
+    admin(&cluster, &["grant"]).finish().succeeds();
+    assert!(!serving_is_granted());
+    admin(&cluster, &["grant", "--serving-certificates"]).finish().succeeds();
+    assert!(serving_is_granted());
 
     let with_flag = r#"[{"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "--token-ttl=1m"}]"#;
     kubectl(&["patch", "daemonset/node-authorizer", "--type=json", "--patch", with_flag]);
