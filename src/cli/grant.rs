@@ -8,6 +8,7 @@ use crate::admin::{self, Kubeconfig};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files;
 use crate::kube::grant::{Grant, Options};
+use crate::kube::manifest;
 
 /// Apply the server's RBAC and admission policies, as a cluster administrator.
 #[derive(FromArgs, ArgsInfo)]
@@ -38,7 +39,7 @@ impl Flags {
         let mut grant = self.read().or_misconfigured()?;
         grant.add_users(&self.user);
         if self.print {
-            return print(grant.to_yaml().or_give_up()?.trim_end());
+            return print(manifest::to_yaml(&grant.0).or_give_up()?.trim_end());
         }
         admin::grant::apply(&grant, &self.user, &Kubeconfig { file: self.kubeconfig, context: self.context }, &say)
     }

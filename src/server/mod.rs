@@ -37,7 +37,6 @@ use std::time::SystemTime;
 use anyhow::Result;
 use log::info;
 
-pub use crate::protocol::binding;
 pub use config::{Config, Features, ServingSource};
 pub use tls::MAX_NAMES;
 

@@ -69,8 +69,8 @@ fn place_in(version: &Version) -> anyhow::Result<SocketPlace> {
 
 /// A new token gets 401 until it has reached the API server's authenticator.
 fn get(api: &Api, path: &str, deadline: Deadline) -> Result<Reply, AttemptError> {
-    let may_pass = |reply: &Reply| reply.status == 401 || reply.is_transient();
-    api.call("GET", path).send_retrying(deadline.within(CALL_TIMEOUT), &may_pass).or_try_again()
+    let is_worth_retrying = |reply: &Reply| reply.status == 401 || reply.is_transient();
+    api.call("GET", path).send_retrying(deadline.within(CALL_TIMEOUT), &is_worth_retrying).or_try_again()
 }
 
 #[cfg(test)]

@@ -75,8 +75,4 @@ impl Grant {
             }
         }
     }
-
-    pub fn to_yaml(&self) -> Result<String> {
-        self.0.iter().map(|object| Ok(format!("---\n{}", yaml_serde::to_string(&object.body)?))).collect()
-    }
 }

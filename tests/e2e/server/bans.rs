@@ -59,11 +59,13 @@ fn the_runbook_for_a_stolen_machine_stops_its_writes_and_closes_its_secrets() {
         200
     );
 
+    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}");
+    until("kubelet has made its Lease", || cluster.get(&lease).is_some());
+
     lab.write("machines.txt", format!("ban {identity}\n"));
     assert_has(&server.logs("outcome=shut-out"), &format!("machine={identity} name={name} "));
     until("the node is shut out", || is_shut_out(cluster, &name));
     let bound = json!({"kind": "Pod", "apiVersion": "v1", "name": name, "uid": uid["metadata"]["uid"]});
-    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}");
     for (method, path, body) in [
         ("PATCH", lease, json!({"spec": {"leaseDurationSeconds": 41}})),
         ("PATCH", format!("{node_path}/status"), json!({"status": {"phase": "Running"}})),

@@ -37,6 +37,8 @@ pub struct Keeper {
 #[derive(Default)]
 struct Memory {
     planner: Planner,
+    /// The version of the list that our last change replaced.
+    replaced_version: Option<String>,
     /// The digest of the last file whose bans were checked for mistakes.
     reviewed: [u8; 32],
     reported_masters: BTreeSet<ShutOut>,
@@ -72,7 +74,9 @@ impl Keeper {
         let (may_edit, list) = (knows_nodes && list.is_some(), list.unwrap_or_default());
         let targets = targets::find(&inventory, &self.nodes.index(), &list);
         self.report(&inventory, &targets, &list, memory);
-        if !may_edit {
+        // The watch brings our own change a moment late. A plan made before that would take the old list for
+        // another replica's objection to the change.
+        if !may_edit || memory.replaced_version.as_ref() == Some(&list.resource_version) {
             return None;
         }
 
@@ -82,7 +86,10 @@ impl Keeper {
             return again.map(|time| time.saturating_duration_since(Instant::now()));
         }
         match self.store(&list, &planned) {
-            Ok(true) => memory.planner.note_stored(&planned, Instant::now()),
+            Ok(true) => {
+                memory.planner.note_stored(&planned, Instant::now());
+                memory.replaced_version = Some(list.resource_version.clone());
+            }
             Ok(false) => {}
             Err(error) => {
                 let message = format!("{error:#}");
@@ -124,7 +131,9 @@ impl Keeper {
             self.warn_of_mistakes(inventory, targets);
         }
         for ShutOut { name, ban } in targets.masters.difference(&memory.reported_masters) {
-            error!("the ban of {ban} does not shut {name} out, because it is a master");
+            if inventory.newest.bans().any(|in_the_file| in_the_file == *ban) {
+                error!("the ban of {ban} does not shut {name} out, because it is a master");
+            }
         }
         memory.reported_masters.clone_from(&targets.masters);
     }
