@@ -30,7 +30,36 @@ groups:
         expr: sum(increase(node_authorizer_csrs_total{outcome="denied"}[10m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: A token was used to ask for something other than its own node's certificate.
+          summary: A token asked for another certificate than its own node's, or its name was banned or taken meanwhile.
+      - alert: NodeAuthorizerUnusedTokens
+        expr: sum(increase(node_authorizer_unused_tokens_total[10m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: Machines keep getting tokens that lead to no CSR. Their kubelet does not start, or cannot use the token.
+      - alert: NodeAuthorizerBanNotEnforced
+        expr: max(node_authorizer_missing_shut_outs) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A banned node can still write. The server's log says why.
+      - alert: NodeAuthorizerFeatureOff
+        expr: max by (feature) (node_authorizer_feature_off) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The grant lacks the rights for {{ $labels.feature }}. Run this version's install or grant."
+      - alert: NodeAuthorizerPendingServingCsr
+        expr: sum(increase(node_authorizer_serving_csrs_total{outcome="pending"}[20m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A kubelet keeps asking for a serving certificate in vain. Look for outcome=pending in the audit log.
+      - alert: NodeAuthorizerDroppedLogLines
+        expr: increase(node_authorizer_dropped_log_lines_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Nobody read the server's log in time, so audit lines were lost.
       - alert: NodeAuthorizerReloadFailed
         expr: node_authorizer_reload_failed == 1
         for: 5m
