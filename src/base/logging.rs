@@ -9,8 +9,9 @@ use std::time::{Duration, SystemTime};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use nix::sys::signal::{SigSet, SigmaskHow};
+use simple_logger::SimpleLogger;
 
-use super::sync::{lock, spawn, wait};
+use super::sync::{catch_panic, lock, spawn, wait};
 use super::text::printable;
 use super::time::{Deadline, rfc3339};
 
@@ -29,8 +30,15 @@ struct Logger {
     written: Condvar,
 }
 
+struct Line {
+    time: SystemTime,
+    level: Level,
+    message: String,
+}
+
 struct Queue {
-    text: String,
+    lines: Vec<Line>,
+    bytes: usize,
     /// How many lines have been queued, and how many of those have been written, since the start.
     lines_queued: u64,
     lines_written: u64,
@@ -67,8 +75,22 @@ pub fn dropped_lines() -> u64 {
     lock(&LOGGER.queue).dropped
 }
 
-fn format_line(level: Level, message: &str) -> String {
-    format!("{} {level:<5} [{OWN_TARGET}] {}\n", rfc3339(SystemTime::now()), printable(message))
+impl Line {
+    fn new(level: Level, message: &str) -> Self {
+        Self { time: SystemTime::now(), level, message: printable(message) }
+    }
+
+    /// Returns whether standard error took it.
+    fn write(&self) -> bool {
+        // simple_logger panics if standard error is closed or full. Writing the time first usually finds that out.
+        let has_begun = io::stderr().write_all(format!("{} ", rfc3339(self.time)).as_bytes()).is_ok();
+        let write_the_rest = || {
+            let mut record = Record::builder();
+            record.level(self.level).target(OWN_TARGET);
+            SimpleLogger::new().log(&record.args(format_args!("{}", self.message)).build());
+        };
+        has_begun && catch_panic(write_the_rest).is_some()
+    }
 }
 
 impl Log for Logger {
@@ -81,14 +103,15 @@ impl Log for Logger {
         if !self.enabled(record.metadata()) {
             return;
         }
-        let line = format_line(record.level(), &record.args().to_string());
+        let line = Line::new(record.level(), &record.args().to_string());
         let mut queue = lock(&self.queue);
         if !queue.has_writer {
             // The process may start no thread, and that is the very error which it has to report.
-            let _ = io::stderr().write_all(line.as_bytes());
+            drop(queue);
+            line.write();
             return;
         }
-        queue.push(&line);
+        queue.push(line);
         self.queued.notify_one();
         if !queue.is_stalled {
             self.await_writer(queue, LONGEST_WAIT_FOR_A_LINE);
@@ -116,15 +139,13 @@ impl Logger {
     fn write_forever(&self) {
         let mut queue = lock(&self.queue);
         loop {
-            while queue.text.is_empty() {
+            while queue.lines.is_empty() {
                 queue.is_stalled = false;
                 queue = wait(&self.queued, queue, Duration::MAX);
             }
-            let (text, last_line) = (queue.take(), queue.lines_queued);
+            let (lines, last_line) = (queue.take(), queue.lines_queued);
             drop(queue);
-            // Each line has a write of its own, so that a pipe does not mix it with another process's output.
-            let failed = text.split_inclusive('\n').filter(|line| io::stderr().write_all(line.as_bytes()).is_err());
-            let failed = failed.count() as u64;
+            let failed = lines.into_iter().filter(|line| !line.write()).count() as u64;
             queue = lock(&self.queue);
             queue.count_dropped(failed);
             queue.lines_written = last_line;
@@ -136,7 +157,8 @@ impl Logger {
 impl Queue {
     const fn new() -> Self {
         Self {
-            text: String::new(),
+            lines: Vec::new(),
+            bytes: 0,
             lines_queued: 0,
             lines_written: 0,
             dropped: 0,
@@ -146,11 +168,12 @@ impl Queue {
         }
     }
 
-    fn push(&mut self, line: &str) {
-        if !self.text.is_empty() && self.text.len() + line.len() > MAX_QUEUED_BYTES {
+    fn push(&mut self, line: Line) {
+        if !self.lines.is_empty() && self.bytes + line.message.len() > MAX_QUEUED_BYTES {
             return self.count_dropped(1);
         }
-        self.text.push_str(line);
+        self.bytes += line.message.len();
+        self.lines.push(line);
         self.lines_queued += 1;
     }
 
@@ -159,14 +182,14 @@ impl Queue {
         self.unreported += lines;
     }
 
-    /// Empties the queue. If lines have been dropped, the text ends with a line that says how many.
-    fn take(&mut self) -> String {
-        let mut text = std::mem::take(&mut self.text);
+    /// Empties the queue. If lines have been dropped, a last line says how many.
+    fn take(&mut self) -> Vec<Line> {
         if let lines @ 1.. = std::mem::take(&mut self.unreported) {
             let message = format!("{lines} log lines were dropped, because standard error did not take them");
-            text += &format_line(Level::Warn, &message);
+            self.lines.push(Line::new(Level::Warn, &message));
         }
-        text
+        self.bytes = 0;
+        std::mem::take(&mut self.lines)
     }
 }
 
@@ -174,18 +197,21 @@ impl Queue {
 mod tests {
     use super::*;
 
+    fn messages(queue: &mut Queue) -> Vec<String> {
+        queue.take().into_iter().map(|line| line.message.trim_end().to_owned()).collect()
+    }
+
     #[test]
     fn a_full_queue_keeps_the_oldest_lines_and_reports_the_rest_once() {
         let mut queue = Queue::new();
         let room = MAX_QUEUED_BYTES / 1024;
-        (0..room + 7).for_each(|number| queue.push(&format!("{number:<1023}\n")));
+        (0..room + 7).for_each(|number| queue.push(Line::new(Level::Info, &format!("{number:<1024}"))));
 
-        let text = queue.take();
-        let lines: Vec<_> = text.lines().map(str::trim_end).collect();
+        let lines = messages(&mut queue);
         assert_eq!(lines[..room], (0..room).map(|number| number.to_string()).collect::<Vec<_>>());
-        assert!(lines[room].contains(" WARN  [node_authorizer] 7 log lines were dropped"), "{}", lines[room]);
+        assert!(lines[room].starts_with("7 log lines were dropped"), "{}", lines[room]);
 
-        queue.push("next\n");
-        assert_eq!((queue.take().as_str(), queue.dropped), ("next\n", 7));
+        queue.push(Line::new(Level::Info, "next"));
+        assert_eq!((messages(&mut queue), queue.dropped), (vec!["next".to_owned()], 7));
     }
 }
