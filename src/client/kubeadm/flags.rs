@@ -10,6 +10,8 @@ use crate::protocol::NodeName;
 const VARIABLE: &str = "KUBELET_KUBEADM_ARGS=";
 const NAME_FLAG: &str = "--hostname-override";
 const SOCKET_FLAG: &str = "--container-runtime-endpoint";
+/// kubeadm wrote this up to 1.34. Kubelet needs it in no version that we support, and rejects it from 1.35.
+const PAUSE_IMAGE_FLAG: &str = "--pod-infra-container-image";
 
 #[derive(Default)]
 pub struct KubeletFlags {
@@ -38,6 +40,7 @@ impl KubeletFlags {
         if self.value(NAME_FLAG).is_some_and(|earlier| !earlier.eq_ignore_ascii_case(name.as_str())) {
             self.words.clear();
         }
+        self.set(PAUSE_IMAGE_FLAG, None);
         self.set(SOCKET_FLAG, socket.map(CriSocket::as_str));
         self.set(NAME_FLAG, Some(name.as_str()));
         self
@@ -77,6 +80,7 @@ mod tests {
             (r#""--node-ip=10.0.0.1""#, "--node-ip=10.0.0.1 --hostname-override=a"),
             ("'--hostname-override A --v 2'", "--v 2 --hostname-override=a"),
             ("--container-runtime-endpoint=unix:///old", "--hostname-override=a"),
+            ("--pod-infra-container-image=pause:3.10", "--hostname-override=a"),
             (r#""--hostname-override=b --node-ip=10.0.0.1""#, "--hostname-override=a"),
         ] {
             let flags = KubeletFlags::parse(&format!("# A note.\r\n{VARIABLE}{before}\r\n")).unwrap();
