@@ -39,7 +39,7 @@ impl Kubelet {
 
 pub fn run() {
     let (cluster, lab) = (Cluster::own().unwrap(), Lab::new());
-    let server = lab.server(&cluster, "alwaysallow", &["--machines", &lab.write("machines", "")]);
+    let server = lab.server(&cluster, "alwaysallow", &["--machines", &lab.write("machines", "# nobody")]);
     let stolen: Vec<_> = (0..5).map(|number| Kubelet::new(&cluster, &format!("stolen-{number}"))).collect();
     let (mut bans, mut from_the_load, mut from_the_edit) = (String::new(), Vec::new(), Vec::new());
     for (number, kubelet) in stolen.iter().enumerate() {

@@ -80,7 +80,7 @@ fn hog(cluster: &Cluster, lab: &Lab) {
 }
 
 fn restless_file(cluster: &Cluster, lab: &Lab) {
-    let server = lab.server(cluster, "alwaysallow", &["--machines", &lab.write("machines", "")]);
+    let server = lab.server(cluster, "alwaysallow", &["--machines", &lab.write("machines", "# nobody")]);
     let (mut version, started) = (None, Instant::now());
     until("the ban is in force", || {
         let due = started.elapsed().as_millis() / 900;

@@ -7,6 +7,7 @@ mod support;
 mod admin;
 mod aws;
 mod azure;
+mod clouds;
 mod faults;
 mod gcp;
 mod kubeadm;

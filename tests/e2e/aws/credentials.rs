@@ -70,7 +70,7 @@ fn a_refresh_reads_the_token_file_again() {
     rig.alter(ASSUME, |request, _| assumed_role(&ending_soon(request.fields()["WebIdentityToken"].parse().unwrap())));
     let agent =
         Mock::start(|request| MockReply::json(200, &ending_soon(request.header("authorization").parse().unwrap())));
-    let file = rig.lab.file("token");
+    let file = rig.lab.write("token", "1\n");
     for variables in [
         [("AWS_WEB_IDENTITY_TOKEN_FILE", file.as_str()), ("AWS_ROLE_ARN", ROLE)],
         [("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", &file), ("AWS_CONTAINER_CREDENTIALS_FULL_URI", &agent.url)],
@@ -90,9 +90,9 @@ fn a_refresh_reads_the_token_file_again() {
 #[ignore = "needs tests/run"]
 fn credentials_that_ec2_refuses_are_fetched_again() {
     let rig = need!(Rig::new());
-    let server = rig.server(&[]);
     rig.replace(ROLE_PATH, "secret-key", "revoked-key");
-    assert_has(&rig.join(&server).is_refused(503, "unavailable"), "AuthFailure");
+    let server = Server::listening(&mut rig.server_command(&[]));
+    server.logs("AuthFailure");
     rig.restore();
     until("a join succeeds", || rig.join(&server).status == 200);
 }
@@ -108,7 +108,9 @@ fn a_failing_origin_is_named_and_no_other_is_tried() {
     rig.server_command(&[]).env("AWS_ACCESS_KEY_ID", "ASIA1").start().wait().ends(2, "$AWS_SECRET_ACCESS_KEY");
 
     rig.alter(ASSUME, move |_, _| sts_error(400, "InvalidIdentityToken", &format!("Cannot read {token}")));
-    let said = rig.join(&Server::ready(command.env("AWS_ROLE_ARN", ROLE))).is_refused(503, "unavailable");
+    let server = Server::listening(command.env("AWS_ROLE_ARN", ROLE));
+    rig.lab.await_unreadiness(&server, "the aws source");
+    let said = rig.join(&server).is_refused(503, "unavailable");
     assert!(said.contains("the web identity: STS answered InvalidIdentityToken") && !said.contains("jwt"), "{said}");
     assert!(rig.requests_for(ROLE_PATH).is_empty());
 }

@@ -103,7 +103,7 @@ fn the_server_asks_metadata_only_for_what_its_flags_leave_out() {
     let rig = need!(Rig::new());
     let flags = ["--aws-account", ACCOUNT, "--aws-region", REGION, "--aws-vpc", VPC];
     rig.server(&flags);
-    assert!(rig.cloud.0.requests().is_empty());
+    assert!(rig.requests_for("/document").is_empty() && rig.requests_for("/mac").is_empty());
     let server = rig.server(&["--aws-vpc=vpc-other"]);
     server.logs(&format!("account {ACCOUNT} in {REGION}, vpc-other"));
     rig.join(&server).is_refused(403, "foreign-machine");

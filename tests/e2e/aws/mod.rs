@@ -1,7 +1,7 @@
 //! The `aws` source.
 
 mod admission;
-mod cloud;
+pub mod cloud;
 mod cms;
 mod credentials;
 mod document;

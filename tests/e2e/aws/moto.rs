@@ -89,7 +89,7 @@ fn a_node_joins_and_each_wrong_key_is_caught() {
     let server_with = |secret_key: &str| {
         let mut command = rig.server_command(&["--aws-vpc", &vpc, "--feature=verify-iam-profile"]);
         command.env("AWS_ENDPOINT_URL", moto.http.base().to_string());
-        Server::ready(
+        Server::listening(
             command.env("AWS_ACCESS_KEY_ID", field(&key, "AccessKeyId")).env("AWS_SECRET_ACCESS_KEY", secret_key),
         )
     };
@@ -99,6 +99,7 @@ fn a_node_joins_and_each_wrong_key_is_caught() {
         rig.client(server, &[])
     };
     let server = server_with(&field(&key, "SecretAccessKey"));
+    server.logs("] ready");
     let mut forged = instance_identity.clone();
     forged["SecretAccessKey"] = "wrong".into();
     client_with(&forged, &server).finish().ends(3, "bad-signature");

@@ -355,13 +355,14 @@ fn pkcs12_is_refused_with_a_command_that_converts_it() {
 
 #[test]
 #[ignore = "needs tests/run"]
-fn a_rejected_sign_in_is_an_outage_and_never_shows_the_secret() {
+fn a_rejected_sign_in_is_named_and_never_shows_the_secret() {
     let rig = need!(Rig::new());
     rig.cloud.intercept(|request| {
         let echo = format!("AADSTS7000215: Invalid secret {PASSWORD} in {}", String::from_utf8_lossy(&request.body));
         (request.path == TOKEN_PATH).then(|| MockReply::json(401, &json!({"error_description": echo})))
     });
-    let server = Server::ready(&mut command(&rig, &with_password()));
+    let server = Server::listening(&mut command(&rig, &with_password()));
+    rig.lab.await_unreadiness(&server, "the azure source");
     let reason = rig.ask(&server).is_refused(503, "unavailable");
     assert_has(&reason, "AADSTS7000215");
     assert!(!reason.contains("w0rd") && !server.logs("AADSTS").contains("w0rd"), "{reason}");

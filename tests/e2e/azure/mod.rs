@@ -1,7 +1,7 @@
 //! The `azure` source.
 
 mod chain;
-mod cloud;
+pub mod cloud;
 mod identity;
 mod lookup;
 mod node;

@@ -143,6 +143,8 @@ fn each_cloud_has_its_own_signer_and_audience() {
 #[ignore = "needs tests/run"]
 fn the_scope_comes_from_flags_or_else_from_metadata() {
     let rig = need!(Rig::new());
+    // The group exists, and has no machines.
+    rig.cloud.intercept(|request| request.path.contains("/resourceGroups/b/").then(|| error(404, "ResourceNotFound")));
     let server =
         rig.server(&["--azure-cloud=public", "--azure-subscription", SUBSCRIPTION, "--azure-resource-group=b"]);
     assert_has(&rig.ask(&server).is_refused(403, "foreign-machine"), "is Test-Group, not b");

@@ -10,7 +10,7 @@ use crate::support::*;
 #[ignore = "needs tests/run"]
 fn a_file_that_is_replaced_all_the_time_is_still_loaded() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
-    let server = lab.server(&cluster, "alwaysallow", &["--machines", &lab.write("machines", "")]);
+    let server = lab.server(&cluster, "alwaysallow", &["--machines", &lab.write("machines", "# nobody")]);
     // The faster pace changes the file between any two looks at it.
     for (name, pace) in [("slow", 900), ("fast", 50)] {
         let mut version = 0..;
@@ -27,7 +27,7 @@ fn a_file_that_is_replaced_all_the_time_is_still_loaded() {
 #[ignore = "needs tests/run"]
 fn sighup_loads_every_file_again_and_the_server_goes_on() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
-    let server = lab.server(cluster, "alwaysallow", &["--machines", &lab.write("machines", "")]);
+    let server = lab.server(cluster, "alwaysallow", &["--machines", &lab.write("machines", "# nobody")]);
     // A load that the start itself causes must not be taken for one that a signal caused.
     for _ in 0..2 {
         let lines = ["tls", "machines", "kubernetes"].map(|what| format!("reloaded the {what} configuration"));

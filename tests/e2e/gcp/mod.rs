@@ -1,6 +1,6 @@
 //! The `gcp` source against a mock of Google Cloud, and against tokens that Google signed.
 
-mod cloud;
+pub mod cloud;
 mod instances;
 mod joins;
 mod outages;
@@ -32,7 +32,16 @@ struct Site {
 
 impl Site {
     fn new(flags: &[&str]) -> Result<Self, String> {
-        let fault: Arc<Mutex<Fault>> = Arc::new(Mutex::new(Box::new(|_| None)));
+        Self::starting_with(flags, "", |_| None)
+    }
+
+    /// As after [`Self::intercept`], for what the server already fetches when it starts.
+    fn starting_with(
+        flags: &[&str],
+        part: &'static str,
+        reply: impl FnMut(&MockRequest) -> Option<MockReply> + Send + 'static,
+    ) -> Result<Self, String> {
+        let fault = Arc::new(Mutex::new(fault_at(part, reply)));
         let current = fault.clone();
         let cloud = Cloud::start_with(move |_, request| current.lock().unwrap()(request))?;
         let (cluster, lab) = (Cluster::shared()?, Lab::new());
@@ -41,10 +50,8 @@ impl Site {
     }
 
     /// Until the next call, `reply` may answer the requests whose path has `part`.
-    fn intercept(&self, part: &'static str, mut reply: impl FnMut(&MockRequest) -> Option<MockReply> + Send + 'static) {
-        *self.fault.lock().unwrap() = Box::new(move |request| {
-            (request.path.contains(part) && !request.path.contains(PROBE_NAME)).then(|| reply(request))?
-        });
+    fn intercept(&self, part: &'static str, reply: impl FnMut(&MockRequest) -> Option<MockReply> + Send + 'static) {
+        *self.fault.lock().unwrap() = fault_at(part, reply);
     }
 
     fn heal(&self) {
@@ -100,6 +107,12 @@ impl Site {
     fn ask_under(&self, header: &Value) -> Answer {
         self.send(|audience| cloud::sign(header, &self.cloud.fleet.claims(0, audience)))
     }
+}
+
+fn fault_at(part: &'static str, mut reply: impl FnMut(&MockRequest) -> Option<MockReply> + Send + 'static) -> Fault {
+    Box::new(move |request| {
+        (request.path.contains(part) && !request.path.contains(PROBE_NAME)).then(|| reply(request))?
+    })
 }
 
 #[track_caller]

@@ -35,8 +35,7 @@ fn a_client_outlasts_an_outage_of_each_service() {
         ("/token", "{}", "cannot get an access token"),
         ("/identity", "", "no identity token"),
     ] {
-        let site = need!(Site::new(&[]));
-        site.intercept(service, move |_| Some(MockReply::new(200, reply)));
+        let site = need!(Site::starting_with(&[], service, move |_| Some(MockReply::new(200, reply))));
         let mut client = site.client(0).start();
         client.logs(complaint);
         site.heal();
@@ -57,11 +56,10 @@ fn an_unknown_key_id_during_an_outage_does_not_evict_the_keys() {
 #[test]
 #[ignore = "needs tests/run"]
 fn an_access_token_that_is_rejected_is_replaced() {
-    let site = need!(Site::new(&[]));
     let mut tokens = vec![ACCESS_TOKEN, "ya29.revoked"];
-    site.intercept("/token", move |_| {
+    let site = need!(Site::starting_with(&[], "/token", move |_| {
         Some(MockReply::json(200, &json!({"access_token": tokens.pop()?, "expires_in": 3599})))
-    });
+    }));
     let log = site.client(0).finish().succeeds().stderr;
     assert_has(&log, "status 401");
     assert!(!log.contains("ya29") && !site.server.log().contains("ya29"));

@@ -13,6 +13,6 @@ mod observability;
 mod original;
 mod rotation;
 mod serving;
-mod serving_csrs;
+pub mod serving_csrs;
 mod sources;
 mod tokens;

@@ -5,10 +5,10 @@ use std::net::TcpStream;
 use crate::node::rig::{Kubelet, node};
 use crate::support::*;
 
-const FEATURE: &str = "--feature=serving-certificates";
+pub const FEATURE: &str = "--feature=serving-certificates";
 
 /// Whether kubelet's port has a certificate from the cluster's CA for this address.
-fn is_verified(cluster: &Cluster, listening_on: &str, address: &str) -> bool {
+pub fn is_verified(cluster: &Cluster, listening_on: &str, address: &str) -> bool {
     let target = format!("{listening_on}:10250");
     let flags = ["s_client", "-verify_return_error", "-connect", &target, "-verify_ip", address, "-CAfile"];
     TcpStream::connect(&target).is_ok() && tool("openssl", &flags).arg(cluster.file("ca.pem")).finish().code == Some(0)

@@ -143,6 +143,15 @@ impl Lab {
         self.connect(server, None).request("GET", path, b"")
     }
 
+    /// Waits until this is why the server is not ready. A new cluster can give it another cause for a moment.
+    #[track_caller]
+    pub fn await_unreadiness(&self, server: &Server, cause: &str) {
+        until(&format!("/ready names {cause}"), || {
+            let answer = self.get(server, "/ready");
+            answer.status == 503 && answer.body.contains(cause)
+        });
+    }
+
     #[track_caller]
     pub fn await_readiness(&self, server: &Server, status: u16) {
         until(&format!("/ready answers {status}"), || self.get(server, "/ready").status == status);

@@ -111,3 +111,12 @@ fn by_default_the_server_wants_a_machines_file_and_the_client_certificate() {
     client.finish().ends(0, &format!("authorized as {name}"));
     client.env_remove("TLS_CERT").env_remove("TLS_PRIVATE_KEY").finish().ends(3, "bad-client-cert");
 }
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_dry_run_that_is_refused_at_its_challenge_is_not_counted_as_a_join() {
+    let (site, stranger) = (need!(Site::new()), need!(Swtpm::start()));
+    assert_has(&site.client(&stranger.socket).arg("--dry-run").finish().stdout, "not-enrolled");
+    assert_has(&site.server.logs("reason=not-enrolled"), "event=dry-run");
+    site.lab.await_metric(&site.server, r#"node_authorizer_counter{action="denied"} 0"#);
+}
