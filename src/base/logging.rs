@@ -106,7 +106,7 @@ impl Log for Logger {
         let line = Line::new(record.level(), &record.args().to_string());
         let mut queue = lock(&self.queue);
         if !queue.has_writer {
-            // The process may start no thread, and that is the very error which it has to report.
+            // The writer thread could not be started. We write directly, so that such errors are still reported.
             drop(queue);
             line.write();
             return;

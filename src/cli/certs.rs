@@ -4,7 +4,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use argh::{ArgsInfo, FromArgs};
 
-use super::{items, say};
+use super::output::say;
+use super::values::items;
 use crate::admin::certs::{self, CA_LIFETIME, Wanted};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::parse_duration;

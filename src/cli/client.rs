@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use argh::{ArgsInfo, FromArgs};
 
 use super::identity::{DEFAULT_TPM, node_name};
-use super::{items, parse};
+use super::values::{items, parse};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files::folder_of;
 use crate::base::time::parse_duration;

@@ -5,7 +5,8 @@ use argh::{ArgsInfo, CommandInfoWithArgs, FlagInfoKind, FromArgs};
 use argh_complete::Generator;
 use argh_complete::{bash::Bash, fish::Fish, zsh::Zsh};
 
-use super::{NAME, Program, print};
+use super::output::print;
+use crate::NAME;
 use crate::base::failure::{Failure, FailureKind};
 
 /// Print shell completions or the manual page.
@@ -18,14 +19,13 @@ pub struct Flags {
 }
 
 impl Flags {
-    pub fn run(self) -> Result<(), Failure> {
-        let program = Program::get_args_info();
+    pub fn run(self, program: &CommandInfoWithArgs) -> Result<(), Failure> {
         let text = match self.format.as_str() {
-            "bash" => Bash::generate(NAME, &program),
-            "zsh" => Zsh::generate(NAME, &program),
+            "bash" => Bash::generate(NAME, program),
+            "zsh" => Zsh::generate(NAME, program),
             // fish 3 lacks -x, and fish 4 still has -o.
-            "fish" => Fish::generate(NAME, &program).replace("commandline -x", "commandline -o"),
-            "man" => manual_page(&program),
+            "fish" => Fish::generate(NAME, program).replace("commandline -x", "commandline -o"),
+            "man" => manual_page(program),
             other => {
                 return Err(FailureKind::WrongConfiguration.because(anyhow!("{other:?} is not bash, zsh, fish or man")));
             }

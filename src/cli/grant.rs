@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use argh::{ArgsInfo, FromArgs};
 
-use super::{print, say};
+use super::output::{print, say};
 use crate::admin::{self, Kubeconfig};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files;

@@ -4,7 +4,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use argh::{ArgsInfo, FromArgs};
 
-use super::{parse, print};
+use super::output::print;
+use super::values::parse;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::Deadline;
 use crate::identity::{Naming, NodeSettings, Source};
@@ -44,7 +45,7 @@ impl Flags {
             tpm: self.tpm,
         };
         let mut enrolment =
-            (self.authorizer.verifier)(&settings).or_misconfigured()?.describe(Deadline::after(TIMEOUT))?;
+            (self.authorizer.prover)(&settings).or_misconfigured()?.describe(Deadline::after(TIMEOUT))?;
         if let Some(name) = self.node_name.filter(|_| self.authorizer.naming == Naming::Server) {
             enrolment.name = name;
         }

@@ -5,7 +5,9 @@ use anyhow::{Context, Result};
 use argh::{ArgsInfo, FromArgs};
 
 use super::certs::{machine_names, server_names};
-use super::{items, print, say, server};
+use super::output::{print, say};
+use super::server;
+use super::values::items;
 use crate::admin::Kubeconfig;
 use crate::admin::install::{Changes, Install};
 use crate::base::failure::{Failure, OrFail};

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use argh::{ArgsInfo, FromArgs};
 
-use super::{print, say};
+use super::output::{print, say};
 use crate::admin::machines::output;
 use crate::admin::{Kubeconfig, Say, machines};
 use crate::base::failure::{Failure, OrFail};

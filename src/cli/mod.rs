@@ -8,21 +8,19 @@ mod grant;
 mod identity;
 mod install;
 mod machines;
+mod output;
 mod server;
 mod uninstall;
+mod values;
 
-use std::fmt::Display;
-use std::io::Write;
 use std::process::ExitCode;
-use std::str::FromStr;
 
 use argh::{ArgsInfo, FromArgs};
 
+use crate::NAME;
 use crate::base::failure::{Failure, FailureKind};
-use crate::base::text::printable;
 use crate::base::{glibc, logging};
-
-const NAME: &str = "node-authorizer";
+use output::print;
 
 /// Joins a machine to Kubernetes under the one node name that it can prove.
 #[derive(FromArgs, ArgsInfo)]
@@ -102,27 +100,6 @@ fn run() -> Result<(), Failure> {
         Command::Certs(flags) => flags.run(),
         Command::Machines(flags) => flags.run(),
         Command::Identity(flags) => flags.run(),
-        Command::Describe(flags) => flags.run(),
+        Command::Describe(flags) => flags.run(&Program::get_args_info()),
     }
-}
-
-/// Unlike `println!`, this does not panic on a closed pipe.
-fn print(line: impl Display) -> Result<(), Failure> {
-    let written = writeln!(std::io::stdout(), "{line}");
-    written.map_err(|error| FailureKind::GaveUp.because(anyhow::anyhow!("cannot write to standard output: {error}")))
-}
-
-/// Shows a step of a command that changes things. A closed pipe must not stop such a command half way.
-fn say(line: &str) {
-    let _ = print(printable(line));
-}
-
-/// For `from_str_fn`: it shows an error with its causes, which argh alone would leave out.
-fn parse<T: FromStr<Err = anyhow::Error>>(text: &str) -> Result<T, String> {
-    text.parse().map_err(|error| format!("{error:#}"))
-}
-
-/// The items of a flag that can be repeated or hold a comma-separated list.
-fn items(values: &[String]) -> impl Iterator<Item = &str> {
-    values.iter().flat_map(|value| value.split(',')).map(str::trim).filter(|item| !item.is_empty())
 }

@@ -7,7 +7,8 @@ use argh::{
     ArgsInfo, CommandInfo, CommandInfoWithArgs, EarlyExit, FlagInfo, FlagInfoKind, FromArgs, Optionality, SubCommand,
 };
 
-use super::{arguments, items, parse};
+use super::arguments;
+use super::values::{items, parse};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::parse_duration;
 use crate::identity::{Flag, Naming, ProofKind, SOURCES, ServerSettings, Source};
@@ -167,7 +168,6 @@ fn source_help() -> String {
 }
 
 /// The configuration that `server` would take from these variables alone. It touches no file or network.
-#[allow(dead_code)]
 pub fn check(variables: &BTreeMap<String, String>) -> Result<Config> {
     let words = arguments::from_variables(Flags::get_args_info().flags, variables)?;
     let flags = Flags::from_args(&["server"], &words.iter().map(String::as_str).collect::<Vec<_>>());
@@ -216,7 +216,7 @@ impl Flags {
             kubeconfig: flags.kubeconfig,
             token_ttl: flags.token_ttl,
             authorization_timeout: flags.authorization_timeout,
-            certificate_ttl: flags.certificate_ttl,
+            wait_for_tls_files: flags.certificate_ttl,
             machines: flags.machines,
         })
     }

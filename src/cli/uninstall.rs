@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use argh::{ArgsInfo, FromArgs};
 
-use super::say;
+use super::output::say;
 use crate::admin::{Kubeconfig, uninstall};
 use crate::base::failure::Failure;
 

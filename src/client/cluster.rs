@@ -67,7 +67,7 @@ impl Cluster {
     }
 
     /// Presents the certificate in `access`.
-    pub fn receives(&self, access: Result<Access>, deadline: Deadline) -> Reception {
+    pub fn try_certificate(&self, access: Result<Access>, deadline: Deadline) -> Reception {
         let api = access.and_then(|access| self.api(access));
         match api.and_then(|api| api.call("GET", "/api").once(deadline.within(PROBE_TIMEOUT))) {
             Ok(reply) if reply.status == 200 => Reception::Accepted,

@@ -18,8 +18,8 @@ pub enum Course {
 
 type Ask<'a> = &'a mut dyn FnMut(&Cluster) -> Reception;
 
-/// For a node whose kubeconfig is not to change. The signature settles it with no network, except in
-/// a cluster that signs clients and servers with different CAs.
+/// For a node that keeps its address and CA. A certificate that this CA signed is good without a call. Otherwise we
+/// ask the API server, because some clusters sign clients with another CA.
 pub fn staying(cluster: &Cluster, credential: &Credential, ask: Ask) -> Course {
     if !credential.is_from(&cluster.roots) && matches!(ask(cluster), Reception::Rejected) {
         return Course::Rejoin(cluster.clone());
@@ -27,7 +27,8 @@ pub fn staying(cluster: &Cluster, credential: &Credential, ask: Ask) -> Course {
     Course::Keep
 }
 
-/// For a node that follows the server. Its `own` cluster gives way only to one that has answered.
+/// For a node that follows the server. It leaves its `own` address and CA only if an API server answers under the
+/// new ones.
 pub fn following(own: &Cluster, wanted: &Cluster, credential: &Credential, ask: Ask) -> Course {
     for candidate in candidates(Some(own), wanted).into_iter().filter(|candidate| candidate != own) {
         match ask(&candidate) {
@@ -45,7 +46,8 @@ pub fn joining(own: Option<&Cluster>, wanted: &Cluster, check: &dyn Fn(&Cluster)
     candidates(own, wanted).into_iter().skip(1).find(|candidate| check(candidate).is_ok()).ok_or(error)
 }
 
-/// If the wanted address does not work from this node, the new CA still matters at the old address.
+/// The wanted address and then the node's old one, both with the wanted CA. A node that cannot reach the new address
+/// must still learn of a new CA.
 fn candidates(own: Option<&Cluster>, wanted: &Cluster) -> Vec<Cluster> {
     let old_address = own.map(|own| own.url.clone()).filter(|url| *url != wanted.url);
     [wanted.url.clone()]

@@ -1,7 +1,12 @@
 //! The client: leaves kubelet what it needs to run as this machine, and exits.
 //!
 //! `plan` reads kubelet's files (`kubelet/`) and the `record` of the last join, and has `verdict` and `course`
-//! decide. Then [`run`] moves aside what blocks kubelet, and either skips or gets a token from the `servers`.
+//! decide. Then [`run`] moves aside what blocks kubelet, and either skips or joins.
+//!
+//! In a join, `discovery` finds the cluster's address and CA, `servers` trades this machine's proof for a token, and
+//! [`join`] writes the bootstrap kubeconfig. Kubelet then asks for its certificate by itself.
+//!
+//! A node without `--kubeapi-url` "follows the server": on every run it asks the server where the cluster is.
 
 mod assignment;
 mod cluster;
@@ -26,7 +31,7 @@ use log::{debug, info, warn};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files;
 use crate::base::time::Deadline;
-use crate::identity::Verifier;
+use crate::identity::Prover;
 use crate::kube::Api;
 use crate::kube::kubeconfig::Access;
 pub use assignment::check_fits_environment_file;
@@ -40,12 +45,12 @@ use servers::{Granted, Round};
 
 pub fn run(config: &Config) -> Result<(), Failure> {
     let deadline = Deadline::after(config.timeout);
-    let mut verifier = (config.source.verifier)(&config.identity).or_misconfigured()?;
-    let plan = plan::make(config, &mut *verifier, deadline)?;
+    let mut prover = (config.source.prover)(&config.identity).or_misconfigured()?;
+    let plan = plan::make(config, &mut *prover, deadline)?;
     clear_the_way(config, &plan).or_give_up()?;
     match &plan.next {
         Next::Skip(joined) => skip(config, &plan.disk, joined, deadline),
-        Next::Join(need) => join(config, &plan.disk, need, &mut *verifier, deadline),
+        Next::Join(need) => join(config, &plan.disk, need, &mut *prover, deadline),
     }
 }
 
@@ -53,7 +58,7 @@ pub fn run(config: &Config) -> Result<(), Failure> {
 fn clear_the_way(config: &Config, plan: &Plan) -> Result<()> {
     plan.move_at_once.iter().try_for_each(Move::carry_out)?;
     if plan.is_clone {
-        // The original's token may still be unused.
+        // The machine that this disk was cloned from may have left an unused token here.
         files::remove(&config.bootstrap_kubeconfig)?;
         config.kubelet_env.as_deref().map(files::remove).transpose()?;
         // The record goes last, because it is what tells the next run to finish after a power cut.
@@ -91,19 +96,13 @@ fn follow(config: &Config, disk: &Disk, joined: &Joined) -> Result<()> {
     Ok(())
 }
 
-fn join(
-    config: &Config,
-    disk: &Disk,
-    need: &Need,
-    verifier: &mut dyn Verifier,
-    deadline: Deadline,
-) -> Result<(), Failure> {
+fn join(config: &Config, disk: &Disk, need: &Need, prover: &mut dyn Prover, deadline: Deadline) -> Result<(), Failure> {
     if need.replaces_credential {
         info!("joining afresh, because {}", need.why);
     } else {
         debug!("kubelet needs a token: {}", need.why);
     }
-    let (cluster, Granted { assignment, token, request_id }) = get_token(config, disk.cluster(), verifier, deadline)?;
+    let (cluster, Granted { assignment, token, request_id }) = get_token(config, disk.cluster(), prover, deadline)?;
     let token = token.context("the server gave no token").or_give_up()?;
     let (path, bootstrap) = (&config.bootstrap_kubeconfig, cluster.bootstrap_kubeconfig(&token).or_give_up()?);
     let name = assignment.name.clone();
@@ -119,15 +118,16 @@ fn join(
         let node = kubeadm::Node { name: &name, api: &api, roots: &cluster.roots, deadline };
         retry::until_done(config, deadline, |_| Ok(kubeadm::join(settings, &node)?))?;
     }
-    if let Some(kubeconfig) = disk.kubeconfig.as_ref().filter(|_| config.follows() && !disk.is_a_masters()) {
+    if let Some(kubeconfig) = disk.kubeconfig.as_ref().filter(|_| config.follows() && !disk.is_on_a_master()) {
         kubeconfig.update_ca_files(&cluster, &own_ca_files(config)).or_give_up()?;
     }
     if config.kubelet_env.is_none() && !assignment.registration_flags().is_empty() {
         warn!("there is no --kubelet-env, so give kubelet these flags yourself:{}", assignment.registration_flags());
     }
-    let machine = plan::identify(config, verifier, deadline).map(|(machine, _)| machine);
+    let machine = plan::identify(config, prover, deadline).map(|(machine, _)| machine);
     hand_over(config, &Record { machine, assignment }).or_give_up()?;
     files::replace(path, bootstrap.expose().as_bytes()).or_give_up()?;
+    // The old credentials might still work, so they are moved only once the token is safely written.
     in_the_way.iter().try_for_each(Move::carry_out).or_give_up()?;
 
     let (id, path) = (token.id, path.display());
@@ -139,7 +139,7 @@ fn join(
 fn get_token(
     config: &Config,
     own: Option<Cluster>,
-    verifier: &mut dyn Verifier,
+    prover: &mut dyn Prover,
     deadline: Deadline,
 ) -> Result<(Cluster, Granted), Failure> {
     let mut reader = tls_files::Reader::default();
@@ -148,7 +148,7 @@ fn get_token(
         files.check_clock(config).or_give_up()?;
         let cluster = discovery::cluster_to_join(config, &files, own.as_ref(), deadline)?;
         let granted = Round { servers: &config.servers, deadline }.until_answered(pace, &mut |target| {
-            servers::ask_for_token(target, config, files.for_server(), verifier, false)
+            servers::ask_for_token(target, config, files.for_server(), prover, false)
         })?;
         Ok((cluster, granted))
     })

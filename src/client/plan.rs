@@ -19,7 +19,7 @@ use super::tls_files;
 use super::verdict::{self, Facts, Verdict};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::{Deadline, rfc3339};
-use crate::identity::{Naming, Verifier};
+use crate::identity::{Naming, Prover};
 use crate::kube::Api;
 use crate::protocol::{DEFAULT_CLIENT_COMMON_NAME, Identity, NodeName};
 
@@ -59,11 +59,11 @@ pub struct Need {
     pub replaces_credential: bool,
 }
 
-pub fn make(config: &Config, verifier: &mut dyn Verifier, deadline: Deadline) -> Result<Plan, Failure> {
+pub fn make(config: &Config, prover: &mut dyn Prover, deadline: Deadline) -> Result<Plan, Failure> {
     let (mut disk, record) = (Disk::read(config), Record::read(&config.state_dir));
     let user = disk.credential().map(|credential| credential.leaf.common_name().unwrap_or_default());
     let has_a_past = user.is_some() || record.is_some();
-    let (machine, own_name) = has_a_past.then(|| identify(config, verifier, deadline)).flatten().unzip();
+    let (machine, own_name) = has_a_past.then(|| identify(config, prover, deadline)).flatten().unzip();
     let facts = Facts {
         user: user.as_deref(),
         kubeconfig: disk.configured.as_ref().map(|credential| credential.expires()).map_err(String::as_str),
@@ -81,7 +81,7 @@ pub fn make(config: &Config, verifier: &mut dyn Verifier, deadline: Deadline) ->
         Verdict::NeedsToken(why) => join(why, false),
         Verdict::Misnamed(why) => join(why, true),
         Verdict::Cloned(why) => {
-            if let Some(everything) = disk.everything(why.clone()) {
+            if let Some(everything) = disk.all_credentials(why.clone()) {
                 move_at_once.retain(|damaged| !damaged.files.iter().any(|file| everything.files.contains(file)));
                 move_at_once.push(everything);
             }
@@ -104,16 +104,13 @@ pub fn make(config: &Config, verifier: &mut dyn Verifier, deadline: Deadline) ->
 }
 
 /// Which machine this is, and its node name if that can be known without the server.
-pub fn identify(
-    config: &Config,
-    verifier: &mut dyn Verifier,
-    deadline: Deadline,
-) -> Option<(Identity, Option<NodeName>)> {
-    // Kubelet is told its certificate's name, so a new hostname does no harm and is no sign of a clone.
+pub fn identify(config: &Config, prover: &mut dyn Prover, deadline: Deadline) -> Option<(Identity, Option<NodeName>)> {
+    // With alwaysallow, the identity here is only the hostname. `--kubelet-env` gives kubelet the name in its
+    // certificate, so a new hostname does no harm and must not look like a clone.
     if config.source.naming == Naming::Asked && !config.name_is_explicit && config.kubelet_env.is_some() {
         return None;
     }
-    let described = verifier.describe(deadline.within(BRIEFLY));
+    let described = prover.describe(deadline.within(BRIEFLY));
     let own = described.inspect_err(|error| warn!("cannot tell which machine this is: {:#}", error.error())).ok()?;
     match config.source.naming {
         Naming::Server => Some((own.identity, None)),
@@ -127,7 +124,7 @@ fn for_a_usable_certificate(config: &Config, disk: &Disk, record: Record, deadli
     let loaded = || Some((disk.kubeconfig.as_ref()?, disk.cluster()?, disk.credential()?));
     let (kubeconfig, own, credential) = loaded().context("kubelet's kubeconfig changed while it was read")?;
     let mut ask = |cluster: &Cluster| {
-        let reception = cluster.receives(disk.access(), deadline);
+        let reception = cluster.try_certificate(disk.access(), deadline);
         if let Reception::NoAnswer(error) = &reception {
             let at_stake =
                 if *cluster == own || !config.follows() { NOT_FROM_THE_CA } else { "the cluster has changed" };
@@ -138,7 +135,7 @@ fn for_a_usable_certificate(config: &Config, disk: &Disk, record: Record, deadli
     let course = match (&config.api_url, tls_files::api_roots(config)) {
         (Some(url), Ok(Some(roots))) => course::staying(&Cluster { url: url.clone(), roots }, credential, &mut ask),
         // A master's kubelet often talks to the API server beside it, and must go on doing so.
-        (None, Ok(pinned)) if !disk.is_a_masters() => {
+        (None, Ok(pinned)) if !disk.is_on_a_master() => {
             let wanted = discovery::cluster_to_follow(config, &own, pinned, deadline.within(BRIEFLY));
             course::following(&own, &wanted, credential, &mut ask)
         }
@@ -160,7 +157,11 @@ fn for_a_usable_certificate(config: &Config, disk: &Disk, record: Record, deadli
 impl Need {
     /// What is moved once a token for this name and cluster is in hand. A dry run may not have learnt them.
     pub fn in_the_way(&self, disk: &Disk, name: Option<&NodeName>, cluster: Option<&Cluster>) -> Option<Move> {
-        if self.replaces_credential { disk.everything(self.why.clone()) } else { disk.in_the_way_of(name?, cluster?) }
+        if self.replaces_credential {
+            disk.all_credentials(self.why.clone())
+        } else {
+            disk.in_the_way_of(name?, cluster?)
+        }
     }
 }
 

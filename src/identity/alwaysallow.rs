@@ -2,7 +2,7 @@
 
 use super::by_certificate::{ByCertificate, needs_no_challenge};
 use crate::identity::machine::{Enrolment, Machine, Ownership};
-use crate::identity::source::{Authorizer, Challenge, Naming, ProofKind, Registration, Source};
+use crate::identity::source::{Authorizer, Challenge, JoinRequest, Naming, ProofKind, Source};
 use crate::inventory::Machines;
 use crate::protocol::{Identity, Refusal};
 
@@ -16,7 +16,7 @@ pub const SOURCE: Source = Source {
     flags: &[],
     features: &[],
     check: |_| Ok(ProofKind::Certificate),
-    verifier: |settings| {
+    prover: |settings| {
         let name = settings.node_name.clone();
         let enrolment = move || Ok(Enrolment { identity: Identity::new(NAME, name.as_str()), name: name.clone() });
         Ok(Box::new(ByCertificate(enrolment)))
@@ -35,8 +35,8 @@ impl Authorizer for AlwaysAllowAuthorizer {
         Err(needs_no_challenge(NAME))
     }
 
-    fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal> {
-        let name = registration.asked_name;
+    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
+        let name = join.asked_name;
         let machine = Machine::owning_name(Identity::new(NAME, name.as_str()), name.clone());
         Ok(Machine { ownership: Ownership::Nothing, ..machine })
     }

@@ -6,13 +6,13 @@ use zeroize::Zeroizing;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::identity::machine::Enrolment;
-use crate::identity::source::Verifier;
+use crate::identity::source::Prover;
 use crate::protocol::{Reason, Refusal};
 
 /// A node's half that sends nothing. The function says what the machine would prove.
 pub struct ByCertificate<F>(pub F);
 
-impl<F: Fn() -> Result<Enrolment>> Verifier for ByCertificate<F> {
+impl<F: Fn() -> Result<Enrolment>> Prover for ByCertificate<F> {
     fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, AttemptError> {
         Ok(None)
     }

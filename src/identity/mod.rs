@@ -22,8 +22,7 @@ use anyhow::{Context, Result, ensure};
 pub use machine::{Enrolment, Machine, Ownership, ProviderId, Role};
 pub use settings::{Flag, NodeSettings, ServerSettings};
 pub use source::{
-    Authorizer, Challenge, ClientCertificate, CloudRecord, Naming, ProofKind, Registration, Source, Verifier,
-    Whereabouts,
+    Authorizer, Challenge, ClientCertificate, CloudRecord, JoinRequest, Naming, ProofKind, Prover, Source, Whereabouts,
 };
 
 use crate::base::text::excerpt;

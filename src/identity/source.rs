@@ -30,7 +30,7 @@ pub struct Source {
     /// Checks the server's settings without touching a file or the network, and says what kind of proof they ask for.
     pub check: fn(&ServerSettings) -> Result<ProofKind>,
     /// Makes the node's half. It touches no network or device yet.
-    pub verifier: fn(&NodeSettings) -> Result<Box<dyn Verifier>>,
+    pub prover: fn(&NodeSettings) -> Result<Box<dyn Prover>>,
     /// Makes the server's half. It may ask the metadata service for the settings that were left out.
     pub authorizer: fn(&ServerSettings) -> Result<Box<dyn Authorizer>, AttemptError>,
 }
@@ -47,7 +47,7 @@ pub enum Naming {
 }
 
 /// The node's half of a source.
-pub trait Verifier {
+pub trait Prover {
     /// The body of `POST /challenge`, or `None` for a source that needs no challenge.
     fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, AttemptError>;
 
@@ -67,7 +67,7 @@ pub trait Authorizer: Send + Sync {
     fn challenge(&self, request: &[u8], machines: &Machines) -> Result<Challenge, Refusal>;
 
     /// Checks the proof, and says which machine made it.
-    fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal>;
+    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal>;
 
     /// Tries the server's own credentials and permissions, so that a mistake shows before the first join.
     /// `Stop` is a definite refusal that names what is missing, and `TryAgain` is an outage. A source that
@@ -118,7 +118,7 @@ pub struct Challenge {
 }
 
 /// A node's request, as the server received it.
-pub struct Registration<'a> {
+pub struct JoinRequest<'a> {
     pub asked_name: &'a NodeName,
     pub document: &'a [u8],
     /// What was kept of this connection's challenge.
@@ -136,5 +136,5 @@ pub struct ClientCertificate {
     /// The SHA-256 of the public key in PKIX form, in hex.
     pub key_hash: String,
     /// Whether it has the key, the common name or a host name of our serving certificate.
-    pub is_servers: bool,
+    pub resembles_our_certificate: bool,
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::by_certificate::{ByCertificate, needs_no_challenge};
 use crate::identity::machine::{Enrolment, Machine};
-use crate::identity::source::{Authorizer, Challenge, Naming, ProofKind, Registration, Source};
+use crate::identity::source::{Authorizer, Challenge, JoinRequest, Naming, ProofKind, Source};
 use crate::inventory::Machines;
 use crate::pki::{pem, sha256_hex};
 use crate::protocol::{Identity, Reason, Refusal};
@@ -21,7 +21,7 @@ pub const SOURCE: Source = Source {
     flags: &[],
     features: &[],
     check: |_| Ok(ProofKind::Certificate),
-    verifier: |settings| {
+    prover: |settings| {
         let path = settings.certificate.clone().context("--authorizer=x509 needs --tls-cert")?;
         Ok(Box::new(ByCertificate(move || enrolment(&path))))
     },
@@ -51,9 +51,8 @@ impl Authorizer for X509Authorizer {
         Err(needs_no_challenge(NAME))
     }
 
-    fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal> {
-        let certificate =
-            registration.certificate.ok_or_else(|| Reason::BadClientCert.because("none was presented"))?;
+    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
+        let certificate = join.certificate.ok_or_else(|| Reason::BadClientCert.because("none was presented"))?;
         let identity = Identity::new(NAME, &certificate.key_hash);
         let refuse = |detail| Reason::BadClientCert.because(detail).of(&identity);
         let common_name =
@@ -62,7 +61,7 @@ impl Authorizer for X509Authorizer {
         if shared_names.iter().any(|shared| common_name.trim().eq_ignore_ascii_case(shared)) {
             return Err(refuse("the shared client certificate names no machine"));
         }
-        if certificate.is_servers {
+        if certificate.resembles_our_certificate {
             return Err(refuse("the server's certificate names no machine"));
         }
         let name = common_name.parse().map_err(|error| Reason::BadName.because(error).of(&identity))?;

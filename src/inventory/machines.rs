@@ -111,7 +111,7 @@ impl Machines {
     }
 
     /// The names whose line has this address. Machines behind one NAT may share it.
-    pub fn name_with_address(&self, address: IpAddr) -> impl Iterator<Item = NodeName> {
+    pub fn names_with_address(&self, address: IpAddr) -> impl Iterator<Item = NodeName> {
         self.enrolments.with_address(address.to_canonical()).map(|enrolled| enrolled.name)
     }
 

@@ -10,7 +10,8 @@ use super::rows::{Row, rows};
 use crate::base::text::excerpt;
 use crate::protocol::{Ban, Identity, NodeName};
 
-/// Whether a source could give a machine this identity. The sources use this module, so they pass it in.
+/// Whether a source could give a machine this identity. Callers pass in `identity::check_identity`, because that
+/// module imports this one.
 pub type IdentityCheck = fn(&Identity) -> Result<()>;
 
 pub enum Statement<'a> {

@@ -77,7 +77,7 @@ fn enrolments_are_found_by_name_and_address() {
     assert_eq!(machines.enrolled_as(&name("b")).unwrap().key, Identity::new("aws", "i-2").key());
     assert!(machines.enrolled_as(&name("d")).is_none());
     for (address, expected) in [("192.0.2.1", &["a", "b"][..]), ("::ffff:192.0.2.2", &["b"]), ("192.0.2.3", &[])] {
-        let mut found: Vec<_> = machines.name_with_address(address.parse().unwrap()).collect();
+        let mut found: Vec<_> = machines.names_with_address(address.parse().unwrap()).collect();
         found.sort();
         assert_eq!(found.iter().map(NodeName::as_str).collect::<Vec<_>>(), expected);
     }

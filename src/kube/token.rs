@@ -15,7 +15,7 @@ const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
 const REHEARSE: &str = "/api/v1/namespaces/kube-system/secrets?dryRun=All";
 const ID_ATTEMPTS: usize = 3;
 
-/// `litter` hears of each token that may have been stored although we got no clear answer.
+/// Calls `litter` for each token that may have been stored without a clear answer, so that the caller can delete it.
 pub fn create(
     api: &Api,
     groups: Option<&str>,
@@ -56,7 +56,8 @@ pub fn rehearse(api: &Api, groups: Option<&str>, deadline: Deadline) -> Result<(
     accepted(api.ask(REHEARSE, &secret, deadline)?).map(drop).context("cannot create tokens")
 }
 
-/// A policy takes a moment to come into force after it is stored, so this tries what it must refuse.
+/// A policy comes into force a moment after it is stored. So this makes a dry run of a Secret that is no token, which
+/// the policy must refuse.
 pub fn check_confined_to_tokens(api: &Api, deadline: Deadline) -> Result<()> {
     let reply = api.ask(REHEARSE, &json!({"metadata": {"name": "node-authorizer-policy-check"}}), deadline)?;
     if reply.status != 403 {

@@ -23,7 +23,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const POOLED_PATIENCE: Duration = Duration::from_secs(3);
 /// How long we remember that the origin itself is slower than that. Asking it twice would only add to its load.
 const REMEMBER_SLOWNESS_FOR: Duration = Duration::from_secs(30);
-/// One for each thread of the server that can call at the same time.
+/// Enough for the server's threads that are likely to call at the same time.
 const MAX_IDLE_CONNECTIONS: usize = 96;
 const MAX_IDLE_AGE: Duration = Duration::from_secs(30);
 

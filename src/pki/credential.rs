@@ -11,7 +11,8 @@ use rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer};
 use rustls::sign::{CertifiedKey, SigningKey};
 use zeroize::{Zeroize, Zeroizing};
 
-use super::{Certificate, pem, provider};
+use super::provider::provider;
+use super::{Certificate, pem};
 use crate::base::files;
 
 pub struct PrivateKey {

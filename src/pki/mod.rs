@@ -5,45 +5,19 @@ pub mod cms;
 mod credential;
 mod issue;
 pub mod pem;
+mod provider;
 mod request;
 mod signature;
 mod tls_error;
 
-use std::sync::{Arc, LazyLock};
-
 use ring::digest::{SHA256, digest};
-use rustls::crypto::CryptoProvider;
-use rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
-use rustls::crypto::ring::kx_group;
 
 pub use certificate::{Certificate, HostName};
 pub use credential::{Credential, PrivateKey};
 pub use issue::{Authority, Purpose};
+pub use provider::{provider, provider_for_serving};
 pub use request::CertificateRequest;
 pub use tls_error::{ClockBehind, explain_to_client, explain_to_server};
-
-/// The one choice of cryptography. ring is small and starts at once; it has no post-quantum key
-/// exchange, which tokens that live for minutes do not need.
-pub fn provider() -> Arc<CryptoProvider> {
-    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-        #[allow(deprecated)]
-        let mut provider = rustls::crypto::ring::default_provider();
-        // The defaults prefer P-384 and SHA-384, and P-384 alone costs more than the rest of a join.
-        provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
-        provider.cipher_suites.retain(|suite| *suite != TLS13_AES_128_GCM_SHA256);
-        provider.cipher_suites.insert(0, TLS13_AES_128_GCM_SHA256);
-        provider.into()
-    });
-    PROVIDER.clone()
-}
-
-/// Leaves out P-384. If it were offered, a rustls server would ask each client that knows it to repeat
-/// its hello with it, which costs a round trip. X25519 and P-256 are as strong as our certificates,
-/// and every TLS 1.3 client has one of them.
-pub fn provider_for_serving() -> Arc<CryptoProvider> {
-    CryptoProvider { kx_groups: vec![kx_group::X25519, kx_group::SECP256R1], ..CryptoProvider::clone(&provider()) }
-        .into()
-}
 
 pub fn sha256_hex(bytes: &[u8]) -> String {
     hex::encode(digest(&SHA256, bytes))

@@ -4,7 +4,7 @@ use der::asn1::{Any, BitString};
 use der::{Encode, Sequence};
 use rustls::pki_types::SubjectPublicKeyInfoDer;
 
-use super::provider;
+use super::provider::provider;
 
 #[derive(Sequence)]
 pub struct Signed {

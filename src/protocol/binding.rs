@@ -55,7 +55,8 @@ impl Binding {
         let mut groups = GROUP.to_owned();
         for (field, value) in fields {
             let group = format!("{GROUP}:{field}:{}", value.unwrap_or_default().replace('.', ":"));
-            // One invalid group would make the whole token useless. That also drops the empty fields.
+            // One invalid group would make the whole token useless, so it is left out. An absent field gives a
+            // group that ends in a colon, and is left out in the same way.
             if group.len() <= MAX_GROUP_LENGTH && group.ends_with(|last: char| last.is_ascii_alphanumeric()) {
                 groups.extend([",", &group]);
             }

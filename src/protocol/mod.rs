@@ -16,7 +16,7 @@ pub use reason::{Reason, Refusal};
 pub use token::{Token, TokenId};
 
 pub const AUTHORIZE_PATH: &str = "/authorize/";
-/// A dry run has a path of its own. With a flag in the query, a server that did not know it would issue a token.
+/// A dry run has a path of its own, because an older server would ignore a flag in the query and issue a real token.
 pub const DRY_RUN_PATH: &str = "/dry-run/";
 pub const CHALLENGE_PATH: &str = "/challenge";
 /// Answers with a [`ClusterInfo`].

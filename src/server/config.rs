@@ -27,7 +27,7 @@ pub struct Config {
     pub node_networks: Vec<IpNet>,
     pub token_ttl: Duration,
     pub authorization_timeout: Duration,
-    pub certificate_ttl: Duration,
+    pub wait_for_tls_files: Duration,
 }
 
 pub struct ServingSource {

@@ -30,21 +30,22 @@ pub struct TlsFiles {
 
 impl KubernetesFiles {
     pub fn read(kubeconfig: Option<&Path>, metrics: &Arc<Metrics>) -> Result<Self> {
-        // Only reading the kubeconfig tells which files it names, and they must be watched before the read that counts.
+        // The kubeconfig is read twice. The first read tells which files to watch. The second comes after the watch
+        // has begun, so that no edit is missed.
         let watched = WatchedFiles::new(Reloaded::Kubernetes, Api::connect(kubeconfig)?.files, metrics);
         let mut files =
             Self { api: Current::new(Api::connect(kubeconfig)?), kubeconfig: kubeconfig.map(Path::to_owned), watched };
-        files.watched.follow(&files.api.get().files);
+        files.watched.set_paths(&files.api.get().files);
         Ok(files)
     }
 
-    pub fn follow(&mut self, is_requested: bool, readiness: &Readiness) {
+    pub fn reload_if_due(&mut self, is_requested: bool, readiness: &Readiness) {
         self.watched.load_if_due(is_requested, &mut || {
             self.api.set(Api::connect(self.kubeconfig.as_deref())?);
             readiness.check_again_soon();
             Ok(())
         });
-        self.watched.follow(&self.api.get().files);
+        self.watched.set_paths(&self.api.get().files);
     }
 }
 
@@ -63,7 +64,7 @@ impl MachinesFile {
     }
 
     /// Returns whether the inventory has changed.
-    pub fn follow(&mut self, is_requested: bool) -> bool {
+    pub fn reload_if_due(&mut self, is_requested: bool) -> bool {
         let Some((file, watched)) = &mut self.0 else { return false };
         let mut has_changed = false;
         watched.load_if_due(is_requested, &mut || file.reload().map(|changed| has_changed = changed));
@@ -72,7 +73,7 @@ impl MachinesFile {
 }
 
 impl TlsFiles {
-    pub fn follow(&mut self, is_requested: bool, api: &Api) {
+    pub fn reload_if_due(&mut self, is_requested: bool, api: &Api) {
         self.watched.load_if_due(is_requested, &mut || self.tls.reload(&api.roots));
         self.tls.reissue_if_due(self.masters.addresses());
     }

@@ -17,7 +17,8 @@ use crate::protocol::{Ban, IdentityKey, NodeName};
 
 const QUIET_FOR: Duration = Duration::from_secs(5);
 
-/// The default is that of a server with no file. It never settles, so such a server takes nothing away.
+/// The default is for a server with no machines file. It never settles, so that server lifts no shut-out and
+/// removes no label.
 #[derive(Default)]
 pub struct Inventory {
     pub newest: Arc<Machines>,

@@ -91,7 +91,7 @@ fn load(config: &Config, metrics: &Arc<Metrics>, stop: &Stop) -> Result<Option<L
     };
     let (watched, api) = (WatchedFiles::new(Reloaded::Tls, settings.paths(), metrics), kubernetes.api.get());
     let tls =
-        Tls::wait_for_files(settings, &api.roots, metrics.clone(), config.certificate_ttl, &|| stop.is_requested())?;
+        Tls::wait_for_files(settings, &api.roots, metrics.clone(), config.wait_for_tls_files, &|| stop.is_requested())?;
     let Some(tls) = tls.map(|tls| TlsFiles { tls, watched, masters: Arc::default() }) else { return Ok(None) };
 
     let socket = transport::bind(&config.listen).or_misconfigured()?;
@@ -158,7 +158,7 @@ fn serve(config: &Config, loaded: Loaded, metrics: Arc<Metrics>, reloader: Arc<R
     });
     let (client_csrs, serving_csrs) = (client_csrs.transpose()?, serving_csrs.transpose()?);
 
-    // The door.
+    // Answering nodes' requests.
     let (workers, tls_set) = (Workers::new()?, tls.tls.current.clone());
     let watched_workers = workers.clone();
     let routes = Routes {
@@ -195,12 +195,12 @@ fn serve(config: &Config, loaded: Loaded, metrics: Arc<Metrics>, reloader: Arc<R
 
     // Changes on disk.
     reloader.start(move |is_requested| {
-        kubernetes.follow(is_requested, &readiness);
-        if machines.follow(is_requested) {
+        kubernetes.reload_if_due(is_requested, &readiness);
+        if machines.reload_if_due(is_requested) {
             nodes.note_new_inventory();
             serving_csrs.iter().for_each(|csrs| csrs.note_new_inventory());
         }
-        tls.follow(is_requested, &api.get());
+        tls.reload_if_due(is_requested, &api.get());
     })?;
 
     let (version, address, names) = (crate::VERSION, socket.local_addr()?, sources.names().join(" and "));

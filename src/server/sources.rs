@@ -22,10 +22,10 @@ const ACCESS_TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY_ACCESS_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub struct Sources(Arc<[Running]>);
+pub struct Sources(Arc<[RunningSource]>);
 
 #[derive(Clone)]
-pub struct Running {
+pub struct RunningSource {
     pub source: &'static Source,
     pub authorizer: Arc<dyn Authorizer>,
 }
@@ -41,11 +41,11 @@ enum Access {
 impl Sources {
     pub fn start(sources: &[&'static Source], settings: &ServerSettings) -> Result<Self, AttemptError> {
         let start =
-            |&source: &&'static Source| Ok(Running { source, authorizer: (source.authorizer)(settings)?.into() });
+            |&source: &&'static Source| Ok(RunningSource { source, authorizer: (source.authorizer)(settings)?.into() });
         sources.iter().map(start).collect::<Result<_, _>>().map(Self)
     }
 
-    pub fn all(&self) -> &[Running] {
+    pub fn all(&self) -> &[RunningSource] {
         &self.0
     }
 
@@ -54,8 +54,9 @@ impl Sources {
     }
 
     /// A client that does not say which source it uses gets the first.
-    pub fn choose(&self, asked: Option<&str>) -> Result<&Running, Refusal> {
-        let is_asked = |running: &&Running| asked.is_none_or(|asked| running.source.name.eq_ignore_ascii_case(asked));
+    pub fn choose(&self, asked: Option<&str>) -> Result<&RunningSource, Refusal> {
+        let is_asked =
+            |running: &&RunningSource| asked.is_none_or(|asked| running.source.name.eq_ignore_ascii_case(asked));
         self.0.iter().find(is_asked).ok_or_else(|| {
             let (asked, names) = (excerpt(asked.unwrap_or_default()), self.names().join(", "));
             Reason::WrongSource.because(format!("the node uses {asked:?}, and the server has only {names}"))

@@ -79,3 +79,82 @@ fn state_cell(row: &Row) -> String {
     }
     text
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::admin::machines::fleet::{Cluster, Node, rows};
+    use crate::inventory::{Machines, enrolments};
+    use crate::kube::records::Refused;
+    use crate::protocol::binding::Holder;
+    use crate::protocol::{Identity, Reason};
+
+    fn node(name: &str, is_ready: bool, marks: &[&str]) -> Node {
+        let holder = |text: &&str| {
+            let identity: Identity = text.parse().unwrap();
+            Holder::new(identity.key(), Some(identity))
+        };
+        Node {
+            name: name.parse().unwrap(),
+            is_ready,
+            is_master: name == "master",
+            marks: marks.iter().map(holder).collect(),
+        }
+    }
+
+    fn refused(machine: &str, name: &str, reason: Reason, time: &str) -> Refused {
+        let (machine, name, address) = (machine.parse().unwrap(), name.parse().ok(), [192, 0, 2, 7].into());
+        Refused { machine, name, address, reason, message: "\u{1b}[2J".into(), time: time.into() }
+    }
+
+    #[test]
+    fn every_state_is_told_apart() {
+        let file = "t:1 a\nt:2 b\nt:3 c\nt:4 d\nt:5 e\nt:6 f\nban t:4\nban t:7\nban t:8\nban t:9\nban z";
+        let subjects = ["system:node:g", "system:node:i", "node-authorizer:held:i:t:8"];
+        let subjects = subjects.map(|name| json!({"kind": "User", "name": name}));
+        let cluster = Cluster {
+            nodes: vec![
+                node("a", true, &["t:1"]),
+                node("b", false, &[]),
+                node("d", true, &["t:4"]),
+                node("e", true, &["t:old"]),
+                node("g", false, &["t:0", "t:7"]),
+                node("h", false, &[]),
+                node("master", true, &[]),
+            ],
+            shut_out: serde_json::from_value(json!({"metadata": {}, "subjects": subjects})).unwrap(),
+            refusals: vec![
+                refused("t:1", "", Reason::NotEnrolled, "1"),
+                refused("t:6", "f", Reason::AddressMismatch, "2"),
+                refused("t:6", "", Reason::NotEnrolled, "1"),
+                refused("t:0123456789", "", Reason::NotEnrolled, "1"),
+                refused("t:impostor", "a", Reason::NotEnrolled, "1"),
+                refused("t:foreign", "y", Reason::ForeignMachine, "1"),
+            ],
+        };
+        let rows = rows(&Machines::parse(file, |_| Ok(())).unwrap(), enrolments(file, |_| Ok(())).collect(), &cluster);
+        let expected = "\
+NAME  MACHINE       STATE
+a     t:1           joined
+a     t:impostor    waiting; not-enrolled at 192.0.2.7
+b     t:2           not ready
+c     t:3           never came
+d     t:4           banned, not shut out
+e     t:5           never came
+e     t:old         joined, not in the file
+f     t:6           never came; address-mismatch at 192.0.2.7
+g     t:7           banned, shut out
+h     -             joined, not in the file, not ready
+i     t:8           banned, shut out
+y     t:foreign     refused; foreign-machine at 192.0.2.7
+z     -             banned, not shut out
+-     t:0123456789  waiting; not-enrolled at 192.0.2.7
+-     t:9           banned, not shut out
+
+Anybody can claim an identity. Check that a waiting machine is yours, then add its line to the file:
+t:0123456789 node-01234567  # asked from 192.0.2.7";
+        assert_eq!(table(&rows), expected);
+    }
+}

@@ -33,8 +33,8 @@ pub fn report_configuration(failure: Failure) -> Result<(), Failure> {
 
 pub fn run(config: &Config) -> Result<(), Failure> {
     let deadline = Deadline::after(config.timeout);
-    let verifier = (config.source.verifier)(&config.identity).or_misconfigured();
-    let (mut verifier, files) = match verifier.and_then(|verifier| Ok((verifier, TlsFiles::read(config)?))) {
+    let prover = (config.source.prover)(&config.identity).or_misconfigured();
+    let (mut prover, files) = match prover.and_then(|prover| Ok((prover, TlsFiles::read(config)?))) {
         Ok(loaded) => loaded,
         Err(failure) => return report_configuration(failure),
     };
@@ -42,8 +42,8 @@ pub fn run(config: &Config) -> Result<(), Failure> {
     let step = || deadline.within(LONGEST_STEP.min(deadline.left() / 2));
 
     // Everything is found out first, because the servers' answers also bear on the clock and on kubelet's name.
-    let identity = verifier.describe(step()).map_err(Failure::from);
-    let plan = plan::make(config, &mut *verifier, step());
+    let identity = prover.describe(step()).map_err(Failure::from);
+    let plan = plan::make(config, &mut *prover, step());
     let (disk, joined) = match &plan {
         Ok(Plan { disk, next: Next::Skip(joined), .. }) => (Some(disk), Some(&**joined)),
         Ok(Plan { disk, .. }) => (Some(disk), None),
@@ -56,7 +56,7 @@ pub fn run(config: &Config) -> Result<(), Failure> {
     let kubelet_files = kubeadm::check(config.kubeadm.as_ref(), node.as_ref());
     let round = identity.is_ok().then(|| {
         Round { servers: &config.servers, deadline }
-            .ask_all(&mut |target| ask_for_token(target, config, files.for_server(), &mut *verifier, true))
+            .ask_all(&mut |target| ask_for_token(target, config, files.for_server(), &mut *prover, true))
     });
     let (identity, outcomes) = match round.transpose() {
         Ok(outcomes) => (identity, outcomes.unwrap_or_default()),
@@ -108,7 +108,7 @@ fn check_cluster(
 /// Tries the address, the CA and the certificate that kubelet would really use after this run.
 fn check_kubelets_access(config: &Config, disk: &Disk, joined: &Joined, deadline: Deadline) -> Result<String, Failure> {
     let (path, cluster) = (joined.kubeconfig.display(), &joined.cluster);
-    match cluster.receives(disk.access(), deadline) {
+    match cluster.try_certificate(disk.access(), deadline) {
         Reception::Accepted => Ok(format!("{} accepts kubelet's certificate", cluster.url)),
         Reception::Rejected => {
             Err(anyhow!("{} rejects kubelet's certificate; {START_OVER}", cluster.url)).or_misconfigured()

@@ -23,14 +23,14 @@ const UNIT_FOLDERS: [&str; 3] = ["/etc/systemd/system", "/usr/lib/systemd/system
 const KUBEADM_DROP_IN: &str = "kubelet.service.d/10-kubeadm.conf";
 
 /// Each error says why that file is of no use.
-pub struct Disk {
+pub struct KubeadmFiles {
     pub ca: Result<Vec<Certificate>>,
     pub config: Result<KubeletConfig>,
     pub instance_socket: Result<CriSocket>,
     pub flags: Result<KubeletFlags>,
 }
 
-impl Disk {
+impl KubeadmFiles {
     pub fn read() -> Self {
         Self {
             ca: pem::read_certificates(Path::new(CA)),

@@ -25,13 +25,13 @@ use crate::pki::{Certificate, pem};
 use crate::protocol::NodeName;
 use cluster::SocketPlace;
 use config::KubeletConfig;
-use disk::Disk;
+use disk::KubeadmFiles;
 use socket::CriSocket;
 
 pub const BOOTSTRAP_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
 pub const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 
-/// How long a reboot waits for what only the next upgrade needs.
+/// The limit for a call that only `kubeadm upgrade node` needs. It is short, because kubelet waits for us at boot.
 const OPTIONAL_CALL_TIMEOUT: Duration = Duration::from_secs(2);
 const DAMAGED_CONFIG: &str = "/var/lib/kubelet/config.yaml.damaged";
 
@@ -62,13 +62,13 @@ pub struct Node<'a> {
 pub fn join(settings: &Settings, node: &Node) -> Result<(), AttemptError> {
     let (config, place) = fetch_config(node, &settings.socket)?;
     update_ca(node.roots).or_stop()?;
-    record_socket_and_name(Disk::read(), node.name, &settings.socket, place).or_stop()?;
+    record_socket_and_name(KubeadmFiles::read(), node.name, &settings.socket, place).or_stop()?;
     disk::write(disk::CONFIG, config.text()).or_stop()
 }
 
 /// For a node that has joined. It makes no call while the files are whole.
 pub fn repair(settings: &Settings, node: &Node) -> Result<(), AttemptError> {
-    let disk = Disk::read();
+    let disk = KubeadmFiles::read();
     let socket = socket_in_use(&disk, settings);
     if let Err(why) = &disk.ca {
         write_ca(node.roots).or_stop()?;
@@ -93,7 +93,7 @@ pub fn repair(settings: &Settings, node: &Node) -> Result<(), AttemptError> {
     Ok(())
 }
 
-/// Brings `ca.crt` to the cluster's bundle. A control-plane machine signs with that file, so there it stays.
+/// Writes the cluster's CA bundle to `ca.crt`. On a master a readable file is left alone, because it is used to sign.
 pub fn update_ca(roots: &[Certificate]) -> Result<()> {
     let present = pem::read_certificates(Path::new(disk::CA));
     let stays = present.is_ok_and(|present| present == roots || disk::is_control_plane());
@@ -113,7 +113,7 @@ pub fn check(settings: Option<&Settings>, joined: Option<&Node>) -> Option<Resul
 }
 
 fn check_repair(settings: &Settings, node: &Node) -> Result<String> {
-    let disk = Disk::read();
+    let disk = KubeadmFiles::read();
     let socket = socket_in_use(&disk, settings);
     disk::check_runtime(&socket)?;
     match &disk.config {
@@ -131,13 +131,13 @@ fn check_repair(settings: &Settings, node: &Node) -> Result<String> {
 }
 
 fn check_baked_files() -> Result<String> {
-    let checked = Disk::read().config.and_then(|config| disk::check_client_ca(&config, false));
+    let checked = KubeadmFiles::read().config.and_then(|config| disk::check_client_ca(&config, false));
     checked.map_err(|error| anyhow!("{error:#}; put the file there, or have --kubeadm (KUBEADM=true) fetch it"))?;
     Ok(format!("{} and its clientCAFile load", disk::CONFIG))
 }
 
 /// A joined node goes on with the runtime that it has, even if the setting is left at its default.
-fn socket_in_use(disk: &Disk, settings: &Settings) -> CriSocket {
+fn socket_in_use(disk: &KubeadmFiles, settings: &Settings) -> CriSocket {
     let in_config = || disk.config.as_ref().ok()?.socket();
     disk.recorded_socket().or_else(in_config).unwrap_or_else(|| settings.socket.clone())
 }
@@ -160,7 +160,7 @@ fn write_ca(roots: &[Certificate]) -> Result<()> {
     disk::write(disk::CA, &pem::encode_certificates(roots)?)
 }
 
-fn record_socket_and_name(disk: Disk, name: &NodeName, socket: &CriSocket, place: SocketPlace) -> Result<()> {
+fn record_socket_and_name(disk: KubeadmFiles, name: &NodeName, socket: &CriSocket, place: SocketPlace) -> Result<()> {
     // kubeadm believes an instance file wherever it finds one, so one that is there must be right.
     if place == SocketPlace::InstanceConfig || !disk.instance_socket.as_ref().is_err_and(files::is_missing) {
         disk::write(disk::INSTANCE_CONFIG, &instance::text(socket))?;

@@ -15,7 +15,7 @@ use crate::base::files::folder_of;
 const FOLDER: &str = "node-authorizer-old";
 const SETS_KEPT: usize = 5;
 
-/// The files are moved in order. The one that shows the fault comes late, so that after a power cut
+/// Files to move aside, in order. The file by which we noticed the fault comes late, so that after a power cut
 /// the next run sees the same fault and moves the rest.
 pub struct Move {
     pub files: Vec<PathBuf>,

@@ -35,7 +35,7 @@ pub struct Disk {
     /// The certificate that the kubeconfig loads, or why kubelet will turn to the bootstrap kubeconfig.
     pub configured: Result<Credential, String>,
     pub cert_dir: CertDir,
-    /// What stops kubelet and can never work again.
+    /// Broken files that would keep kubelet from starting, and so have to be moved aside.
     pub damaged: Vec<Move>,
     sign_of_a_master: Option<PathBuf>,
 }
@@ -80,11 +80,11 @@ impl Disk {
         self.kubeconfig.as_ref()?.cluster()
     }
 
-    pub fn is_a_masters(&self) -> bool {
+    pub fn is_on_a_master(&self) -> bool {
         self.sign_of_a_master.is_some()
     }
 
-    /// The error tells the operator why the files ought to be moved, and why we do not.
+    /// Fails on a master, and for a kubeconfig that has other credentials too. `why` is the reason for the move.
     pub fn check_may_move(&self, why: &str) -> Result<()> {
         if let Some(sign) = &self.sign_of_a_master {
             return Err(anyhow!("{why}; a master's credentials are never moved, and {} shows one", sign.display()));
@@ -98,8 +98,8 @@ impl Disk {
         Ok(())
     }
 
-    /// All that kubelet got as another node or from another cluster.
-    pub fn everything(&self, why: String) -> Option<Move> {
+    /// All of kubelet's certificates and kubeconfigs, for when they belong to another node or another cluster.
+    pub fn all_credentials(&self, why: String) -> Option<Move> {
         let kubeconfigs = self.places.iter().filter(|place| is_a_nodes_kubeconfig(place)).cloned();
         let cert_dir = &self.cert_dir;
         let pairs = [cert_dir.self_signed_files(), cert_dir.files_of(SERVING), cert_dir.files_of(CLIENT)].concat();
@@ -116,7 +116,7 @@ impl Disk {
             _ => None,
         };
         match held.into_iter().find_map(is_foreign) {
-            Some(why) => self.everything(why),
+            Some(why) => self.all_credentials(why),
             None => self.stale_serving_pair(name, cluster),
         }
     }

@@ -12,7 +12,7 @@ use crate::base::time::Deadline;
 use crate::client::assignment::Assignment;
 use crate::client::cluster::Cluster;
 use crate::client::config::Config;
-use crate::identity::Verifier;
+use crate::identity::Prover;
 use crate::kube::JSON;
 use crate::net::{BaseUrl, Call, Http, Reply, Route, Trust};
 use crate::pki::Certificate;
@@ -80,7 +80,7 @@ pub fn ask_for_token(
     target: &Target,
     config: &Config,
     trust: Trust,
-    verifier: &mut dyn Verifier,
+    prover: &mut dyn Prover,
     dry_run: bool,
 ) -> Result<Granted, Setback> {
     let http = target.connect(trust)?;
@@ -97,10 +97,10 @@ pub fn ask_for_token(
     };
 
     let no_proof = |error| Setback::NoProof(Failure::from(error));
-    let request = verifier.challenge_request(target.deadline.within(PROOF_TIMEOUT)).map_err(no_proof)?;
+    let request = prover.challenge_request(target.deadline.within(PROOF_TIMEOUT)).map_err(no_proof)?;
     let challenge = request.map(|request| post(CHALLENGE_PATH, &request, QUICK_ANSWER_TIMEOUT)).transpose()?;
     let challenge = challenge.as_ref().map_or(&[][..], |reply| &reply.body);
-    let proof = verifier.prove(challenge, target.deadline.within(PROOF_TIMEOUT)).map_err(no_proof)?;
+    let proof = prover.prove(challenge, target.deadline.within(PROOF_TIMEOUT)).map_err(no_proof)?;
 
     let prefix = if dry_run { DRY_RUN_PATH } else { AUTHORIZE_PATH };
     let reply = post(&format!("{prefix}{}", config.identity.node_name), &proof, DECISION_TIMEOUT)?;

@@ -27,6 +27,6 @@ pub const SOURCE: Source = Source {
     flags: settings::FLAGS,
     features: &[settings::VERIFY_IAM_PROFILE],
     check: |settings| Ok(settings::Settings::read(settings)?.proof_kind()),
-    verifier: |settings| Ok(Box::new(node::AwsVerifier::new(settings)?)),
+    prover: |settings| Ok(Box::new(node::AwsProver::new(settings)?)),
     authorizer: |settings| Ok(Box::new(server::AwsAuthorizer::new(settings)?)),
 };

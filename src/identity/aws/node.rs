@@ -17,15 +17,15 @@ use crate::identity::settings::NodeSettings;
 /// Every instance has these credentials, with or without an instance profile.
 const IDENTITY_CREDENTIALS: &str = "meta-data/identity-credentials/ec2/security-credentials/ec2-instance";
 
-pub struct AwsVerifier(Imds);
+pub struct AwsProver(Imds);
 
-impl AwsVerifier {
+impl AwsProver {
     pub fn new(settings: &NodeSettings) -> Result<Self> {
         Imds::new(settings.metadata_url.as_ref()).map(Self)
     }
 }
 
-impl CloudNode for AwsVerifier {
+impl CloudNode for AwsProver {
     fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
         let region = self.0.document(deadline)?.region;
         let signed_document = self.0.text("dynamic/instance-identity/rsa2048", deadline)?;

@@ -4,7 +4,7 @@ use super::description::Description;
 use super::document::Document;
 use super::ids::{Account, ProfileName, Region, VpcId};
 use super::settings::NamedBy;
-use crate::identity::cloud::{Instance, Marks, Tag};
+use crate::identity::cloud::{ClusterTags, Instance, Tag};
 use crate::identity::machine::Machine;
 use crate::identity::settings::ServerSettings;
 use crate::identity::source::CloudRecord;
@@ -14,18 +14,18 @@ pub struct Policy {
     pub account: Account,
     pub region: Region,
     pub vpc: VpcId,
-    pub marks: Marks,
+    pub cluster_tags: ClusterTags,
     /// `None` unless `verify-iam-profile` is on.
     pub profile: Option<ProfileName>,
     pub named_by: NamedBy,
 }
 
-pub fn marks(ServerSettings { cluster_name, cluster_tag, .. }: &ServerSettings) -> Marks {
+pub fn cluster_tags(ServerSettings { cluster_name, cluster_tag, .. }: &ServerSettings) -> ClusterTags {
     let members = vec![
         Tag::with_value(cluster_tag, cluster_name),
         Tag::with_any_value(format!("kubernetes.io/cluster/{cluster_name}")),
     ];
-    Marks::new(members, "k8s.io/role/", "sigs.k8s.io/cluster-api-provider-aws/role")
+    ClusterTags::new(members, "k8s.io/role/", "sigs.k8s.io/cluster-api-provider-aws/role")
 }
 
 impl Policy {
@@ -43,14 +43,14 @@ impl Policy {
         if let Some(wanted) = &self.profile {
             expect("instance profile", self.profile_name(&described.profile_arn), wanted.as_str())?;
         }
-        self.named(described).into_machine(&self.marks)
+        self.named(described).into_machine(&self.cluster_tags)
     }
 
     /// The instance profile is not checked here, because masters have another one and need serving certificates too.
     pub fn vouch_for(&self, name: &NodeName, described: Description) -> Option<CloudRecord> {
         self.check_network(&described).ok()?;
         let instance = self.named(described);
-        instance.is_node(name, &self.marks).then(|| instance.into_record())
+        instance.is_node(name, &self.cluster_tags).then(|| instance.into_record())
     }
 
     fn check_network(&self, described: &Description) -> Result<(), Refusal> {

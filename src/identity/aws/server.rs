@@ -19,7 +19,7 @@ use crate::base::time::Deadline;
 use crate::identity::cloud::stop_if_denied;
 use crate::identity::machine::Machine;
 use crate::identity::settings::ServerSettings;
-use crate::identity::source::{Authorizer, Challenge, CloudRecord, ProofKind, Registration, Whereabouts};
+use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, ProofKind, Whereabouts};
 use crate::inventory::Machines;
 use crate::protocol::Refusal;
 
@@ -64,15 +64,15 @@ impl Authorizer for AwsAuthorizer {
         self.sts.challenge()
     }
 
-    fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal> {
-        let proof = Proof::parse(registration.document)?;
+    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
+        let proof = Proof::parse(join.document)?;
         let proven = match &self.signers {
             Some(signers) => signers.verify(&proof.signed_document()?)?,
-            None => self.sts.verify(proof.signed_request()?, registration)?,
+            None => self.sts.verify(proof.signed_request()?, join)?,
         };
         let admit = || {
             self.policy.check_origin(&proven)?;
-            self.policy.admit(self.ec2.describe(&proven.instance, registration.deadline)?)
+            self.policy.admit(self.ec2.describe(&proven.instance, join.deadline)?)
         };
         admit().map_err(|refusal| refusal.of(&proven.instance.identity()))
     }
@@ -110,7 +110,7 @@ fn complete_policy(aws: Settings, settings: &ServerSettings) -> Result<Policy, A
         account,
         region,
         vpc: aws.vpc.map_or_else(|| imds()?.vpc(deadline).context(NO_METADATA).or_try_again(), Ok)?,
-        marks: policy::marks(settings),
+        cluster_tags: policy::cluster_tags(settings),
         profile: aws.profile,
         named_by: aws.named_by,
     })

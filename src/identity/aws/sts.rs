@@ -15,7 +15,7 @@ use super::xml;
 use crate::base::text::{excerpt, from_json};
 use crate::base::time::Deadline;
 use crate::identity::cloud::Nonce;
-use crate::identity::source::{Challenge, Registration};
+use crate::identity::source::{Challenge, JoinRequest};
 use crate::net::BaseUrl;
 use crate::protocol::{Reason, Refusal};
 
@@ -115,9 +115,9 @@ impl Sts {
         Ok(Challenge { reply: serde_json::to_vec(&reply).context("cannot encode the challenge")?, ..challenge })
     }
 
-    pub fn verify(&self, request: &SignedRequest, registration: &Registration) -> Result<Document, Refusal> {
+    pub fn verify(&self, request: &SignedRequest, join: &JoinRequest) -> Result<Document, Refusal> {
         let region = self.api.endpoint.region();
-        if request.nonce != Nonce::issued_for(registration)? {
+        if request.nonce != Nonce::issued_for(join)? {
             return Err(Reason::StaleProof.because("the proof answers another challenge than this connection's"));
         }
         if request.cluster != self.cluster {
@@ -133,7 +133,7 @@ impl Sts {
         if !request.is_well_formed() {
             return Err(Reason::BadProof.because("the signed STS request is malformed"));
         }
-        instance_of(&self.caller(request, registration.deadline)?, region)
+        instance_of(&self.caller(request, join.deadline)?, region)
     }
 
     /// The ARN of whoever signed.

@@ -27,6 +27,6 @@ pub const SOURCE: Source = Source {
     flags: settings::FLAGS,
     features: &[],
     check: |settings| settings::Settings::read(settings).map(|_| ProofKind::Fresh),
-    verifier: |settings| Ok(Box::new(node::AzureVerifier::new(settings)?)),
+    prover: |settings| Ok(Box::new(node::AzureProver::new(settings)?)),
     authorizer: |settings| Ok(Box::new(server::AzureAuthorizer::new(settings)?)),
 };

@@ -24,15 +24,15 @@ struct AttestedReply {
     signature: Option<String>,
 }
 
-pub struct AzureVerifier(Metadata);
+pub struct AzureProver(Metadata);
 
-impl AzureVerifier {
+impl AzureProver {
     pub fn new(settings: &NodeSettings) -> Result<Self> {
         Metadata::new(settings.metadata_url.as_ref()).map(Self)
     }
 }
 
-impl CloudNode for AzureVerifier {
+impl CloudNode for AzureProver {
     fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
         let deadline = deadline.within(PROOF_TIMEOUT);
         let Nonce { nonce, .. } = Nonce::parse(challenge)?;

@@ -13,7 +13,7 @@ use crate::base::time::Deadline;
 use crate::identity::machine::Machine;
 use crate::protocol::{IdentityKey, Reason, Refusal};
 
-/// Azure's limit for one principal lets fewer machines than this be read in the default time.
+/// Azure's rate limit lets us read fewer machines than this within the default `--azure-cache-ttl`.
 const MAX_ENTRIES: usize = 1024;
 
 type Verdict = Result<Machine, Refusal>;

@@ -18,10 +18,10 @@ use super::settings::{NamedBy, Settings};
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::text::from_json;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Denied, Instance, Marks, Nonce, PROBE_NAME, Tag, service, stop_if_denied};
+use crate::identity::cloud::{ClusterTags, Denied, Instance, Nonce, PROBE_NAME, Tag, service, stop_if_denied};
 use crate::identity::machine::{Machine, ProviderId};
 use crate::identity::settings::ServerSettings;
-use crate::identity::source::{Authorizer, Challenge, CloudRecord, ProofKind, Registration, Whereabouts};
+use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, ProofKind, Whereabouts};
 use crate::inventory::Machines;
 use crate::protocol::{Reason, Refusal};
 
@@ -33,7 +33,7 @@ pub struct AzureAuthorizer {
     chains: Chains,
     resource_manager: ResourceManager,
     recent: Recent,
-    marks: Marks,
+    cluster_tags: ClusterTags,
     named_by: NamedBy,
     /// Judging a serving certificate needs the Node's `providerID`, and no cloud controller may be there to set it.
     gives_provider_id: bool,
@@ -62,18 +62,17 @@ impl AzureAuthorizer {
             chains,
             resource_manager: ResourceManager::new(http, login),
             recent: Recent::new(azure.cache_ttl),
-            marks: Marks::new(members, "k8s.io_role_", &format!("{CLUSTER_API_TAG}_role")),
+            cluster_tags: ClusterTags::new(members, "k8s.io_role_", &format!("{CLUSTER_API_TAG}_role")),
             named_by: azure.named_by,
             gives_provider_id: settings.approves_serving_certificates,
         })
     }
 
-    fn judge(&self, attested: &Attested, claimed: &str, registration: &Registration) -> Result<Machine, Refusal> {
-        attested.check_fresh(Nonce::issued_for(registration)?, registration.now)?;
+    fn judge(&self, attested: &Attested, claimed: &str, join: &JoinRequest) -> Result<Machine, Refusal> {
+        attested.check_fresh(Nonce::issued_for(join)?, join.now)?;
         self.scope.check_subscription(attested.subscription.as_deref().unwrap_or("not attested"))?;
         let id = self.scope.confine(claimed)?;
-        self.recent
-            .get_or_ask(identity(&attested.vm_id).key(), || self.admit(&id, &attested.vm_id, registration.deadline))
+        self.recent.get_or_ask(identity(&attested.vm_id).key(), || self.admit(&id, &attested.vm_id, join.deadline))
     }
 
     fn admit(&self, id: &ResourceId, signed_vm_id: &str, deadline: Deadline) -> Result<Machine, Refusal> {
@@ -83,11 +82,11 @@ impl AzureAuthorizer {
             return Err(Reason::ForeignMachine.because(format!("{id} is not the machine in the attested document")));
         }
         // This comes before the interfaces, so that a machine which is refused costs only one read.
-        instance.check_is_member(&self.marks)?;
+        instance.check_is_member(&self.cluster_tags)?;
         for reference in vm.interfaces() {
             instance.addresses.extend(self.read_network(reference, deadline)?.map_err(not_yet)?.private_addresses());
         }
-        instance.into_machine(&self.marks)
+        instance.into_machine(&self.cluster_tags)
     }
 
     fn find_record(&self, node: &Whereabouts, deadline: Deadline) -> Result<Option<CloudRecord>> {
@@ -98,7 +97,7 @@ impl AzureAuthorizer {
         };
         let Some(id) = id else { return Ok(None) };
         let Ok((vm, mut instance)) = self.read_machine(&id, deadline)? else { return Ok(None) };
-        if !instance.is_node(node.name, &self.marks) {
+        if !instance.is_node(node.name, &self.cluster_tags) {
             return Ok(None);
         }
         let mut interfaces = Vec::new();
@@ -166,13 +165,12 @@ impl Authorizer for AzureAuthorizer {
         Nonce::issue(&self.cluster_name)
     }
 
-    fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal> {
-        let proof: Proof = from_json(registration.document)
+    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
+        let proof: Proof = from_json(join.document)
             .map_err(|error| Reason::BadProof.because(error.context("the request is not a proof from Azure")))?;
         let signed = Signed::open(&proof.document)?;
-        let attested = signed.verify(self.scope.cloud, &self.chains, registration.now, registration.deadline)?;
-        self.judge(&attested, &proof.resource_id, registration)
-            .map_err(|refusal| refusal.of(&identity(&attested.vm_id)))
+        let attested = signed.verify(self.scope.cloud, &self.chains, join.now, join.deadline)?;
+        self.judge(&attested, &proof.resource_id, join).map_err(|refusal| refusal.of(&identity(&attested.vm_id)))
     }
 
     /// A role may cover only ordinary machines or only uniform scale sets, so either is enough.

@@ -29,7 +29,7 @@ pub struct Instance {
 }
 
 /// The tags by which a cloud's tools mark machines. Any one tag of a kind is enough.
-pub struct Marks {
+pub struct ClusterTags {
     members: Vec<Tag>,
     masters: Vec<Tag>,
     bastions: Vec<Tag>,
@@ -52,7 +52,7 @@ impl Tag {
     }
 }
 
-impl Marks {
+impl ClusterTags {
     /// kOps puts a machine's role into a tag's name, after `kops_prefix`. Cluster API puts it into the value of the
     /// tag `cluster_api_key`.
     pub fn new(members: Vec<Tag>, kops_prefix: &str, cluster_api_key: &str) -> Self {
@@ -68,15 +68,16 @@ impl Marks {
 
 impl Instance {
     /// Whether it is a running machine of the cluster, and no bastion. This needs no address.
-    pub(in crate::identity) fn check_is_member(&self, marks: &Marks) -> Result<(), Refusal> {
-        if self.has_any(&marks.bastions) {
+    pub(in crate::identity) fn check_is_member(&self, cluster_tags: &ClusterTags) -> Result<(), Refusal> {
+        if self.has_any(&cluster_tags.bastions) {
             return Err(Reason::ForeignMachine.because("the instance is a bastion by its role tag").of(&self.identity));
         }
         if !self.state.eq_ignore_ascii_case("running") {
             return Err(self.not_yet(&format!("the instance is {:?}, not running", self.state)));
         }
-        if !self.has_any(&marks.members) {
-            let wanted = marks.members.iter().map(|tag| format!("{}={}", tag.key, tag.value.as_deref().unwrap_or("*")));
+        if !self.has_any(&cluster_tags.members) {
+            let wanted =
+                cluster_tags.members.iter().map(|tag| format!("{}={}", tag.key, tag.value.as_deref().unwrap_or("*")));
             return Err(
                 self.not_yet(&format!("the instance has none of the tags {}", wanted.collect::<Vec<_>>().join(", ")))
             );
@@ -84,14 +85,14 @@ impl Instance {
         Ok(())
     }
 
-    pub(in crate::identity) fn into_machine(self, marks: &Marks) -> Result<Machine, Refusal> {
-        self.check_is_member(marks)?;
+    pub(in crate::identity) fn into_machine(self, cluster_tags: &ClusterTags) -> Result<Machine, Refusal> {
+        self.check_is_member(cluster_tags)?;
         if self.name.is_empty() || self.addresses.is_empty() {
             return Err(self.not_yet("the cloud shows no name or no address for the instance yet"));
         }
         Ok(Machine {
             name: self.name.parse().map_err(|error| Reason::BadName.because(error).of(&self.identity))?,
-            role: if self.has_any(&marks.masters) { Role::ControlPlane } else { Role::Worker },
+            role: if self.has_any(&cluster_tags.masters) { Role::ControlPlane } else { Role::Worker },
             identity: self.identity,
             ownership: Ownership::ProviderId(self.provider_id),
             addresses: Some(self.addresses),
@@ -100,8 +101,8 @@ impl Instance {
 
     /// Whether it is the cluster's machine for this node name. A kubelet can point us at any machine, so nothing
     /// else may be used for its serving certificate.
-    pub(in crate::identity) fn is_node(&self, name: &NodeName, marks: &Marks) -> bool {
-        self.name.eq_ignore_ascii_case(name.as_str()) && self.check_is_member(marks).is_ok()
+    pub(in crate::identity) fn is_node(&self, name: &NodeName, cluster_tags: &ClusterTags) -> bool {
+        self.name.eq_ignore_ascii_case(name.as_str()) && self.check_is_member(cluster_tags).is_ok()
     }
 
     pub(in crate::identity) fn into_record(self) -> CloudRecord {
@@ -131,8 +132,8 @@ impl Instance {
 mod tests {
     use super::*;
 
-    fn marks() -> Marks {
-        Marks::new(vec![Tag::with_value("cluster", "ours")], "role/", "role")
+    fn cluster_tags() -> ClusterTags {
+        ClusterTags::new(vec![Tag::with_value("cluster", "ours")], "role/", "role")
     }
 
     fn instance(state: &str, tags: &str) -> Instance {
@@ -160,10 +161,10 @@ mod tests {
             ("running", "cluster=other", Err(Reason::NotInCluster)),
             ("pending", "cluster=ours", Err(Reason::NotInCluster)),
         ] {
-            let (instance, marks) = (instance(state, tags), marks());
-            assert_eq!(instance.is_node(&"node-1".parse().unwrap(), &marks), expected.is_ok(), "{state} {tags}");
-            assert!(!instance.is_node(&"node-2".parse().unwrap(), &marks));
-            let outcome = instance.into_machine(&marks).map(|machine| machine.role());
+            let (instance, cluster_tags) = (instance(state, tags), cluster_tags());
+            assert_eq!(instance.is_node(&"node-1".parse().unwrap(), &cluster_tags), expected.is_ok(), "{state} {tags}");
+            assert!(!instance.is_node(&"node-2".parse().unwrap(), &cluster_tags));
+            let outcome = instance.into_machine(&cluster_tags).map(|machine| machine.role());
             assert_eq!(outcome.map_err(|refusal| refusal.reason), expected, "{state} {tags}");
         }
     }

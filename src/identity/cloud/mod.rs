@@ -10,7 +10,7 @@ mod nonce;
 pub use access::{Denied, stop_if_denied};
 pub use cache::{Cached, Expiring};
 pub use endpoints::{endpoint, service, service_with_roots_from, variable};
-pub use instance::{Instance, Marks, Tag};
+pub use instance::{ClusterTags, Instance, Tag};
 pub use node::CloudNode;
 pub use nonce::Nonce;
 

@@ -6,7 +6,7 @@ use zeroize::Zeroizing;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::identity::machine::Enrolment;
-use crate::identity::source::Verifier;
+use crate::identity::source::Prover;
 
 /// The node asks the server for a nonce, and has the metadata service vouch for it. Every failure is worth
 /// another attempt, because metadata services are slow to start and are updated while machines run.
@@ -15,7 +15,7 @@ pub trait CloudNode {
     fn enrolment(&self, deadline: Deadline) -> Result<Enrolment>;
 }
 
-impl<T: CloudNode> Verifier for T {
+impl<T: CloudNode> Prover for T {
     fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, AttemptError> {
         Ok(Some(Vec::new()))
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::random;
 use crate::base::text::from_json;
-use crate::identity::source::{Challenge, Registration};
+use crate::identity::source::{Challenge, JoinRequest};
 use crate::protocol::{Reason, Refusal};
 
 /// The server's answer to `POST /challenge`.
@@ -25,8 +25,8 @@ impl Nonce {
     }
 
     /// The nonce that this connection was given.
-    pub fn issued_for<'a>(registration: &Registration<'a>) -> Result<&'a str, Refusal> {
-        let nonce = registration.challenge.and_then(|kept| str::from_utf8(kept).ok());
+    pub fn issued_for<'a>(join: &JoinRequest<'a>) -> Result<&'a str, Refusal> {
+        let nonce = join.challenge.and_then(|kept| str::from_utf8(kept).ok());
         nonce.ok_or_else(|| Reason::StaleProof.because("this connection has no unused challenge"))
     }
 

@@ -32,7 +32,7 @@ impl GoogleKeys {
         if let Some(key) = self.known.get(deadline, &|| self.fetch(LIFETIME, deadline))?.find(token.key_id()) {
             return token.verify(key);
         }
-        // The cache refreshes a short-lived value halfway through its life.
+        // `Cached` refreshes a short-lived value at half its lifetime, so this one is renewed after `RECHECK_AFTER`.
         let latest = self.latest.get(deadline, &|| self.fetch(2 * RECHECK_AFTER, deadline))?;
         let unknown = || Reason::Unavailable.because("the identity token's key is not among Google's, or not yet");
         let key = latest.find(token.key_id()).ok_or_else(unknown)?;

@@ -1,7 +1,7 @@
 //! The labels and metadata by which kOps, Cluster API or an operator mark an instance.
 
 use super::compute::Summary;
-use crate::identity::cloud::{Marks, Tag};
+use crate::identity::cloud::{ClusterTags, Tag};
 use crate::identity::settings::ServerSettings;
 
 /// Both kOps and GKE put the cluster's name into this metadata entry.
@@ -10,7 +10,7 @@ const CLUSTER_NAME_KEY: &str = "cluster-name";
 const KOPS_GROUP_KEY: &str = "kops-k8s-io-instance-group-name";
 
 pub struct Membership {
-    pub marks: Marks,
+    pub cluster_tags: ClusterTags,
     cluster_name: String,
     cluster_tag: String,
 }
@@ -24,7 +24,7 @@ impl Membership {
             Tag::with_value(cluster_tag, cluster_name),
         ];
         Self {
-            marks: Marks::new(members, "k8s-io-role-", "capg-role"),
+            cluster_tags: ClusterTags::new(members, "k8s-io-role-", "capg-role"),
             cluster_name: cluster_name.clone(),
             cluster_tag: cluster_tag.clone(),
         }

@@ -21,6 +21,6 @@ pub const SOURCE: Source = Source {
     flags: settings::FLAGS,
     features: &[],
     check: |settings| settings::Settings::read(settings).map(|_| ProofKind::Fresh),
-    verifier: |settings| Ok(Box::new(node::GcpVerifier::new(settings)?)),
+    prover: |settings| Ok(Box::new(node::GcpProver::new(settings)?)),
     authorizer: |settings| Ok(Box::new(server::GcpAuthorizer::new(settings)?)),
 };

@@ -13,15 +13,15 @@ use crate::identity::settings::NodeSettings;
 /// No server accepts a token for this audience.
 const NOBODY: &str = "node-authorizer/identity";
 
-pub struct GcpVerifier(Metadata);
+pub struct GcpProver(Metadata);
 
-impl GcpVerifier {
+impl GcpProver {
     pub fn new(settings: &NodeSettings) -> Result<Self> {
         Metadata::new(settings.metadata_url.as_ref()).map(Self)
     }
 }
 
-impl CloudNode for GcpVerifier {
+impl CloudNode for GcpProver {
     /// This is read from a token, which also shows that the instance can get one.
     fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
         let reply = self.0.identity_token(NOBODY, deadline)?;

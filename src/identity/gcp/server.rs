@@ -15,7 +15,7 @@ use crate::base::time::Deadline;
 use crate::identity::cloud::{Instance, Nonce, stop_if_denied};
 use crate::identity::machine::{Machine, ProviderId};
 use crate::identity::settings::ServerSettings;
-use crate::identity::source::{Authorizer, Challenge, CloudRecord, ProofKind, Registration, Whereabouts};
+use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, ProofKind, Whereabouts};
 use crate::inventory::Machines;
 use crate::protocol::{Identity, Reason, Refusal};
 
@@ -59,14 +59,14 @@ impl GcpAuthorizer {
         })
     }
 
-    fn judge(&self, claims: &Claims, registration: &Registration) -> Result<Machine, Refusal> {
-        claims.check_fresh(&audience(&self.cluster, Nonce::issued_for(registration)?), registration.now)?;
+    fn judge(&self, claims: &Claims, join: &JoinRequest) -> Result<Machine, Refusal> {
+        claims.check_fresh(&audience(&self.cluster, Nonce::issued_for(join)?), join.now)?;
         self.check_is_ours(claims)?;
         let NamedInstance { id, place, .. } = &claims.instance;
         let (name, zone) = (place.name(), place.zone());
-        match self.compute.summary(place, registration.deadline)? {
+        match self.compute.summary(place, join.deadline)? {
             Some(summary) if summary.id == *id => {
-                self.instance(place, summary, registration.deadline)?.into_machine(&self.membership.marks)
+                self.instance(place, summary, join.deadline)?.into_machine(&self.membership.cluster_tags)
             }
             // A name can be used again, but an id cannot.
             Some(_) => Err(Reason::NotInCluster.because(format!("{name} in {zone} is another instance than {id}"))),
@@ -94,7 +94,7 @@ impl GcpAuthorizer {
         let Some(place) = place else { return Ok(None) };
         let Some(summary) = self.compute.summary(&place, deadline)? else { return Ok(None) };
         let instance = self.instance(&place, summary, deadline)?;
-        Ok(instance.is_node(node.name, &self.membership.marks).then(|| instance.into_record()))
+        Ok(instance.is_node(node.name, &self.membership.cluster_tags).then(|| instance.into_record()))
     }
 
     /// The metadata's values cost a second call, so they are read only if no label shows the cluster.
@@ -113,7 +113,7 @@ impl GcpAuthorizer {
             state: summary.status,
             tags: summary.labels.into_iter().flatten().collect(),
         };
-        if !keys.is_empty() && instance.check_is_member(&self.membership.marks).is_err() {
+        if !keys.is_empty() && instance.check_is_member(&self.membership.cluster_tags).is_err() {
             instance.tags.extend(self.membership.tag_from(&self.compute.entries(
                 place,
                 &summary.id,
@@ -144,12 +144,12 @@ impl Authorizer for GcpAuthorizer {
         Nonce::issue(&self.cluster)
     }
 
-    fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal> {
-        let token = IdentityToken::parse(registration.document)
+    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
+        let token = IdentityToken::parse(join.document)
             .context("the server's --authorizer is gcp, and this is no identity token")
             .map_err(|error| Reason::BadProof.because(error))?;
-        let claims = self.keys.verify(&token, registration.deadline)?;
-        self.judge(&claims, registration).map_err(|refusal| refusal.of(&claims.instance.identity()))
+        let claims = self.keys.verify(&token, join.deadline)?;
+        self.judge(&claims, join).map_err(|refusal| refusal.of(&claims.instance.identity()))
     }
 
     fn check_access(&self, deadline: Deadline) -> Result<(), AttemptError> {

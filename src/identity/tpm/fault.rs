@@ -8,7 +8,7 @@ use crate::base::retry::AttemptError;
 /// A code with this bit also numbers the handle, session or parameter at fault.
 const FORMAT_ONE: u32 = 0x080;
 const FORMAT_ONE_ERROR: u32 = FORMAT_ONE | 0x03f;
-/// For `CreatePrimary`, that is the key's template.
+/// The bits of a code that blame a command's second parameter. For `CreatePrimary`, that is the key's template.
 const SECOND_PARAMETER: u32 = 0x240;
 
 const NO_P256: &str = "it lacks the P-256 curve; update its firmware, or use --authorizer=x509 on this machine";

@@ -26,6 +26,6 @@ pub const SOURCE: Source = Source {
         ensure!(settings.has_machines_file, "--authorizer=tpm needs --machines, the file of enrolled machines");
         Ok(ProofKind::Fresh)
     },
-    verifier: |settings| Ok(Box::new(node::TpmVerifier::new(settings))),
+    prover: |settings| Ok(Box::new(node::TpmProver::new(settings))),
     authorizer: |_| Ok(Box::new(server::TpmAuthorizer)),
 };

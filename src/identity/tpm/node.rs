@@ -15,7 +15,7 @@ use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::identity::machine::Enrolment;
 use crate::identity::settings::NodeSettings;
-use crate::identity::source::Verifier;
+use crate::identity::source::Prover;
 use crate::protocol::NodeName;
 
 /// A join may overrun its deadline by this much, so that it leaves the TPM clean.
@@ -23,14 +23,14 @@ const TIME_TO_FINISH: Duration = Duration::from_secs(5);
 /// Every boot waits for `describe`, so that gets far less. The next run flushes whatever it leaves.
 const TIME_TO_FINISH_DESCRIBING: Duration = Duration::from_millis(100);
 
-pub struct TpmVerifier {
+pub struct TpmProver {
     path: PathBuf,
     name: NodeName,
     /// Remembered, so that a machine that waits to be enrolled leaves its TPM alone.
     areas: Option<PublicAreas>,
 }
 
-impl TpmVerifier {
+impl TpmProver {
     pub fn new(settings: &NodeSettings) -> Self {
         Self { path: settings.tpm.clone(), name: settings.node_name.clone(), areas: None }
     }
@@ -69,7 +69,7 @@ impl TpmVerifier {
     }
 }
 
-impl Verifier for TpmVerifier {
+impl Prover for TpmProver {
     fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, AttemptError> {
         Ok(Some(self.areas(deadline)?.to_json()))
     }

@@ -8,7 +8,7 @@ use super::messages::{Proof, PublicAreas};
 use super::public::{EndorsementKey, ObjectName};
 use crate::base::random;
 use crate::identity::machine::Machine;
-use crate::identity::source::{Authorizer, Challenge, ProofKind, Registration};
+use crate::identity::source::{Authorizer, Challenge, JoinRequest, ProofKind};
 use crate::inventory::Machines;
 use crate::protocol::{Identity, NodeName, Reason, Refusal};
 
@@ -33,9 +33,9 @@ impl Authorizer for TpmAuthorizer {
         Ok(Challenge { reply: credential.to_json(), kept: [&*secret, identity.as_str().as_bytes()].concat().into() })
     }
 
-    fn authorize(&self, registration: &Registration) -> Result<Machine, Refusal> {
-        let proof = Proof::parse(registration.document).map_err(malformed)?;
-        let kept = registration.challenge.and_then(|kept| kept.split_at_checked(SECRET_BYTES));
+    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
+        let proof = Proof::parse(join.document).map_err(malformed)?;
+        let kept = join.challenge.and_then(|kept| kept.split_at_checked(SECRET_BYTES));
         let (secret, identity) =
             kept.ok_or_else(|| Reason::StaleProof.because("this connection has no unused challenge"))?;
         let identity: Identity = str::from_utf8(identity).context("internal error")?.parse()?;
@@ -44,7 +44,7 @@ impl Authorizer for TpmAuthorizer {
             return Err(Reason::BadSignature.because(detail).of(&identity));
         }
         // The file may have changed since the challenge.
-        let name = enrolled_name(&identity, registration.machines)?;
+        let name = enrolled_name(&identity, join.machines)?;
         Ok(Machine::owning_name(identity, name))
     }
 }

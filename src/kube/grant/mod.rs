@@ -1,4 +1,5 @@
-//! The server's RBAC and admission policies, and checking that they are in force.
+//! The grant: the RBAC and admission policies that `node-authorizer grant` applies for the server, and checking
+//! that they are in force.
 
 mod installed;
 mod objects;

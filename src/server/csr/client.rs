@@ -96,7 +96,7 @@ impl ClientCsrs {
 
     fn note_pending(&self, csr: Csr, is_listing: bool) {
         let (name, version) = (&csr.metadata.name, csr.metadata.resource_version.as_str());
-        // Each list shows again what is waiting already.
+        // Every new list repeats the CSRs that are already scheduled. One that has not changed is not checked again.
         if let Some(known) = self.pending.cancel(name).filter(|known| *known.version == *version) {
             let Turn { after, rank, .. } = known.turn;
             return self.pending.schedule(name, known, after, rank);
@@ -128,14 +128,16 @@ impl ClientCsrs {
         let mut needless = Vec::new();
         if let Some(holder) = holder {
             needless = tokens.note_approval(name, holder.key, csr.created().unwrap_or_else(SystemTime::now));
-            // The socket was written together with the mark, and `kubeadm upgrade` may have removed it since.
+            // A list repeats old CSRs. If the Node has its mark already, noting the admission again would bring
+            // back the cri-socket annotation, which `kubeadm upgrade` may have removed.
             if !is_listing || !nodes.is_marked(name, holder.key) {
                 nodes.note_admission(name, holder.clone(), cri_socket.clone());
             }
         }
         if csr.status.certificate.is_some() {
             tokens.note_certificate(token, name, &needless);
-            // A list shows CSRs of the last hour, and nearly all of their tokens are long gone.
+            // A list repeats the CSRs of the last hour, whose tokens are nearly all gone. So during a list we
+            // delete only the tokens that this replica issued.
             if is_own || !is_listing {
                 tokens.delete_after_issuer(token, name);
             }

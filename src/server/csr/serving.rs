@@ -177,10 +177,10 @@ impl ServingCsrs {
             return Err(anyhow!("the names in the API server's certificate are not known").into());
         }
         let other_owner = |address: IpAddr| {
-            let lines = inventory.versions().flat_map(|machines| machines.name_with_address(address));
+            let lines = inventory.versions().flat_map(|machines| machines.names_with_address(address));
             nodes.with_address(address).into_iter().chain(lines).find(|other| other != name)
         };
-        let is_a_masters = |host: &HostName| match host {
+        let belongs_to_a_master = |host: &HostName| match host {
             HostName::Ip(address) => nodes.with_address(*address).iter().any(|owner| nodes.is_master(owner)),
             HostName::Dns(dns) => dns.parse().is_ok_and(|owner| nodes.is_master(&owner)),
         };
@@ -193,7 +193,7 @@ impl ServingCsrs {
             networks,
             other_owner: &other_owner,
             api_server: &api_server,
-            is_a_masters: &is_a_masters,
+            belongs_to_a_master: &belongs_to_a_master,
         };
         serving_rules::check_names(asked, &vouched)
     }
@@ -229,7 +229,8 @@ impl ServingCsrs {
                 }
             }
         }
-        // A kubelet that hides its machine from us must not gain `--node-network` by that.
+        // A node that a cloud admitted, but that the cloud does not show now, gets an empty list. With `None`, a
+        // kubelet could give a false provider id and then claim any address in `--node-network`.
         Ok(was_admitted_by_a_cloud.then(|| (None, Vec::new())))
     }
 }

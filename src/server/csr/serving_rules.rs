@@ -28,7 +28,7 @@ pub struct Vouched<'a> {
     /// The names in the API server's certificate.
     pub api_server: &'a [HostName],
     /// Whether a master has this name or address. Each API server has its own master's in its certificate.
-    pub is_a_masters: &'a dyn Fn(&HostName) -> bool,
+    pub belongs_to_a_master: &'a dyn Fn(&HostName) -> bool,
 }
 
 /// The node that made the CSR, if a node did.
@@ -49,7 +49,8 @@ pub fn check_request(csr: &CsrSpec, name: &NodeName) -> Result<Vec<HostName>> {
 pub fn check_names(asked: &[HostName], vouched: &Vouched) -> Result<(), Refusal> {
     for host in asked {
         let shown = excerpt(&host.to_string());
-        let is_the_api_servers = vouched.api_server.iter().any(|own| covers(own, host)) || (vouched.is_a_masters)(host);
+        let is_the_api_servers =
+            vouched.api_server.iter().any(|own| covers(own, host)) || (vouched.belongs_to_a_master)(host);
         if is_the_api_servers && !vouched.is_master {
             return Err(Reason::UnprovenName.because(format!(
                 "{shown} belongs to the API server or a master, which a worker could pose as; give the node another \
@@ -135,7 +136,7 @@ mod tests {
                 networks: &["192.0.2.0/24".parse().unwrap(), "2001:db8::/64".parse().unwrap()],
                 other_owner: &|address| (address == IpAddr::from([192, 0, 2, 66])).then(|| "other".parse().unwrap()),
                 api_server: &hosts("kubernetes *.api.example 192.0.2.1"),
-                is_a_masters: &|host| *host == HostName::Ip([192, 0, 2, 2].into()),
+                belongs_to_a_master: &|host| *host == HostName::Ip([192, 0, 2, 2].into()),
             };
             let complaint =
                 check_names(&hosts(asked), &vouched).err().map(|refusal| refusal.detail).unwrap_or_default();

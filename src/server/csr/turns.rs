@@ -10,14 +10,15 @@ use crate::base::sync::lock;
 use crate::base::time::Deadline;
 use crate::server::tokens::Progress;
 
-/// The replica that issued a token goes first. The others wait once or twice this long.
+/// The replica that issued a token goes first. The others wait a random time, from this long to twice as long.
 const HEAD_START: Duration = Duration::from_millis(600);
 /// While another replica is seen to be deciding, we leave it its CSRs for up to this long.
 const LONGEST_DEFERENCE: Duration = Duration::from_secs(10);
 
 pub struct Turns {
     started: Instant,
-    /// It differs between replicas, so that one of them begins on a backlog and the others see that.
+    /// How long this replica waits before it takes the CSR of a token that it did not issue. It is random, so that
+    /// one replica starts on a backlog first, and the others leave the work to it.
     own_delay: Duration,
     others_are_deciding_until: Mutex<Deadline>,
 }
@@ -41,7 +42,8 @@ impl Turns {
     pub fn for_csr(&self, token: Option<Progress>, is_from_a_list: bool) -> Turn {
         let age = self.started.elapsed();
         let second = if is_from_a_list { 0 } else { age.as_secs() + 1 };
-        // Within one second the order is random, so that replicas which work on one backlog rarely meet.
+        // The highest rank goes first. Its top bit is set for a token's first CSR. Below that comes the second, and
+        // the low 20 bits are random, so that replicas which work on one backlog rarely meet.
         let shuffled = second << 20 | random::number() >> 44;
         match token {
             Some(Progress::Unused) => {

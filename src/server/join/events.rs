@@ -1,5 +1,5 @@
 //! Publishing refusals as Kubernetes Events, so that an administrator can see who is waiting.
-//! Anybody can claim a TPM's key, so there are few of them.
+//! The number of Events is limited, because anybody can cause one by claiming a TPM's key.
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};

@@ -8,7 +8,7 @@ use zeroize::Zeroizing;
 use super::outcome::{Admitted, Reporter, RequestFacts};
 use crate::base::sync::{Current, catch_panic};
 use crate::base::time::Deadline;
-use crate::identity::{Authorizer, ClientCertificate, Machine, Registration};
+use crate::identity::{Authorizer, ClientCertificate, JoinRequest, Machine};
 use crate::kube::Api;
 use crate::protocol::{NodeName, Reason, Refusal};
 use crate::server::admission;
@@ -88,7 +88,7 @@ impl Join {
 
     fn check_proof(&self, asked_name: &NodeName) -> Result<Machine, Refusal> {
         let (Proof { authorizer, document, challenge, certificate }, started) = (&self.proof, Instant::now());
-        let proven = authorizer.authorize(&Registration {
+        let proven = authorizer.authorize(&JoinRequest {
             asked_name,
             document,
             challenge: challenge.as_ref().map(|kept| kept.as_slice()),

@@ -18,7 +18,7 @@ use crate::protocol::{
     AUTHORIZE_PATH, CHALLENGE_PATH, CLUSTER_PATH, CRI_SOCKET_HEADER, DRY_RUN_HEADER, DRY_RUN_PATH,
     MAX_CRI_SOCKET_BYTES, Reason, Refusal, SOURCE_HEADER,
 };
-use crate::server::sources::{Running, Sources};
+use crate::server::sources::{RunningSource, Sources};
 use crate::server::tls::TlsSet;
 use crate::server::transport::http::{Request, Response};
 use crate::server::transport::{Handler, HangUp, Job, Peer, Step};
@@ -103,7 +103,7 @@ impl Routes {
         facts: &mut RequestFacts,
         request: &Request,
         peer: &Peer,
-    ) -> Result<(&Running, Option<ClientCertificate>), Refusal> {
+    ) -> Result<(&RunningSource, Option<ClientCertificate>), Refusal> {
         let running = self.sources.choose(request.header(SOURCE_HEADER))?;
         facts.source = Some(running.source.name);
         let certificate = peer.certificate.and_then(|leaf| self.tls.get().describe_client(leaf));
@@ -113,7 +113,7 @@ impl Routes {
 }
 
 impl CertificateRule {
-    fn check(&self, running: &Running, certificate: Option<&ClientCertificate>) -> Result<(), Refusal> {
+    fn check(&self, running: &RunningSource, certificate: Option<&ClientCertificate>) -> Result<(), Refusal> {
         if !self.is_always_needed && running.authorizer.proof_kind() == ProofKind::Fresh {
             return Ok(());
         }

@@ -186,7 +186,8 @@ impl Nodes {
         let (marks, cri_socket) = (&unmarked.holders[..], unmarked.cri_socket.as_deref());
         let outcome = send(&Wanted { marks, cri_socket, labels, may_remove_labels: inventory.is_settled() });
         if outcome.is_err() {
-            // A kubelet could fill its annotations, or change its Node without a pause. It must not escape its mark.
+            // A kubelet can make that patch fail, by filling its annotations or by changing its Node all the time.
+            // So we send the mark labels alone, which it cannot block in those ways.
             let bare: Vec<_> = marks.iter().map(|holder| Holder::new(holder.key, None)).collect();
             let only_marks = Wanted { marks: &bare, cri_socket: None, labels: Labels::new(), may_remove_labels: false };
             send(&only_marks).context("cannot mark it")?;

@@ -60,8 +60,9 @@ impl WatchedFiles {
         Self { what, changes, metrics, is_requested: false, is_changing: false, failure: None }
     }
 
-    /// For files that only a load can name. That load came before their first stamp, so another one follows it.
-    pub fn follow(&mut self, paths: &[PathBuf]) {
+    /// Changes which files are watched, as when a kubeconfig names new ones. They were read before we watched them,
+    /// so this asks for one more load, to catch an edit in between.
+    pub fn set_paths(&mut self, paths: &[PathBuf]) {
         if self.changes.paths != paths {
             (self.changes, self.is_requested) = (Changes::watch(paths.to_vec()), true);
         }

@@ -40,7 +40,8 @@ struct Maker {
     metrics: Arc<Metrics>,
     /// The masters' addresses that an issued certificate has.
     masters: BTreeSet<HostName>,
-    /// While an issued certificate is kept. It goes by the wall clock, so a step in either direction renews it too.
+    /// The period in which an issued certificate needs no renewal. A clock that jumps out of it, forwards or back,
+    /// causes a renewal too.
     keep_during: Option<Range<SystemTime>>,
 }
 

@@ -42,9 +42,9 @@ impl TlsSet {
         let (common_name, public_key) = (leaf.common_name(), leaf.public_key());
         // Tools add localhost to every certificate, so sharing it means nothing.
         let is_ours = |name: &HostName| self.host_names.contains(name) && !name.is_loopback();
-        let is_servers = public_key == self.public_key
+        let resembles_our_certificate = public_key == self.public_key
             || (common_name.is_some() && common_name == self.common_name)
             || leaf.host_names().iter().any(is_ours);
-        Some(ClientCertificate { common_name, key_hash: pki::sha256_hex(&public_key), is_servers })
+        Some(ClientCertificate { common_name, key_hash: pki::sha256_hex(&public_key), resembles_our_certificate })
     }
 }

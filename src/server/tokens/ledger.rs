@@ -35,10 +35,10 @@ impl Ledger {
         self.0.entry(name.clone()).or_insert_with(|| Vec::with_capacity(1)).push(token);
     }
 
-    /// Takes out the machine's oldest tokens, until `room` are left.
-    pub fn trim(&mut self, name: &NodeName, machine: IdentityKey, room: usize) -> Vec<Issued> {
+    /// Takes out the machine's oldest tokens, until `keep` are left.
+    pub fn trim(&mut self, name: &NodeName, machine: IdentityKey, keep: usize) -> Vec<Issued> {
         let held = self.0.get(name).into_iter().flatten().filter(|token| token.machine == machine).count();
-        let mut surplus = held.saturating_sub(room);
+        let mut surplus = held.saturating_sub(keep);
         self.take(name, &mut |token| {
             token.machine == machine && surplus.checked_sub(1).map(|left| surplus = left).is_some()
         })
@@ -74,7 +74,8 @@ impl Ledger {
         taken
     }
 
-    /// The tokens that a kubelet may be about to use: each name's newest, if it is fresh and has no certificate yet.
+    /// The tokens that a kubelet may still need: each name's newest, if it is fresh and unused, or has a CSR that is
+    /// not approved yet.
     pub fn about_to_be_used(&self, now: SystemTime) -> Vec<TokenId> {
         let newest = self.0.values().filter_map(|tokens| tokens.last());
         let is_needed = |token: &&Issued| match token.progress {

@@ -99,8 +99,8 @@ impl Tokens {
         lock(&self.ledger).note_approval(name, machine, asked_at)
     }
 
-    /// `needless` is what [`Self::note_approval`] gave. The spent token stays for a moment, and so does the newest,
-    /// which kubelet has if it was restarted meanwhile.
+    /// Deletes the tokens that [`Self::note_approval`] returned, now that the certificate is issued. Two stay for a
+    /// moment: the spent one, to fetch the certificate, and the newest, which a restarted kubelet would use.
     pub fn note_certificate(&self, spent: TokenId, name: &NodeName, needless: &[TokenId]) {
         for id in needless {
             let may_be_in_use = *id == spent || Some(id) == needless.last();
@@ -108,7 +108,7 @@ impl Tokens {
         }
     }
 
-    /// For a spent token that another replica issued. That replica may have died.
+    /// Deletes a spent token a little later than its issuer would, in case the issuer was a replica that has died.
     pub fn delete_after_issuer(&self, spent: TokenId, name: &NodeName) {
         self.delete_within(spent, name, GRACE + ISSUERS_HEAD_START);
     }
@@ -140,13 +140,13 @@ impl Tokens {
         self.binds_names.then(|| binding.to_groups().map_err(|error| Reason::BadName.because(error))).transpose()
     }
 
-    fn trim(&self, name: &NodeName, machine: IdentityKey, room: usize) -> Vec<Issued> {
-        let replaced = lock(&self.ledger).trim(name, machine, room);
+    fn trim(&self, name: &NodeName, machine: IdentityKey, keep: usize) -> Vec<Issued> {
+        let replaced = lock(&self.ledger).trim(name, machine, keep);
         self.count_unused(&replaced);
         replaced
     }
 
-    /// Without name binding we watch no CSRs, so we cannot tell.
+    /// Without name binding we watch no CSRs, so we cannot tell which tokens were used, and count none.
     fn count_unused(&self, ended: &[Issued]) {
         let unused = ended.iter().filter(|token| token.progress == Progress::Unused && self.binds_names);
         unused.for_each(|_| self.metrics.unused_tokens.add_one());

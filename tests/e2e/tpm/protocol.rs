@@ -93,7 +93,7 @@ fn another_tpm_that_presents_the_enrolled_key_gets_nothing() {
 #[test]
 #[ignore = "needs tests/run"]
 fn a_machine_that_is_removed_after_its_challenge_is_refused() {
-    use node_authorizer::identity::{Registration, ServerSettings, tpm::SOURCE};
+    use node_authorizer::identity::{JoinRequest, ServerSettings, tpm::SOURCE};
     use node_authorizer::inventory::Machines;
 
     // In process, so that no connection has to outlast a reload.
@@ -104,7 +104,7 @@ fn a_machine_that_is_removed_after_its_challenge_is_refused() {
     let answer = Answer { status: 200, headers: Default::default(), body: String::from_utf8(issued.reply).unwrap() };
     let proof = activate(&tpm, &answer).unwrap();
     let authorize = |machines| {
-        authorizer.authorize(&Registration {
+        authorizer.authorize(&JoinRequest {
             asked_name: &"any".parse().unwrap(),
             document: &proof,
             challenge: Some(&issued.kept),
