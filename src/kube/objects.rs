@@ -109,6 +109,7 @@ pub struct LabelledNode {
 #[serde(default, rename_all = "camelCase")]
 pub struct LabelledMetadata {
     pub name: String,
+    pub uid: String,
     pub resource_version: String,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,

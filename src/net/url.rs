@@ -27,7 +27,7 @@ pub struct BaseUrl {
     pub https: bool,
     /// An IPv6 address has no brackets here.
     pub host: String,
-    explicit_port: Option<u16>,
+    port: u16,
     pub path: String,
 }
 
@@ -51,7 +51,7 @@ impl BaseUrl {
     }
 
     pub fn port(&self) -> u16 {
-        self.explicit_port.unwrap_or(if self.https { 443 } else { 80 })
+        self.port
     }
 
     pub fn ip(&self) -> Option<IpAddr> {
@@ -61,10 +61,7 @@ impl BaseUrl {
     /// The value of the `Host` header.
     pub fn authority(&self) -> String {
         let host = if self.host.contains(':') { format!("[{}]", self.host) } else { self.host.clone() };
-        match self.explicit_port {
-            Some(port) if port != if self.https { 443 } else { 80 } => format!("{host}:{port}"),
-            _ => host,
-        }
+        if self.port == default_port(self.https) { host } else { format!("{host}:{}", self.port) }
     }
 
     pub(super) fn origin_of(uri: &Uri) -> Result<Self> {
@@ -79,8 +76,12 @@ impl BaseUrl {
             !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
         ensure!(is_name || ipv6.is_some(), "the URL's host is neither a name nor an address");
         let host = ipv6.map_or(host, |address| address.to_string());
-        Ok(Self { https, host, explicit_port: uri.port_u16(), path: String::new() })
+        Ok(Self { https, host, port: uri.port_u16().unwrap_or(default_port(https)), path: String::new() })
     }
+}
+
+fn default_port(https: bool) -> u16 {
+    if https { 443 } else { 80 }
 }
 
 impl FromStr for BaseUrl {
@@ -93,7 +94,7 @@ impl FromStr for BaseUrl {
         let origin = Self::origin_of(&uri).with_context(|| format!("{text:?}"))?;
         // The parser silently drops a port that is out of range, so we look for one ourselves.
         let has_port = uri.authority().is_some_and(|authority| Some(authority.as_str()) != uri.host());
-        ensure!(!has_port || origin.explicit_port.is_some_and(|port| port > 0), "{text:?} has an invalid port");
+        ensure!(!has_port || uri.port_u16().is_some_and(|port| port > 0), "{text:?} has an invalid port");
         Ok(Self { path: uri.path().trim_end_matches('/').to_owned(), ..origin })
     }
 }
@@ -113,7 +114,8 @@ mod tests {
         for (text, url) in
             [(" HTTPS://Api.Example:443/ ", "https://api.example"), ("http://[::1]:81/a/", "http://[::1]:81/a")]
         {
-            assert_eq!(text.parse::<BaseUrl>().unwrap().to_string(), url);
+            let parsed: BaseUrl = text.parse().unwrap();
+            assert_eq!((parsed.to_string().as_str(), parsed), (url, url.parse().unwrap()));
         }
         for bad in [
             "api:6443",

@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use ipnet::IpNet;
@@ -51,6 +51,8 @@ pub struct ServingCsrs {
     settings: ServingCsrsSettings,
     /// By the CSR's name.
     pending: Arc<Agenda<Box<Pending>>>,
+    /// When the last complete list began. A CSR that has not been seen pending since then is gone or decided.
+    listed: Current<Instant>,
 }
 
 struct Pending {
@@ -58,6 +60,8 @@ struct Pending {
     node: Option<NodeName>,
     /// The names that it asks for, or what is wrong with the request itself.
     asked: Result<Vec<HostName>, Refusal>,
+    seen: Instant,
+    due: Deadline,
     tries: u32,
     /// The last refusal that the audit log has, so that it is not written again.
     reported: Option<Refusal>,
@@ -65,7 +69,7 @@ struct Pending {
 
 impl ServingCsrs {
     pub fn start(settings: ServingCsrsSettings) -> Result<Arc<Self>> {
-        let csrs = Arc::new(Self { settings, pending: Arc::default() });
+        let csrs = Arc::new(Self { settings, pending: Arc::default(), listed: Current::new(Instant::now()) });
         let (judge, watcher, mut watch) = (csrs.clone(), csrs.clone(), decision::watch(SERVING_SIGNER));
         csrs.pending.serve(
             "serving-approver",
@@ -74,8 +78,10 @@ impl ServingCsrs {
         )?;
         repeat("serving-watch", move || {
             watcher.settings.extras.wait_until_on(Extra::ServingCertificates);
+            let began = Instant::now();
             watch.follow(&watcher.settings.api.get(), &mut |event: Event<Csr>| match event {
-                Event::Listing | Event::Listed => {}
+                Event::Listing => {}
+                Event::Listed => watcher.listed.set(began),
                 Event::Present(csr) if csr.is_pending() && csr.metadata.name.len() <= MAX_NAME_BYTES => {
                     watcher.note(csr)
                 }
@@ -88,28 +94,43 @@ impl ServingCsrs {
     pub fn note_new_inventory(&self) {
         for name in self.pending.keys() {
             if let Some(pending) = self.pending.cancel(&name) {
-                self.pending.schedule(&name, pending, first_pause(), 0);
+                self.judge_after(first_pause(), &name, pending);
             }
         }
     }
 
     fn note(&self, csr: Csr) {
         let Csr { metadata, spec, .. } = csr;
-        let known = self.pending.cancel(&metadata.name);
+        let mut known = self.pending.cancel(&metadata.name);
+        // Every list repeats the pending CSRs, and a kubelet can have a hundred. They keep their turn, so that we do
+        // not ask the cloud about all of them at each list.
+        if let Some(same) = known.take_if(|known| known.version == metadata.resource_version) {
+            return self.judge_after(same.due.left(), &metadata.name, Pending { seen: Instant::now(), ..*same }.into());
+        }
         let node = serving_rules::requester(&spec);
         let asked = node.as_ref().ok_or(anyhow!("it was not made by a node; approve it yourself if it is yours"));
         let asked = asked.and_then(|node| serving_rules::check_request(&spec, node));
         let (tries, reported) = known.map(|known| (known.tries, known.reported)).unwrap_or_default();
         let asked = asked.map_err(|error| Reason::BadCsr.because(error));
-        let pending = Pending { version: metadata.resource_version, node, asked, tries, reported };
-        self.pending.schedule(&metadata.name, pending.into(), first_pause(), 0);
+        let (seen, due) = (Instant::now(), Deadline::after(first_pause()));
+        let pending = Pending { version: metadata.resource_version, node, asked, seen, due, tries, reported };
+        self.pending.schedule(&metadata.name, pending.into(), due.left(), 0);
+    }
+
+    /// If the watch has brought the CSR again meanwhile, that newer one is left in place.
+    fn judge_after(&self, pause: Duration, csr: &str, mut pending: Box<Pending>) {
+        pending.due = Deadline::after(pause);
+        self.pending.schedule_if_absent(csr, pending, pause, 0);
     }
 
     fn take_turn(&self, csr: &str, mut pending: Box<Pending>) {
         let ServingCsrsSettings { api, inventory, extras, metrics, nodes, .. } = &self.settings;
         extras.wait_until_on(Extra::ServingCertificates);
+        if pending.seen < *self.listed.get() {
+            return;
+        }
         if !nodes.is_complete() {
-            return self.pending.schedule_if_absent(csr, pending, Duration::from_secs(1), 0);
+            return self.judge_after(Duration::from_secs(1), csr, pending);
         }
         let (judged_with, deadline) = (inventory.get(), Deadline::after(TIMEOUT));
         let verdict = match (&pending.node, &pending.asked) {
@@ -146,7 +167,7 @@ impl ServingCsrs {
         }
         pending.tries += 1;
         let has_new_file = !Arc::ptr_eq(&judged_with, &inventory.get());
-        self.pending.schedule_if_absent(csr, pending, if has_new_file { Duration::ZERO } else { pause }, 0);
+        self.judge_after(if has_new_file { Duration::ZERO } else { pause }, csr, pending);
     }
 
     fn judge(

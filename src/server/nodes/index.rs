@@ -27,6 +27,8 @@ pub struct Index {
 }
 
 struct Known {
+    /// The hash of the Node's uid.
+    uid: u64,
     marks: Box<[IdentityKey]>,
     addresses: Box<[IpAddr]>,
     /// The hash of the labels that a server has set.
@@ -76,6 +78,7 @@ impl Index {
     pub fn update(&mut self, name: &NodeName, node: &LabelledNode) -> Change {
         let (metadata, recorded) = (&node.metadata, recorded_labels(&node.metadata));
         let known = Known {
+            uid: hash(&metadata.uid),
             marks: records::marks(&metadata.labels, &metadata.annotations).iter().map(|holder| holder.key).collect(),
             addresses: node.status.ip_addresses().take(MAX_ADDRESSES_PER_NODE).collect(),
             recorded_labels: hash(&recorded),
@@ -83,6 +86,10 @@ impl Index {
             is_master: node.is_control_plane(),
             seen_in_list: self.lists,
         };
+        // The Node was deleted and made again while our watch was down.
+        if self.nodes.get(name).is_some_and(|before| before.uid != known.uid) {
+            self.remove(name, &[]);
+        }
         let before = self.nodes.get(name);
         let is_same = before.is_some_and(|before| before.marks == known.marks && before.is_master == known.is_master);
         let change = Change { is_new: before.is_none(), bears_on_bans: !is_same };
@@ -171,9 +178,9 @@ impl Index {
     }
 }
 
-fn hash(labels: &Labels) -> u64 {
+fn hash(value: &impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
-    labels.hash(&mut hasher);
+    value.hash(&mut hasher);
     hasher.finish()
 }
 
@@ -202,6 +209,16 @@ mod tests {
         index.end_list();
         assert!(!index.has(&name("a")));
         assert_eq!(index.holders().collect::<Vec<_>>(), [(&name("a"), holder().key)]);
+    }
+
+    #[test]
+    fn a_mark_outlives_a_node_that_was_replaced_unseen() {
+        let marked = json!({"metadata": {"uid": "1", "labels": {format!("{MARK_LABEL}{}", holder().key): ""}}});
+        let mut index = Index::default();
+        for node in [marked, json!({"metadata": {"uid": "2"}})] {
+            assert!(index.update(&name("a"), &serde_json::from_value(node).unwrap()).is_new);
+        }
+        assert_eq!(index.unmarked(&name("a")).unwrap().holders, [Holder::new(holder().key, None)]);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Kubelets' serving certificates.
 
 use std::net::TcpStream;
+use std::time::Duration;
 
 use crate::node::rig::{Kubelet, node};
 use crate::support::*;
@@ -100,7 +101,7 @@ fn anything_else_is_left_pending_with_one_line_that_gives_the_remedy() {
     let lines = format!("tpm:{:064} c 192.0.2.3\ntpm:{:064} outlaw 198.51.100.66\nban outlaw\n", 0, 1);
     lab.write("machines.txt", lines);
     assert_has(&server.logs_times(&format!("id={} ", pending[10].0), 2), "reason=banned");
-    std::thread::sleep(std::time::Duration::from_secs(1));
+    std::thread::sleep(Duration::from_secs(1));
     for (csr, _) in &pending {
         assert_eq!(cluster.csr(csr)["status"], json!({}), "{csr}");
     }
@@ -119,4 +120,26 @@ fn without_its_grant_the_feature_stays_off_and_tokens_go_on() {
     assert_has(&server.logs("these stay off: serving-certificates"), "`node-authorizer grant --serving-certificates`");
     lab.await_metric(&server, r#"node_authorizer_feature_off{feature="serving-certificates"} 1"#);
     cluster.redeem(&lab.authorize(&server, &name).token(), &name);
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_csr_that_was_deleted_while_the_watch_was_down_is_forgotten() {
+    let (cluster, lab) = (need!(Cluster::with_serving_certificates()), Lab::new());
+    let (relay, machines) = (Relay::delayed(&cluster.url, Duration::ZERO), lab.write("machines.txt", "# nobody"));
+    let kubeconfig = cluster.kubeconfig_through(&lab, &relay.url);
+    let server = lab.server(&cluster, "x509", &["--machines", &machines, "--kubeconfig", &kubeconfig, FEATURE]);
+    cluster.add_node("a", "True", json!({}));
+    let ask = || cluster.submit_csr_as(&cluster.as_node("a"), &CsrShape::serving("a", &["192.0.2.1"]));
+    let (deleted, kept) = (ask(), ask());
+    server.logs_times("outcome=pending", 2);
+
+    relay.silence_existing();
+    cluster.kubectl(&["delete", "csr", &deleted]).finish().succeeds();
+    server.logs("kubelet-serving again");
+    // A ban changes the reason, so each CSR that is still remembered gets a second line.
+    lab.write("machines.txt", "ban a");
+    server.logs_times(&format!("id={kept} "), 2);
+    std::thread::sleep(Duration::from_secs(1));
+    assert_eq!(server.log().matches(&format!("id={deleted} ")).count(), 1);
 }
