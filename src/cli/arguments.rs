@@ -47,12 +47,15 @@ pub fn from_process(program: &CommandInfoWithArgs) -> Result<Vec<String>> {
     Ok(words)
 }
 
-/// The words for one command as if these were the only variables. A name that no flag reads is an error.
+/// The words for the `server` command as if these were the only variables. A name that no flag reads is an error.
 pub fn from_variables(flags: &[FlagInfo], variables: &BTreeMap<String, String>) -> Result<Vec<String>> {
     let mut scope = Scope::new(flags);
     for (name, value) in variables {
         let flag = flags.iter().find(|flag| variable_of(flag) == Some(name));
-        scope.add(flag.with_context(|| format!("{name:?} is not one of the variables that `--help` lists"))?, value)?;
+        scope.add(
+            flag.with_context(|| format!("{name:?} is not one of the variables that `server --help` lists"))?,
+            value,
+        )?;
     }
     Ok(scope.words)
 }

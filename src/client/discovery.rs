@@ -40,7 +40,10 @@ pub fn cluster_to_join(
     let working = |told| course::joining(own, &pin(told, files.api_roots.clone()), &|it| it.check_answers(deadline));
     let remedy = match config.api_ca {
         Some(_) => "the API server that the server names does not answer under the CA in --kubeapi-ca",
-        None => "the API server that the server names does not answer; correct the server's --kubeapi-url",
+        None => {
+            "the API server that the server names does not answer; \
+                 correct the server's --kubeapi-url, or kube-public/cluster-info"
+        }
     };
     match ask_servers(config, &files.server_roots, deadline) {
         Ok(told) => working(told).context(remedy).or_give_up(),

@@ -42,7 +42,7 @@ reasons! {
     NameInUse 409 "name-in-use" "wait until the old kubelet is reported gone, or delete the Node if this machine replaces it";
     StaleProof 409 "stale-proof" "check both clocks, and that any load balancer passes TCP through";
     NotInCluster 409 "not-in-cluster" "check that the instance is running and carries the cluster's tag";
-    NotEnrolled 409 "not-enrolled" "add the line that `node-authorizer identity` prints to the server's --machines file";
+    NotEnrolled 409 "not-enrolled" "add this machine to the server's machines file; `node-authorizer machines FILE` prints the line";
     Unavailable 503 "unavailable" "see the server's log and /ready";
     Overloaded 503 "overloaded" "allow a longer --timeout, or run more replicas";
     Abandoned 503 "abandoned" "see why the decision was slow";

@@ -19,6 +19,14 @@ use crate::pki::{Certificate, HostName, pem};
 pub const ON_NODE: &str = "/etc/node-authorizer";
 const CLIENT_FILES: [&str; 2] = ["client.pem", "client-key.pem"];
 
+const CLIENT_ENV_HEADER: &str = "\
+# `node-authorizer install` writes the settings below, and keeps any other that you add.
+# `node-authorizer client --help` lists them all.
+";
+/// The variables in `client.env` that follow from the folder's settings.
+const OWN_VARIABLES: [&str; 6] =
+    ["AUTHORIZER", "NODE_AUTHORIZER_URL", "TLS_CLIENT_CA", "TLS_CERT", "TLS_PRIVATE_KEY", "KUBEADM"];
+
 pub struct Folder<'a>(&'a Path);
 
 /// What a node image needs to know.
@@ -107,7 +115,9 @@ impl<'a> Folder<'a> {
 
     pub fn write_node_files(&self, image: &NodeImage, say: Say) -> Result<()> {
         let copy = |name: &str, mode| write(&self.node().join(name), &self.read_without_other_keys(name)?, mode, say);
-        write(&self.node().join("client.env"), image.client_env().as_bytes(), PUBLIC, say)?;
+        let path = self.node().join("client.env");
+        let earlier = if path.exists() { files::read_text(&path)? } else { Default::default() };
+        write(&path, (image.client_env() + &lines_of_the_operator(&earlier)).as_bytes(), PUBLIC, say)?;
         copy("ca.pem", PUBLIC)?;
         CLIENT_FILES.into_iter().try_for_each(|name| match image.certificate {
             ClientCertificate::Shared => copy(name, PRIVATE),
@@ -123,6 +133,15 @@ fn write(path: &Path, content: &[u8], mode: u32, say: Say) -> Result<()> {
     Ok(())
 }
 
+/// What has been added to `client.env` by hand, such as `CRI_SOCKET` or `KUBEAPI_CA`.
+fn lines_of_the_operator(client_env: &str) -> String {
+    let is_ours = |line: &&str| {
+        let sets_our_variable = line.split_once('=').is_some_and(|(name, _)| OWN_VARIABLES.contains(&name.trim()));
+        sets_our_variable || CLIENT_ENV_HEADER.lines().any(|header| header == *line)
+    };
+    client_env.lines().filter(|line| !is_ours(line)).flat_map(|line| [line, "\n"]).collect()
+}
+
 impl NodeImage<'_> {
     /// It names no API server and no cluster CA, so the node follows the server.
     fn client_env(&self) -> String {
@@ -134,8 +153,7 @@ impl NodeImage<'_> {
         };
         let urls: Vec<_> = self.server_names.iter().filter(|name| !has_other || !name.is_loopback()).map(url).collect();
         let mut text = format!(
-            "# Written by `node-authorizer install`. `node-authorizer client --help` has every setting.\n\
-             AUTHORIZER={}\nNODE_AUTHORIZER_URL={}\nTLS_CLIENT_CA={ON_NODE}/ca.pem\n",
+            "{CLIENT_ENV_HEADER}AUTHORIZER={}\nNODE_AUTHORIZER_URL={}\nTLS_CLIENT_CA={ON_NODE}/ca.pem\n",
             self.source.name,
             urls.join(",")
         );

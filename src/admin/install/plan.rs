@@ -43,13 +43,12 @@ impl Plan {
         api_url: Option<&BaseUrl>,
         say: Say,
     ) -> Result<Self> {
-        check_keeps_authority(&folder.read_certificates("ca.pem")?, &found.authorities).with_context(|| {
-            format!(
-                "the cluster's nodes trust a CA that is not in {}; use the folder that it was set up from, or to \
-                 start afresh and rebuild every image, first delete the Secret kube-system/{NAME}",
-                folder.pki().display()
-            )
-        })?;
+        ensure!(
+            keeps_authority(&folder.read_certificates("ca.pem")?, &found.authorities),
+            "the CA would be replaced, because the cluster's nodes trust one that is not in {}; use the folder that it \
+             was set up from, or to start afresh and rebuild every image, first delete the Secret kube-system/{NAME}",
+            folder.pki().display()
+        );
         let mut settings = choose_settings(changes, folder, found, say)?;
         if let Some(api_url) = api_url {
             adapt_to_cluster(&mut settings, found, api_url, say)?;
@@ -99,10 +98,9 @@ impl Plan {
 }
 
 /// One CA in common is enough, so that a rotation can add the new one and later remove the old one.
-fn check_keeps_authority(ours: &[Certificate], running: &[Certificate]) -> Result<()> {
+fn keeps_authority(ours: &[Certificate], running: &[Certificate]) -> bool {
     let is_running = |ours: &Certificate| running.iter().any(|it| it.public_key() == ours.public_key());
-    ensure!(running.is_empty() || ours.iter().any(is_running), "the CA would be replaced");
-    Ok(())
+    running.is_empty() || ours.iter().any(is_running)
 }
 
 fn choose_settings(changes: &Changes, folder: &Folder, found: &Found, say: Say) -> Result<Settings> {
@@ -112,7 +110,10 @@ fn choose_settings(changes: &Changes, folder: &Folder, found: &Found, say: Say) 
     let is_new = earlier.is_none();
     let mut settings = earlier.unwrap_or_default();
     if !changes.server_names.is_empty() {
-        settings.san = changes.server_names.iter().map(HostName::to_string).collect();
+        let names = changes.server_names.iter().map(HostName::to_string).collect();
+        for dropped in std::mem::replace(&mut settings.san, names).iter().filter(|name| !settings.san.contains(name)) {
+            say(&format!("warning: --san replaces the list, so images that use {dropped} may no longer join"));
+        }
     } else if settings.san.is_empty() {
         let certificates = [folder.read_certificates("server.pem")?, found.server_certificates.clone()].concat();
         let names = certificates.iter().map(Certificate::host_names).find(|names| !names.is_empty());

@@ -11,6 +11,7 @@ use crate::server::Config;
 pub type ServerCheck = fn(&Variables) -> Result<Config>;
 
 const FEATURES: &str = "FEATURES";
+const VERIFY_CLIENT_CERT: &str = "verify-client-cert";
 
 /// What the server reads from its environment without having a flag for it.
 const VARIABLES_WITHOUT_FLAG: &str = "VERBOSE HTTPS_PROXY HTTP_PROXY NO_PROXY https_proxy http_proxy no_proxy \
@@ -35,18 +36,24 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// An empty value restores the default. `FEATURES` changes only the features that it names, because turning one
-    /// on must not switch back another that the node images rely on.
+    /// An empty value restores the default.
     pub fn set(&mut self, name: &str, value: &str) {
+        let value = if name == FEATURES { self.features_after(value) } else { value.to_owned() };
         if value.is_empty() {
             self.server.remove(name);
-        } else if name == FEATURES {
-            let is_replaced = |old: &&str| features(value).any(|new| feature_name(new) == feature_name(old));
-            let merged: Vec<_> = self.features().filter(|old| !is_replaced(old)).chain(features(value)).collect();
-            self.server.insert(name.to_owned(), merged.join(","));
         } else {
-            self.server.insert(name.to_owned(), value.to_owned());
+            self.server.insert(name.to_owned(), value);
         }
+    }
+
+    /// A list changes only the features that it names. An empty one restores all but `verify-client-cert`, because
+    /// the node images that exist rely on that one.
+    fn features_after(&self, list: &str) -> String {
+        let stays = |old: &&str| match list {
+            "" => feature_name(old) == VERIFY_CLIENT_CERT,
+            _ => features(list).all(|new| feature_name(new) != feature_name(old)),
+        };
+        self.features().filter(stays).chain(features(list)).collect::<Vec<_>>().join(",")
     }
 
     fn features(&self) -> impl Iterator<Item = &str> {
@@ -56,7 +63,7 @@ impl Settings {
     /// For a new cluster: a source with a fresh proof needs no client certificate, so its images hold no secret.
     /// Says whether it changed the setting.
     pub fn prefer_images_without_secret(&mut self, config: &Config) -> Result<bool> {
-        let is_chosen = self.features().any(|feature| feature_name(feature) == "verify-client-cert");
+        let is_chosen = self.features().any(|feature| feature_name(feature) == VERIFY_CLIENT_CERT);
         let mut has_fresh_proof = false;
         for source in &config.sources {
             has_fresh_proof |= (source.check)(&config.identity)? == ProofKind::Fresh;
@@ -123,6 +130,8 @@ mod tests {
             ("serving-certificates", Some("verify-ip=false,serving-certificates")),
             (" verify-ip , a=false,", Some("serving-certificates,verify-ip,a=false")),
             ("", None),
+            ("verify-client-cert=false,a", Some("verify-client-cert=false,a")),
+            ("", Some("verify-client-cert=false")),
         ] {
             settings.set(FEATURES, value);
             assert_eq!(settings.server.get(FEATURES).map(String::as_str), expected);

@@ -74,6 +74,10 @@ fn state_cell(row: &Row) -> String {
         State::NotInFile if row.is_ready == Some(false) => ", not ready",
         _ => "",
     });
+    // A mistyped name is shut out too, and must not look like success.
+    if row.state == State::Banned && row.is_ready.is_none() && (row.name.is_none() || row.machine.is_none()) {
+        text.push_str("; matches no Node and no enrolment");
+    }
     if let Some((reason, address)) = row.refusal {
         let _ = write!(text, "; {} at {address}", reason.code());
     }
@@ -149,9 +153,9 @@ g     t:7           banned, shut out
 h     -             joined, not in the file, not ready
 i     t:8           banned, shut out
 y     t:foreign     refused; foreign-machine at 192.0.2.7
-z     -             banned, not shut out
+z     -             banned, not shut out; matches no Node and no enrolment
 -     t:0123456789  waiting; not-enrolled at 192.0.2.7
--     t:9           banned, not shut out
+-     t:9           banned, not shut out; matches no Node and no enrolment
 
 Anybody can claim an identity. Check that a waiting machine is yours, then add its line to the file:
 t:0123456789 node-01234567  # asked from 192.0.2.7";

@@ -67,7 +67,7 @@ pub fn check_names(asked: &[HostName], vouched: &Vouched) -> Result<(), Refusal>
 /// `None` if the name or address is the node's.
 fn remedy_for(host: &HostName, vouched: &Vouched) -> Option<String> {
     let Vouched { name, by_cloud, by_line, networks, other_owner, .. } = vouched;
-    let add_it = || format!("add it to the line of {name} in the machines file");
+    let add_it = || format!("add it to the enrolment line of {name} in the machines file");
     match host {
         _ if by_cloud.is_some_and(|reported| reported.contains(host)) => None,
         HostName::Dns(dns) if dns == name.as_str() => None,
@@ -112,7 +112,7 @@ mod tests {
             ("a", "198.51.100.5", None, "", false, "--node-network"),
             ("a", "192.0.2.66", None, "", false, "other has it too"),
             ("a", "198.51.100.5 192.0.2.66", None, "198.51.100.5 192.0.2.66", false, ""),
-            ("a", "192.0.2.5", None, "192.0.2.6", false, "add it to the line of a"),
+            ("a", "192.0.2.5", None, "192.0.2.6", false, "add it to the enrolment line of a"),
             ("a", "a a.cloud 203.0.113.5", Some("a.cloud 203.0.113.5"), "", false, ""),
             ("a", "192.0.2.5", Some("203.0.113.5"), "", false, "its cloud does not report it"),
             ("a", "192.0.2.5", Some(""), "", false, "its cloud does not report it"),

@@ -67,7 +67,8 @@ fn one_command_leads_to_a_join_and_later_runs_change_only_what_is_new() {
     ] {
         run(&["--set", setting]).ends(2, why);
     }
-    run(&["--san=new.example"]).ends(2, "not valid for new.example");
+    let said = run(&["--san=new.example"]).ends(2, "not valid for new.example").stdout;
+    assert_has(&said, "images that use 127.0.0.1 may no longer join");
     install(&cluster, &Lab::new(), &FIRST_RUN).arg("--authorizer=x509").finish().ends(2, "the CA would be replaced");
     assert_eq!(objects(), before);
 
@@ -83,13 +84,16 @@ fn one_command_leads_to_a_join_and_later_runs_change_only_what_is_new() {
         "ConfigMap kube-system/node-authorizer, DaemonSet kube-system/node-authorizer"
     );
     lab.write("setup/machines", "# none\n");
+    let by_hand = "# CRI-O\nCRI_SOCKET=/run/crio.sock\n";
+    lab.write("setup/node/client.env", lab.read("setup/node/client.env") + by_hand);
     assert_has(&run(&["--set=LISTEN=:11443"]).succeeds().stdout, "lifts the ban on a");
     let container = container(&cluster);
     assert_eq!(
         (&container["image"], &container["ports"][0]["containerPort"]),
         (&json!("registry.test/ours:2"), &json!(11443))
     );
-    assert_has(&lab.read("setup/node/client.env"), ":11443\n");
+    let settings = lab.read("setup/node/client.env");
+    assert!(settings.contains(":11443\n") && !settings.contains(":10443") && settings.ends_with(by_hand), "{settings}");
 }
 
 #[test]
@@ -217,7 +221,7 @@ fn print_needs_no_cluster_and_shows_no_key() {
 
     assert_eq!(node_files(&lab), ["ca.pem", "client.env"]);
     assert_eq!(
-        lab.read("setup/node/client.env").lines().skip(1).collect::<Vec<_>>(),
+        lab.read("setup/node/client.env").lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>(),
         [
             "AUTHORIZER=tpm",
             "NODE_AUTHORIZER_URL=https://[2001:db8::1]:10443,https://a.test:10443",

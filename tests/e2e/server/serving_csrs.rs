@@ -52,7 +52,7 @@ fn a_real_kubelet_serves_verified_tls_through_a_renewal_a_new_address_and_dual_s
     drop(kubelet);
 
     let _kubelet = boot(second, &format!("{second},{sixth}"));
-    assert_has(&replicas[1].logs("outcome=pending"), "add it to the line of edge");
+    assert_has(&replicas[1].logs("outcome=pending"), "add it to the enrolment line of edge");
     lab.write("machines.txt", format!("{line} {second} {sixth}\n"));
     until("both new addresses are verified", || [second, sixth].iter().all(|it| is_verified(&cluster, second, it)));
 }
