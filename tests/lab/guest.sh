@@ -30,11 +30,28 @@ sandbox_image = "localhost/node-authorizer:pause"
 runtime_type = "io.containerd.runc.v2"
 options = { SystemdCgroup = true }
 TOML
+  # An emulated containerd starts so slowly that kubelet would exit for want of it.
+  printf '[Unit]\nBefore=kubelet.service\n' | install -D /dev/stdin "$root/etc/systemd/system/containerd.service.d/lab.conf"
   printf '[Socket]\nListenStream=%s\nAccept=yes\n[Install]\nWantedBy=sockets.target\n' "$shell_port" \
     >"$root/etc/systemd/system/lab-shell.socket"
   printf '[Service]\nExecStart=-/bin/bash\nStandardInput=socket\n' >"$root/etc/systemd/system/lab-shell@.service"
   systemctl --quiet --root "$root" enable systemd-networkd lab-shell.socket
   systemctl --quiet --root "$root" mask serial-getty@ttyS0
+}
+
+# As cloud-init's final stage would: the file appears only once multi-user.target has been reached.
+deliver_late() { # ROOT PATH
+  mv "$1$2" "$1/opt/late"
+  cat >"$1/etc/systemd/system/lab-late.service" <<UNIT
+[Unit]
+After=multi-user.target
+ConditionPathExists=/opt/late
+[Service]
+ExecStart=/bin/mv /opt/late $2
+[Install]
+WantedBy=multi-user.target
+UNIT
+  systemctl --quiet --root "$1" enable lab-late
 }
 
 # Before systemd starts: later, a file open for writing would make the mount fail.
@@ -58,19 +75,22 @@ choose_accelerator() {
   fi
 }
 
-start_guest() { # ROOT [QEMU_ARGUMENT...]
+make_disk() { # ROOT, which it removes
+  rm -f disk.img
+  mke2fs -q -t ext4 -d "$1" disk.img 4G >/dev/null
+  rm -rf "$1"
+}
+
+start_guest() { # [QEMU_ARGUMENT...]
   local accelerator network=net=10.96.0.0/24,host=$host_address,ipv6=off
   network+=,hostfwd=tcp:127.0.0.1:$shell_port-$guest_address:$shell_port
   network+=,hostfwd=tcp:$host_address:$forwarded_port-$guest_address:10443
   read -ra accelerator < <(choose_accelerator)
   ip address replace "$host_address/32" dev lo
-  rm -f disk.img
-  mke2fs -q -t ext4 -d "$1" disk.img 4G >/dev/null
-  rm -rf "$1"
   qemu-system-x86_64 "${accelerator[@]}" -m 1536 -nodefaults -display none -daemonize -pidfile qemu.pid \
     -kernel vmlinuz -initrd initrd -append 'root=/dev/vda rw console=ttyS0 quiet mitigations=off' \
     -drive file=disk.img,format=raw,if=virtio,cache=unsafe \
-    -device virtio-rng-pci -serial file:console.log -nic "user,model=virtio-net-pci,$network" "${@:2}"
+    -device virtio-rng-pci -serial file:console.log -nic "user,model=virtio-net-pci,$network" "$@"
 }
 
 stop_guest() {
