@@ -24,6 +24,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("kubeadm", kubeadm::run),
     ("commands", commands::others),
     ("load", load::tokens),
+    ("afar", load::tokens_from_afar),
     ("stalls", load::stalls),
     ("storm", storm::whole_joins),
     ("latency", latency::speed),

@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use crate::builds::{self, Build};
-use crate::load::{DIRECT_CONNECTIONS, token_with_retries};
+use crate::load::{DIRECT_CONNECTIONS, ROUND_TRIP, token_with_retries};
 use crate::measure::{collect_in_parallel, median};
 use crate::progress::{Progress, Stage};
 use crate::support::*;
 
-const ROUND_TRIP: Duration = Duration::from_millis(50);
 const NODES: usize = 300;
 
 pub fn speed() {

@@ -12,6 +12,7 @@ use crate::measure::{KEY_KINDS, collect_in_parallel, cpu_ms, lab_with};
 use crate::support::*;
 use crate::{builds, peer};
 
+pub const ROUND_TRIP: Duration = Duration::from_millis(50);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
 /// The API server's throughput is highest with about this many connections.
 pub const DIRECT_CONNECTIONS: usize = 32;
@@ -87,27 +88,41 @@ fn tidy(cluster: &Cluster) {
     cluster.must("DELETE", "/api/v1/namespaces/kube-system/secrets", Value::Null);
 }
 
-/// The builds take turns, so that noise falls on all of them. Short runs are noisy, so 500 is repeated.
+/// Short runs are noisy, so 500 is repeated.
 pub fn tokens() {
+    let [p256, rsa] = KEY_KINDS;
+    compare(&[(10, p256), (500, p256), (500, p256), (500, p256), (500, rsa), (5000, p256)], None);
+}
+
+pub fn tokens_from_afar() {
+    println!("{ROUND_TRIP:?} to the API server");
+    compare(&[(500, KEY_KINDS[0]); 3], Some(ROUND_TRIP));
+}
+
+/// The builds take turns, so that noise falls on all of them.
+fn compare(rounds: &[(usize, (&str, &str))], round_trip: Option<Duration>) {
     let builds: Vec<_> = builds::all().into_iter().map(|build| (warm(build.cluster()), build)).collect();
     let peers_cluster = peer::path().map(|_| warm(peer::cluster()));
-    let [p256, rsa] = KEY_KINDS;
-    for (nodes, (label, key_kind)) in [(10, p256), (500, p256), (500, p256), (500, p256), (500, rsa), (5000, p256)] {
+    for &(nodes, (label, key_kind)) in rounds {
         let (lab, ours) = (lab_with(key_kind), &builds[0].0);
-        let [direct_rate, unpooled] = [direct(ours, nodes, true), direct(ours, nodes.min(500), false)];
-        println!("the API server directly: {direct_rate:.0}/s, or {unpooled:.0}/s with a new connection for each");
-        let run = |name: &str, server: Server| {
+        let direct_rate = round_trip.is_none().then(|| {
+            let [pooled, unpooled] = [direct(ours, nodes, true), direct(ours, nodes.min(500), false)];
+            println!("the API server directly: {pooled:.0}/s, or {unpooled:.0}/s with a new connection for each");
+            pooled
+        });
+        let run = |name: &str, cluster: &Cluster, start: &dyn Fn(&str) -> Server| {
+            tidy(cluster);
+            let relay = round_trip.map(|round_trip| Relay::delayed(&cluster.url, round_trip));
+            let server = start(relay.as_ref().map_or(&cluster.url, |relay| &relay.url));
             // A server that has just started still checks its rights and lists what it watches.
-            thread::sleep(Duration::from_millis(500));
-            burst(&format!("{name}, {label}"), &lab, &server, nodes, Some(direct_rate));
+            thread::sleep(Duration::from_millis(500) + 40 * round_trip.unwrap_or_default());
+            burst(&format!("{name}, {label}"), &lab, &server, nodes, direct_rate);
         };
         for (cluster, build) in &builds {
-            tidy(cluster);
-            run(build.name, build.server(cluster, &lab, &[]));
+            run(build.name, cluster, &|url| build.server_through(cluster, &lab, url));
         }
         if let Some(cluster) = &peers_cluster {
-            tidy(cluster);
-            run("peer", peer::server(cluster, &lab));
+            run("peer", cluster, &|url| peer::server(cluster, &lab, url));
         }
     }
 }

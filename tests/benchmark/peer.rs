@@ -19,14 +19,16 @@ pub fn cluster() -> Cluster {
     cluster
 }
 
-/// It runs as in a pod, because the original reads no kubeconfig.
-pub fn server(cluster: &Cluster, lab: &Lab) -> Server {
+/// It runs as in a pod, because the original reads no kubeconfig. `api_url` is the cluster's, or a relay's.
+pub fn server(cluster: &Cluster, lab: &Lab, api_url: &str) -> Server {
     lab.write("token", cluster.service_account_token());
 
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let flags = ["--feature=verify-registration", &format!("--listen={address}")];
     let mut command = lab.server_command(cluster, "alwaysallow", &flags).with_program(path().unwrap());
-    let server = Server::at(address.port(), cluster.in_pod(lab, &mut command).start());
+    let mut in_pod = cluster.in_pod(lab, &mut command);
+    in_pod.env("KUBERNETES_SERVICE_PORT", api_url.rsplit(':').next().unwrap());
+    let server = Server::at(address.port(), in_pod.start());
     until("the peer listens", || TcpStream::connect(address).is_ok());
     server
 }

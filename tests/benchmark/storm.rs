@@ -29,7 +29,7 @@ pub fn start_together(lab: &Lab, nodes: usize, client: &dyn Fn(usize) -> Command
 pub fn whole_joins() {
     if let Some(path) = peer::path() {
         let (cluster, lab) = (peer::cluster(), Lab::new());
-        let (server, started) = (peer::server(&cluster, &lab), Instant::now());
+        let (server, started) = (peer::server(&cluster, &lab, &cluster.url), Instant::now());
         let client = |_| lab.client(&cluster, &server.url, "alwaysallow", &["--timeout=30s"]).with_program(&path);
         println!("peer: {} of 100 got a token in {:.1?}", start_together(&lab, 100, &client), started.elapsed());
     }
