@@ -69,6 +69,12 @@ pub trait Authorizer: Send + Sync {
     /// Checks the proof, and says which machine made it.
     fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal>;
 
+    /// How many joins the server may decide at the same time. Each takes a thread and a connection, about 125 KiB
+    /// together, and this many fit the server's memory budget.
+    fn joins_at_once(&self) -> usize {
+        28
+    }
+
     /// Tries the server's own credentials and permissions, so that a mistake shows before the first join.
     /// `Stop` is a definite refusal that names what is missing, and `TryAgain` is an outage. A source that
     /// calls no service has nothing to try.

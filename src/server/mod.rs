@@ -159,7 +159,7 @@ fn serve(config: &Config, loaded: Loaded, metrics: Arc<Metrics>, reloader: Arc<R
     let (client_csrs, serving_csrs) = (client_csrs.transpose()?, serving_csrs.transpose()?);
 
     // Answering nodes' requests.
-    let (workers, tls_set) = (Workers::new()?, tls.tls.current.clone());
+    let (workers, tls_set) = (Workers::new(sources.joins_at_once())?, tls.tls.current.clone());
     let watched_workers = workers.clone();
     let routes = Routes {
         gate: Arc::new(Gate {

@@ -53,6 +53,10 @@ impl Sources {
         self.0.iter().map(|running| running.source.name).collect()
     }
 
+    pub fn joins_at_once(&self) -> usize {
+        self.0.iter().map(|running| running.authorizer.joins_at_once()).fold(1, usize::max)
+    }
+
     /// A client that does not say which source it uses gets the first.
     pub fn choose(&self, asked: Option<&str>) -> Result<&RunningSource, Refusal> {
         let is_asked =

@@ -77,6 +77,11 @@ impl Authorizer for AwsAuthorizer {
         admit().map_err(|refusal| refusal.of(&proven.instance.identity()))
     }
 
+    /// A join waits for STS, then for its batch, and then for EC2. With fewer, the batches would be small and slow.
+    fn joins_at_once(&self) -> usize {
+        64
+    }
+
     fn check_access(&self, deadline: Deadline) -> Result<(), AttemptError> {
         self.ec2.check_access(deadline).map_err(stop_if_denied)
     }

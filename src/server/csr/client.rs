@@ -25,7 +25,8 @@ use crate::server::nodes::{Nodes, ShutOuts};
 use crate::server::ops::{Metrics, Readiness, audit};
 use crate::server::tokens::Tokens;
 
-const THREADS: usize = 24;
+/// A decision takes two calls. With 50 ms for each, these decide far more than the controller manager signs by default.
+const THREADS: usize = 20;
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 pub struct ClientCsrsSettings {

@@ -21,7 +21,7 @@ use crate::protocol::{IdentityKey, NodeName};
 use crate::server::inventory::Inventory;
 use crate::server::ops::{Extra, Extras};
 
-const THREADS: usize = 8;
+const THREADS: usize = 4;
 const TIMEOUT: Duration = Duration::from_secs(15);
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(300);

@@ -20,7 +20,7 @@ use crate::protocol::binding::{Binding, Holder};
 use crate::protocol::{IdentityKey, NodeName, Reason, Refusal, Token, TokenId};
 use ledger::{GRACE, Issued, Ledger, MAX_PER_MACHINE};
 
-const THREADS: usize = 12;
+const THREADS: usize = 4;
 const DELETE_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// About an hour. The token has expired by then, so what is left is only litter.

@@ -14,12 +14,10 @@ use crate::base::sync::{catch_panic, lock, spawn, wait};
 use crate::base::time::Deadline;
 use crate::base::watchdog::Watchdog;
 
-/// A join waits for a few calls in turn. With 50 ms or more for each, it takes this many threads to fill a core.
-const MAX_THREADS: usize = 64;
 /// When this many jobs wait for a thread, the next one is turned away.
 const MAX_WAITING: usize = 260;
 /// This many waiting jobs keep every thread busy, so more handshakes would gain nothing.
-const PLENTY_WAITING: usize = 100;
+const PLENTY_WAITING: usize = 64;
 /// If no job has started for this long, waiting will not make room.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 const IDLE_LIFE: Duration = Duration::from_secs(10);
@@ -29,6 +27,7 @@ const IDLE_LIFE: Duration = Duration::from_secs(10);
 pub struct ConnectionId(pub u64);
 
 pub struct Workers {
+    max_threads: usize,
     watchdog: Watchdog,
     queue: Mutex<Queue>,
     submitted: Condvar,
@@ -48,9 +47,10 @@ struct Queue {
 }
 
 impl Workers {
-    pub fn new() -> Result<Arc<Self>> {
+    pub fn new(max_threads: usize) -> Result<Arc<Self>> {
         let answered = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
         Ok(Arc::new(Self {
+            max_threads,
             watchdog: Watchdog::default(),
             queue: Mutex::default(),
             submitted: Condvar::new(),
@@ -67,7 +67,7 @@ impl Workers {
         hang_up: HangUp,
     ) -> Result<(), Box<dyn Job>> {
         let mut queue = lock(&self.queue);
-        if queue.waiting.len() >= queue.idle && queue.threads < MAX_THREADS {
+        if queue.waiting.len() >= queue.idle && queue.threads < self.max_threads {
             let workers = self.clone();
             match spawn("worker", Box::new(move || workers.work())) {
                 Ok(()) => queue.threads += 1,
@@ -92,7 +92,7 @@ impl Workers {
 
     /// Whether every thread that there can be is past its job's deadline.
     pub fn are_stuck(&self) -> bool {
-        self.watchdog.overdue() >= MAX_THREADS
+        self.watchdog.overdue() >= self.max_threads
     }
 
     pub fn take_answers(&self) -> Vec<(ConnectionId, Option<Response>)> {
