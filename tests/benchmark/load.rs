@@ -95,8 +95,10 @@ pub fn tokens() {
 }
 
 pub fn tokens_from_afar() {
-    println!("{ROUND_TRIP:?} to the API server");
-    compare(&[(500, KEY_KINDS[0]); 3], Some(ROUND_TRIP));
+    for round_trip in [Duration::from_millis(20), ROUND_TRIP] {
+        println!("{round_trip:?} to the API server");
+        compare(&[(500, KEY_KINDS[0]); 3], Some(round_trip));
+    }
 }
 
 /// The builds take turns, so that noise falls on all of them.
