@@ -53,6 +53,14 @@ pub fn others() {
     Cost::of(11, || binary(&["grant", "--kubeconfig", &cluster.file("admin.kubeconfig")]))
         .print("grant", Some(("kubectl", kubectl)));
 
+    let install = || {
+        let flags = ["--san=a.test", "--image=a:1", "--authorizer=x509", "--cluster-name=a", "--timeout=0s"];
+        let mut command = binary(&["install", "--dir", &lab.file("setup"), "--set=KUBEAPI_URL=https://a.test"]);
+        command.args(flags).env("KUBECONFIG", cluster.file("admin.kubeconfig"));
+        command
+    };
+    Cost::of(5, install).print("install, with nothing new", None);
+
     let (key, certificate) = (lab.file("unused-key.pem"), lab.file("unused.pem"));
     let one = format!("req -x509 -nodes -newkey {} -subj /CN=a -keyout {key} -out {certificate}", Lab::P256);
     let openssl =
@@ -71,6 +79,8 @@ pub fn others() {
     for entries in [1, 100_000] {
         let line = |number: u32| format!("tpm:{number:064x} node-{number} {}\n", std::net::Ipv4Addr::from(number));
         let machines = lab.write("machines", (0..entries).map(line).collect::<String>());
+        Cost::of(5, || binary(&["machines", "--check", &machines]))
+            .print(&format!("machines --check, {entries}"), None);
         let started = Instant::now();
         let server = lab.server(&cluster, "alwaysallow", &["--machines", &machines]);
         println!("server, {entries} enrolled: ready in {:.0?}, peak {:.1} MiB", started.elapsed(), server.peak_mib());

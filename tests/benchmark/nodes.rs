@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use crate::load::{DIRECT_CONNECTIONS, burst};
+use crate::measure::Cost;
 use crate::storm::await_quiet;
 use crate::support::*;
 
@@ -41,6 +42,9 @@ pub fn run() {
     assert_eq!(cluster.get("/api/v1/nodes?labelSelector=%21rack").unwrap()["items"], json!([]));
     println!("labelling {NODES} Nodes: {} writes in {took:.1?}, peak {:.1} MiB", written + writes(), server.peak_mib());
     drop(server);
+
+    let fleet = ["machines", &lab.file("machines"), "--kubeconfig", &cluster.file("admin.kubeconfig")];
+    Cost::of(3, || binary(&fleet)).print("machines", None);
 
     let server = lab.server(&cluster, "alwaysallow", &flags);
     await_quiet(&server);
