@@ -197,8 +197,8 @@ impl Queue {
 mod tests {
     use super::*;
 
-    fn messages(queue: &mut Queue) -> Vec<String> {
-        queue.take().into_iter().map(|line| line.message.trim_end().to_owned()).collect()
+    fn messages(lines: Vec<Line>) -> Vec<String> {
+        lines.into_iter().map(|line| line.message.trim_end().to_owned()).collect()
     }
 
     #[test]
@@ -207,11 +207,13 @@ mod tests {
         let room = MAX_QUEUED_BYTES / 1024;
         (0..room + 7).for_each(|number| queue.push(Line::new(Level::Info, &format!("{number:<1024}"))));
 
-        let lines = messages(&mut queue);
+        let lines = queue.take();
+        assert_eq!(lines[room].level, Level::Warn);
+        let lines = messages(lines);
         assert_eq!(lines[..room], (0..room).map(|number| number.to_string()).collect::<Vec<_>>());
         assert!(lines[room].starts_with("7 log lines were dropped"), "{}", lines[room]);
 
         queue.push(Line::new(Level::Info, "next"));
-        assert_eq!((messages(&mut queue), queue.dropped), (vec!["next".to_owned()], 7));
+        assert_eq!((messages(queue.take()), queue.dropped), (vec!["next".to_owned()], 7));
     }
 }

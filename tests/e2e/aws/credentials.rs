@@ -93,6 +93,8 @@ fn credentials_that_ec2_refuses_are_fetched_again() {
     rig.replace(ROLE_PATH, "secret-key", "revoked-key");
     let server = Server::listening(&mut rig.server_command(&[]));
     server.logs("AuthFailure");
+    rig.lab.await_unreadiness(&server, "the aws source");
+    assert_has(&rig.join(&server).is_refused(503, "unavailable"), "AuthFailure");
     rig.restore();
     until("a join succeeds", || rig.join(&server).status == 200);
 }

@@ -103,7 +103,12 @@ fn the_server_asks_metadata_only_for_what_its_flags_leave_out() {
     let rig = need!(Rig::new());
     let flags = ["--aws-account", ACCOUNT, "--aws-region", REGION, "--aws-vpc", VPC];
     rig.server(&flags);
-    assert!(rig.requests_for("/document").is_empty() && rig.requests_for("/mac").is_empty());
+    // The access check at the start needs the role's credentials and a dry run at EC2, but nothing else.
+    for request in rig.cloud.0.requests() {
+        let is_for_credentials =
+            request.path.ends_with("/api/token") || request.path.contains("/security-credentials/");
+        assert!(is_for_credentials || cloud::action(&request) == cloud::DRY_RUN, "{}", request.path);
+    }
     let server = rig.server(&["--aws-vpc=vpc-other"]);
     server.logs(&format!("account {ACCOUNT} in {REGION}, vpc-other"));
     rig.join(&server).is_refused(403, "foreign-machine");
