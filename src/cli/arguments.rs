@@ -52,10 +52,8 @@ pub fn from_variables(flags: &[FlagInfo], variables: &BTreeMap<String, String>) 
     let mut scope = Scope::new(flags);
     for (name, value) in variables {
         let flag = flags.iter().find(|flag| variable_of(flag) == Some(name));
-        scope.add(
-            flag.with_context(|| format!("{name:?} is not one of the variables that `server --help` lists"))?,
-            value,
-        )?;
+        let flag = flag.with_context(|| format!("{name:?} is not one of the variables that `server --help` lists"))?;
+        scope.add(flag, value)?;
     }
     Ok(scope.words)
 }

@@ -9,10 +9,14 @@ pub struct Build {
     pub path: PathBuf,
 }
 
+pub fn ours() -> Build {
+    Build { name: "ours", path: binary_path() }
+}
+
 /// Today's binary and, if there is one, the last release.
 pub fn all() -> Vec<Build> {
     let released = released_binary().ok().map(|path| Build { name: "released", path });
-    [Build { name: "ours", path: binary_path() }].into_iter().chain(released).collect()
+    [ours()].into_iter().chain(released).collect()
 }
 
 impl Build {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
+use crate::builds;
 use crate::load::{burst, token_with_retries};
 use crate::progress::{Progress, Stage};
 use crate::support::*;
@@ -13,10 +14,6 @@ pub fn run() {
     for fault in [unread_log, api_errors, silent_pool, hog, restless_file] {
         fault(&cluster, &lab);
     }
-}
-
-fn server_through(cluster: &Cluster, lab: &Lab, url: &str) -> Server {
-    lab.server(cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(lab, url)])
 }
 
 fn timed(work: impl FnOnce()) -> Duration {
@@ -44,7 +41,7 @@ fn unread_log(cluster: &Cluster, lab: &Lab) {
 
 fn api_errors(cluster: &Cluster, lab: &Lab) {
     let proxy = ApiProxy::to(cluster);
-    let server = server_through(cluster, lab, &proxy.url);
+    let server = builds::ours().server_through(cluster, lab, &proxy.url);
     proxy.fail_share(0.1);
     let fails = |number: &usize| {
         std::thread::sleep(Duration::from_millis(50));
@@ -55,7 +52,7 @@ fn api_errors(cluster: &Cluster, lab: &Lab) {
 
 fn silent_pool(cluster: &Cluster, lab: &Lab) {
     let (relay, progress) = (Relay::delayed(&cluster.url, Duration::from_millis(20)), Progress::watch(cluster));
-    let server = server_through(cluster, lab, &relay.url);
+    let server = builds::ours().server_through(cluster, lab, &relay.url);
     in_parallel(32, 32, |number| drop(lab.authorize(&server, &format!("warm-{number}")).token()));
     relay.silence_existing();
     let started = Instant::now();

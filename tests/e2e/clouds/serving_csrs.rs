@@ -16,7 +16,7 @@ fn a_real_kubelet_gets_what_its_cloud_reports_and_nothing_more() {
         let server =
             Server::ready(&mut cloud.server_command(&cluster, &lab, &[FEATURE, "--node-network=192.0.2.0/24"]));
         cloud.join(&cluster, &lab, &server);
-        let as_told = lab.read("kubelet.env").split('"').nth(1).unwrap().to_owned();
+        let as_told = Kubelet::flags_as_told(&lab);
         let flags =
             format!("{as_told} --rotate-server-certificates --address={PUBLIC_ADDRESS} --node-ip={PUBLIC_ADDRESS}");
         let _kubelet = Kubelet::start_with(&lab, name, &flags);

@@ -23,7 +23,11 @@ impl<'a> Kubelet<'a> {
 
     /// With the name and flags in the lab's `kubelet.env`, as under systemd.
     pub fn start_as_told(lab: &'a Lab) -> Self {
-        Self::start_with(lab, "hostname", lab.read("kubelet.env").split('"').nth(1).unwrap())
+        Self::start_with(lab, "hostname", &Self::flags_as_told(lab))
+    }
+
+    pub fn flags_as_told(lab: &Lab) -> String {
+        lab.read("kubelet.env").split('"').nth(1).unwrap().to_owned()
     }
 
     pub fn start_with(lab: &'a Lab, name: &str, flags: &str) -> Self {
