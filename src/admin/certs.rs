@@ -56,7 +56,7 @@ pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
     };
     issue("client", DEFAULT_CLIENT_COMMON_NAME, Purpose::Client)?;
     if !wanted.server_names.is_empty() {
-        issue("server", SERVER_COMMON_NAME, Purpose::Server(wanted.server_names))?;
+        issue("server", SERVER_COMMON_NAME, Purpose::Server(wanted.server_names, &[]))?;
     }
     wanted.machines.iter().try_for_each(|name| issue(&format!("machines/{name}"), name.as_str(), Purpose::Client))
 }
@@ -97,7 +97,7 @@ impl Pair {
 /// A certificate that was there already may not be what was asked for.
 fn check_fits(certificate: &Certificate, authorities: &[Certificate], purpose: &Purpose) -> Result<()> {
     ensure!(authorities.iter().any(|authority| certificate.names_as_issuer(authority)), "it is from another CA");
-    if let Purpose::Server(names) = purpose
+    if let Purpose::Server(names, _) = purpose
         && let Some(missing) = names.iter().find(|name| !certificate.host_names().contains(name))
     {
         bail!("it is not valid for {missing}");

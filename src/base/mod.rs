@@ -12,3 +12,12 @@ pub mod sync;
 pub mod text;
 pub mod time;
 pub mod watchdog;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+/// A few bytes by which to tell whether a value has changed. It is no defence against a chosen value.
+pub fn fingerprint(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

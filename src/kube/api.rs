@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::kubeconfig::Access;
 use super::objects::{NODES, Node};
-use super::status::{accepted, is_not_found};
+use super::status::{accepted, found};
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
 use crate::net::{BaseUrl, Call, Http, Reply, Route, Trust};
@@ -142,15 +141,10 @@ impl Api {
         send_repeatable(&self.call("POST", path).body(JSON, question.to_string().as_bytes()), deadline)
     }
 
-    /// `None` if the object does not exist.
+    /// `None` if the object does not exist. For one that a node can write, see [`Self::read`].
     pub fn get(&self, path: &str, deadline: Deadline) -> Result<Option<Reply>> {
         let reply = send_repeatable(&self.call("GET", path), deadline)?;
-        // A 404 from a proxy in the way, or for a wrong path in the URL, must not make a name look free.
-        let name = percent_decode_str(path.rsplit('/').next().unwrap_or_default()).decode_utf8_lossy();
-        if is_not_found(&reply, &name) {
-            return Ok(None);
-        }
-        accepted(reply).map(Some)
+        found(reply, path)
     }
 
     pub fn node(&self, name: &NodeName, deadline: Deadline) -> Result<Option<Node>> {

@@ -1,16 +1,23 @@
 //! A small Kubernetes client, and the rights that the server needs.
 
+mod abridged;
 mod api;
+pub mod cluster_info;
 pub mod grant;
 pub mod kubeconfig;
 pub mod manifest;
+pub mod node;
 pub mod objects;
 pub mod records;
+pub mod shut_out;
 mod status;
 mod stream;
+mod streamed_calls;
 pub mod token;
 pub mod token_auth;
 pub mod watch;
 
 pub use api::{Api, JSON, MERGE_PATCH};
 pub use status::{Rejected, accepted, is_not_found};
+pub use stream::each_entry;
+pub use streamed_calls::Part;

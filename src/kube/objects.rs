@@ -17,7 +17,14 @@ pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 pub const CONTROL_PLANE_LABELS: [&str; 3] =
     ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master", "node-role.kubernetes.io/etcd"];
 
+/// Longer than any text that a well-behaved node writes.
+pub const LONGEST_TEXT: usize = 20 << 10;
+
+/// What can be watched.
 pub trait Object: DeserializeOwned {
+    /// Longer strings are cut to this many characters.
+    const LONGEST_TEXT: usize = LONGEST_TEXT;
+
     fn resource_version(&self) -> &str;
 }
 

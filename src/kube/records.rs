@@ -29,6 +29,9 @@ pub const SHUT_OUT: &str = "node-authorizer-shut-out";
 const NODE_USER: &str = "system:node:";
 const NOTE_USER: &str = "node-authorizer:";
 
+/// Each replica publishes at most this many Events in a period, because anybody can cause one by claiming a TPM's key.
+pub const MAX_EVENTS_PER_PERIOD: usize = 50;
+pub const EVENT_PERIOD: std::time::Duration = std::time::Duration::from_secs(600);
 pub const EVENTS: &str = "/api/v1/namespaces/kube-system/events";
 /// The query that lists the server's refusals among [`EVENTS`].
 pub const REFUSALS_QUERY: &str = "labelSelector=app.kubernetes.io%2Fmanaged-by%3Dnode-authorizer";

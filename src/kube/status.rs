@@ -3,6 +3,7 @@
 use std::fmt;
 
 use anyhow::Result;
+use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
 use crate::net::Reply;
@@ -37,6 +38,13 @@ struct Details {
 pub fn accepted(reply: Reply) -> Result<Reply> {
     let is_definite = !reply.is_transient();
     reply.success().map_err(|error| if is_definite { Rejected(error.to_string()).into() } else { error })
+}
+
+/// Like [`accepted`], with `None` if the object at `path` does not exist.
+pub(super) fn found(reply: Reply, path: &str) -> Result<Option<Reply>> {
+    // A 404 from a proxy in the way, or for a wrong path in the URL, must not make a name look free.
+    let name = percent_decode_str(path.rsplit('/').next().unwrap_or_default()).decode_utf8_lossy();
+    if is_not_found(&reply, &name) { Ok(None) } else { accepted(reply).map(Some) }
 }
 
 /// Whether the API server itself says that the object with this name does not exist.

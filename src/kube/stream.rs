@@ -1,5 +1,5 @@
-//! Reading lists and watch events as they arrive. Anyone with a token can make objects of several
-//! megabytes, so no more than one object's wanted fields are ever in memory.
+//! Reading lists, watch events and the collections inside an object as they arrive. A node can make objects of
+//! several megabytes, so no more than one object's wanted fields are ever in memory.
 
 use std::fmt;
 use std::io::Read;
@@ -32,7 +32,39 @@ pub struct Notice {
 
 /// Delivers each item of one page of a list.
 pub fn read_page<T: DeserializeOwned>(body: impl Read, deliver: &mut dyn FnMut(T)) -> serde_json::Result<Position> {
-    serde_json::Deserializer::from_reader(body).deserialize_map(Page(deliver))
+    let mut json = serde_json::Deserializer::from_reader(body);
+    let position = json.deserialize_map(Page(deliver))?;
+    json.end().map(|()| position)
+}
+
+/// Delivers each item of an array.
+pub fn each_item<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    from: D,
+    deliver: &mut dyn FnMut(T),
+) -> Result<(), D::Error> {
+    from.deserialize_any(Items(deliver))
+}
+
+/// Delivers each key and value of a map such as the labels.
+pub fn each_entry<'de, D: Deserializer<'de>>(from: D, deliver: &mut dyn FnMut(String, String)) -> Result<(), D::Error> {
+    from.deserialize_map(Entries(deliver))
+}
+
+struct Entries<'a>(&'a mut dyn FnMut(String, String));
+
+impl<'de> Visitor<'de> for Entries<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a map")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        while let Some((key, value)) = entries.next_entry()? {
+            self.0(key, value);
+        }
+        Ok(())
+    }
 }
 
 struct Page<'a, T>(&'a mut dyn FnMut(T));

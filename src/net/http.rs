@@ -142,9 +142,9 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// The body of a 200 as it arrives, of any size. Reading it fails after `silence` without a byte.
-    /// A reply with any other status is the inner error.
-    pub fn stream(&self, deadline: Deadline, silence: Duration) -> Result<Result<impl Read + use<>, Reply>> {
+    /// The body of a 200 comes beside the reply, as it arrives and of any size. Reading it fails after `silence`
+    /// without a byte. A reply with any other status is whole.
+    pub fn stream(&self, deadline: Deadline, silence: Duration) -> Result<(Reply, Box<dyn Read>)> {
         let (mut connections, patience) = (self.http.pool.connections(), self.http.pool.patience());
         let limits = Limits { deadline, until_the_answer_starts: patience, between_reads: Some(silence) };
         let response = match self.start(&connections, limits) {
@@ -155,9 +155,11 @@ impl<'a> Call<'a> {
             outcome => outcome,
         }?;
         if response.status() != 200 {
-            return self.finish(&connections, response).map(Err);
+            return Ok((self.finish(&connections, response)?, Box::new(std::io::empty())));
         }
-        Ok(Ok(Streamed(response.into_body().into_reader(), connections)))
+        let (head, body) = response.into_parts();
+        let reply = Reply { status: 200, headers: head.headers, body: Zeroizing::default() };
+        Ok((reply, Box::new(Streamed(body.into_reader(), connections))))
     }
 
     fn attempt(&self, deadline: Deadline, until_the_answer_starts: Option<Duration>) -> Result<Reply> {

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use der::asn1::ObjectIdentifier;
 use der::{Decode, Encode};
+use ring::digest::{SHA256, digest};
 use rustls::pki_types::{CertificateDer, DnsName};
 use x509_cert::certificate::{CertificateInner, Raw, TbsCertificateInner, Version};
 use x509_cert::ext::pkix::name::{DirectoryString, GeneralName};
@@ -32,6 +33,13 @@ pub enum HostName {
     Ip(IpAddr),
     Dns(String),
 }
+
+/// Names a CA by the SHA-256 of its public key, as kubeadm's `--discovery-token-ca-cert-hash` does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CaPin([u8; 32]);
+
+/// A server's certificate has one URI name that starts like this for each cluster CA that it may introduce.
+pub(super) const CLUSTER_CA_URI: &str = "node-authorizer:cluster-ca:";
 
 impl Certificate {
     pub fn from_der(der: &[u8]) -> Result<Self> {
@@ -84,11 +92,29 @@ impl Certificate {
             && Signed::from_der(&self.der).is_ok_and(|signed| signed.is_signed_by(&issuer.public_key()))
     }
 
+    pub fn pin(&self) -> CaPin {
+        let hash = digest(&SHA256, &self.public_key());
+        CaPin(std::array::from_fn(|index| hash.as_ref()[index]))
+    }
+
     pub fn host_names(&self) -> Vec<HostName> {
-        let Ok(Some((_, SubjectAltName(names)))) = self.fields().get_extension() else {
-            return Vec::new();
+        self.alternative_names().iter().filter_map(HostName::from_general_name).collect()
+    }
+
+    /// The cluster CAs that the server with this certificate may introduce to a node.
+    pub fn named_cluster_cas(&self) -> Vec<CaPin> {
+        let pin = |name: &GeneralName| match name {
+            GeneralName::UniformResourceIdentifier(uri) => uri.as_str().strip_prefix(CLUSTER_CA_URI)?.parse().ok(),
+            _ => None,
         };
-        names.iter().filter_map(HostName::from_general_name).collect()
+        self.alternative_names().iter().filter_map(pin).collect()
+    }
+
+    fn alternative_names(&self) -> Vec<GeneralName> {
+        match self.fields().get_extension() {
+            Ok(Some((_, SubjectAltName(names)))) => names,
+            _ => Vec::new(),
+        }
     }
 
     pub fn check_not_expired(&self, now: SystemTime) -> Result<()> {
@@ -130,6 +156,21 @@ fn common_name(subject: &Name) -> Option<String> {
     DirectoryString::try_from(&only.value).ok().map(String::from)
 }
 
+impl FromStr for CaPin {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let hash = text.strip_prefix("sha256:").and_then(|digits| hex::FromHex::from_hex(digits).ok());
+        hash.map(Self).context("a CA is named as sha256: and 64 hexadecimal digits")
+    }
+}
+
+impl fmt::Display for CaPin {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "sha256:{}", hex::encode(self.0))
+    }
+}
+
 impl FromStr for HostName {
     type Err = anyhow::Error;
 
@@ -165,6 +206,10 @@ impl HostName {
                 .map(Self::Ip),
             _ => None,
         }
+    }
+
+    pub fn as_ip(&self) -> Option<IpAddr> {
+        if let Self::Ip(address) = self { Some(*address) } else { None }
     }
 
     pub fn is_loopback(&self) -> bool {

@@ -20,9 +20,9 @@ use x509_cert::name::Name;
 use x509_cert::serial_number::SerialNumber;
 use x509_cert::time::{Time, Validity};
 
-use super::certificate::COMMON_NAME;
+use super::certificate::{CLUSTER_CA_URI, COMMON_NAME};
 use super::signature::Signed;
-use super::{Certificate, Credential, HostName, PrivateKey};
+use super::{CaPin, Certificate, Credential, HostName, PrivateKey};
 use crate::base::random;
 
 const SERVER_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.1");
@@ -40,7 +40,8 @@ const SCHEMES: [(SignatureScheme, AlgorithmIdentifier); 4] = [
 
 pub enum Purpose<'a> {
     Authority,
-    Server(&'a [HostName]),
+    /// With the cluster CAs that this server may introduce to a node.
+    Server(&'a [HostName], &'a [CaPin]),
     Client,
 }
 
@@ -137,10 +138,13 @@ fn extensions(issuer: Option<&Certificate>, public_key: &[u8], purpose: &Purpose
     match purpose {
         Purpose::Authority => {}
         Purpose::Client => extensions.push(extension(false, &ExtendedKeyUsage(vec![CLIENT_AUTH]))?),
-        Purpose::Server(names) => {
+        Purpose::Server(hosts, cluster_cas) => {
             extensions.push(extension(false, &ExtendedKeyUsage(vec![SERVER_AUTH]))?);
+            let mut names = hosts.iter().map(general_name).collect::<Result<Vec<_>>>()?;
+            for pin in *cluster_cas {
+                names.push(GeneralName::UniformResourceIdentifier(Ia5String::new(&format!("{CLUSTER_CA_URI}{pin}"))?));
+            }
             if !names.is_empty() {
-                let names = names.iter().map(general_name).collect::<Result<_>>()?;
                 extensions.push(extension(false, &SubjectAltName(names))?);
             }
         }

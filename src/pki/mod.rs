@@ -12,7 +12,7 @@ mod tls_error;
 
 use ring::digest::{SHA256, digest};
 
-pub use certificate::{Certificate, HostName};
+pub use certificate::{CaPin, Certificate, HostName};
 pub use credential::{Credential, PrivateKey};
 pub use issue::{Authority, Purpose};
 pub use provider::{provider, provider_for_serving};

@@ -34,7 +34,7 @@ reasons! {
     BadSignature 403 "bad-signature" "check that the machine is what it claims, and the certificates that the server trusts for it";
     ForeignMachine 403 "foreign-machine" "start the machine in the cluster's account and network with the expected role, or correct the server's flags";
     AddressMismatch 403 "address-mismatch" "let the node reach the server with no NAT or proxy in between, or correct its enrolled addresses";
-    Banned 403 "banned" "remove the ban from the server's --machines file";
+    Banned 403 "banned" "an administrator lifts a ban with `node-authorizer unban`";
     NameShutOut 403 "name-shut-out" "give this machine another name, because the banned one still holds a certificate for this one";
     ControlPlaneName 403 "control-plane-name" "do not run the client on a master, and give a worker a name of its own";
     BadCsr 403 "bad-csr" "start kubelet under the node name that was granted";
@@ -42,7 +42,8 @@ reasons! {
     NameInUse 409 "name-in-use" "wait until the old kubelet is reported gone, or delete the Node if this machine replaces it";
     StaleProof 409 "stale-proof" "check both clocks, and that any load balancer passes TCP through";
     NotInCluster 409 "not-in-cluster" "check that the instance is running and carries the cluster's tag";
-    NotEnrolled 409 "not-enrolled" "add this machine to the server's machines file; `node-authorizer machines FILE` prints the line";
+    NotEnrolled 409 "not-enrolled" "add this machine to the server's machines file; `node-authorizer machines` prints the line";
+    TokenUnused 409 "token-unused" "see why kubelet does not start, with `journalctl -u kubelet` on the node";
     Unavailable 503 "unavailable" "see the server's log and /ready";
     Overloaded 503 "overloaded" "allow a longer --timeout, or run more replicas";
     Abandoned 503 "abandoned" "see why the decision was slow";

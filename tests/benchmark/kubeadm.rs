@@ -63,7 +63,7 @@ pub fn run() {
 fn measure(cluster: &KubeadmCluster, machine: Machine, mut command: Command) -> Join {
     let (admin, path) =
         (cluster.admin(), format!("/api/v1/nodes?watch=true&fieldSelector=metadata.name={}", machine.name));
-    let mut events = admin.call("GET", &path).stream(Deadline::after(PATIENCE), PATIENCE).unwrap().ok().unwrap();
+    let mut events = admin.call("GET", &path).stream(Deadline::after(PATIENCE), PATIENCE).unwrap().1;
     let mut measured = machine.run(&mut command.under(&["bash", "-ec", MEASURED, "measured"]));
     let (report, registered) = std::thread::scope(|scope| {
         let report = scope.spawn(|| measured.finish().succeeds().stdout);

@@ -35,7 +35,9 @@ impl Progress {
         std::thread::spawn(move || {
             loop {
                 let path = format!("{CSRS}?watch=true&resourceVersion={}", version.as_str().unwrap());
-                let Ok(Ok(events)) = api.call("GET", &path).stream(Deadline::after(PATIENCE), PATIENCE) else { return };
+                let Ok((_, events)) = api.call("GET", &path).stream(Deadline::after(PATIENCE), PATIENCE) else {
+                    return;
+                };
                 for line in BufReader::new(events).lines().map_while(Result::ok) {
                     let Ok(event) = serde_json::from_str::<Value>(&line) else { break };
                     assert_ne!(event["type"], "ERROR", "{event}");

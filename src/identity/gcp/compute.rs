@@ -116,8 +116,8 @@ impl Compute {
     pub fn entries(&self, place: &Place, id: &str, keys: &[&str], deadline: Deadline) -> Result<Vec<(String, String)>> {
         let entries =
             self.get(place, METADATA_FIELDS, deadline, |call| match call.stream(deadline, LONGEST_SILENCE)? {
-                Ok(body) => Entries::read(&mut body.take(MAX_STREAM_BYTES), keys).map(Ok),
-                Err(reply) => Ok(Err(reply)),
+                (reply, body) if reply.is_success() => Entries::read(&mut body.take(MAX_STREAM_BYTES), keys).map(Ok),
+                (reply, _) => Ok(Err(reply)),
             })?;
         // Another instance may have taken the name since the summary was read.
         Ok(entries.filter(|entries| entries.id.as_deref() == Some(id)).map(|entries| entries.found).unwrap_or_default())

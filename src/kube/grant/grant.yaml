@@ -76,43 +76,85 @@ spec:
   policyName: node-authorizer-tokens
   validationActions: [Deny]
 ---
-# Refuses every write by a kubelet that the ClusterRoleBinding of the same name lists. The list is a binding, and
-# not a parameter of the policy, because a parameter goes stale when its policy is deleted and made again.
+# Refuses the writes of the kubelets on the shut-out list. The list is an annotation on a ClusterRole, because a
+# parameter of a kind that the API server does not watch anyway goes stale when its policy is deleted and made again.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: node-authorizer-shut-out
+  name: node-authorizer-banned
 spec:
   failurePolicy: Fail
+  paramKind: {apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole}
+  # Whoever sends it, a request that matches fails if its namespace cannot be found. So in namespaces, these rules
+  # name only what the Node authorizer lets a kubelet write, and leave deletes to the next policy.
   matchConstraints:
     resourceRules:
-      - apiGroups: ["*"]
+      - {apiGroups: ["*"], apiVersions: ["*"], operations: ["*"], resources: ["*/*"], scope: Cluster}
+      - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [leases]}
+      - {apiGroups: ["", events.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [events]}
+      - apiGroups: [""]
         apiVersions: ["*"]
-        operations: ["*"]
-        resources: ["*/*"]
+        operations: [CREATE, UPDATE]
+        resources: [pods/status, pods/eviction, serviceaccounts/token, persistentvolumeclaims/status]
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [pods]}
+      - {apiGroups: [certificates.k8s.io], apiVersions: ["*"], operations: [CREATE], resources: [podcertificaterequests]}
   matchConditions:
     - name: byKubelet
       expression: request.userInfo.username.startsWith('system:node:')
   validations:
-    # The second check tells a listed node from one that holds a role with wildcards.
     - expression: >-
-        !authorizer.group('node-authorizer.invalid').resource('nodes').check('shut-out').allowed() ||
-        authorizer.group('node-authorizer.invalid').resource('nodes').check('never-granted').allowed()
+        !(' ' + params.metadata.?annotations[?'node-authorizer/shut-out'].orValue('') + ' ')
+        .contains(' ' + request.userInfo.username.substring(12) + ' ')
       reason: Forbidden
-      message: this node is banned, and node-authorizer has shut it out
+      message: this node is banned, and is on node-authorizer's shut-out list
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: node-authorizer-shut-out
+  name: node-authorizer-banned
 spec:
-  policyName: node-authorizer-shut-out
+  policyName: node-authorizer-banned
   validationActions: [Deny]
+  paramRef: {name: node-authorizer-banned, parameterNotFoundAction: Allow}
 ---
+# The selector takes every namespace, but fails for one that was removed by force. That failure is ignored, so that
+# what was left in the namespace can still be deleted.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: node-authorizer-shut-out-list
+  name: node-authorizer-banned-deletes
+spec:
+  failurePolicy: Ignore
+  paramKind: {apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole}
+  matchConstraints:
+    namespaceSelector:
+      matchExpressions: [{key: kubernetes.io/metadata.name, operator: Exists}]
+    resourceRules:
+      - {apiGroups: ["", coordination.k8s.io], apiVersions: ["*"], operations: [DELETE], resources: [pods, leases]}
+  matchConditions:
+    - name: byKubelet
+      expression: request.userInfo.username.startsWith('system:node:')
+  validations:
+    - expression: >-
+        !(' ' + params.metadata.?annotations[?'node-authorizer/shut-out'].orValue('') + ' ')
+        .contains(' ' + request.userInfo.username.substring(12) + ' ')
+      reason: Forbidden
+      message: this node is banned, and is on node-authorizer's shut-out list
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-authorizer-banned-deletes
+spec:
+  policyName: node-authorizer-banned-deletes
+  validationActions: [Deny]
+  paramRef: {name: node-authorizer-banned, parameterNotFoundAction: Allow}
+---
+# A server can lift no shut-out, even if it is compromised.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-authorizer-banned-list
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -120,30 +162,36 @@ spec:
       - apiGroups: [rbac.authorization.k8s.io]
         apiVersions: ["*"]
         operations: [UPDATE]
-        resources: [clusterrolebindings]
+        resources: [clusterroles]
   matchConditions:
     - name: byServer
       expression: request.userInfo.username in ["system:serviceaccount:kube-system:node-authorizer"]
+  variables:
+    - {name: annotations, expression: "object.metadata.?annotations.orValue({})"}
+    - {name: oldAnnotations, expression: "oldObject.metadata.?annotations.orValue({})"}
   validations:
     - expression: >-
-        object.?subjects.orValue([]).all(subject,
-        (subject.kind == 'User' && (subject.name.startsWith('system:node:') || subject.name.startsWith('node-authorizer:'))) ||
-        subject in oldObject.?subjects.orValue([])) &&
+        variables.annotations[?'node-authorizer/shut-out'].orValue('')
+        .startsWith(variables.oldAnnotations[?'node-authorizer/shut-out'].orValue('') + ' ') &&
+        [variables.annotations, variables.oldAnnotations].all(annotations, annotations.all(key,
+        key == 'node-authorizer/shut-out' || variables.annotations[?key] == variables.oldAnnotations[?key])) &&
+        object.?rules == oldObject.?rules && object.?aggregationRule == oldObject.?aggregationRule &&
         object.metadata.?labels == oldObject.metadata.?labels &&
-        object.metadata.?annotations == oldObject.metadata.?annotations &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       reason: Forbidden
-      message: node-authorizer changes only which nodes are shut out
+      message: node-authorizer only adds to the shut-out list
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: node-authorizer-shut-out-list
+  name: node-authorizer-banned-list
 spec:
-  policyName: node-authorizer-shut-out-list
+  policyName: node-authorizer-banned-list
   validationActions: [Deny]
 ---
+# A kubelet can give its Node so many labels and annotations that going through them exceeds a policy's budget. So
+# a change of labels alone goes through neither.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -160,29 +208,27 @@ spec:
     - name: byServer
       expression: request.userInfo.username in ["system:serviceaccount:kube-system:node-authorizer"]
   variables:
-    - {name: labels, expression: "object.metadata.?labels.orValue({})"}
-    - {name: oldLabels, expression: "oldObject.metadata.?labels.orValue({})"}
     - {name: annotations, expression: "object.metadata.?annotations.orValue({})"}
     - {name: oldAnnotations, expression: "oldObject.metadata.?annotations.orValue({})"}
   validations:
     - expression: >-
         object.?spec == oldObject.?spec &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
-        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
-        [variables.annotations, variables.oldAnnotations].all(annotations, annotations.all(key,
-        key.startsWith('node-authorizer/') || key == 'kubeadm.alpha.kubernetes.io/cri-socket' ||
-        variables.annotations[?key] == variables.oldAnnotations[?key]))
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       reason: Forbidden
       message: node-authorizer changes only a Node's labels and its own annotations
     - expression: >-
+        variables.annotations == variables.oldAnnotations || (size(variables.oldAnnotations) <= 2000 &&
+        [variables.annotations, variables.oldAnnotations].all(annotations, annotations.all(key,
+        key.startsWith('node-authorizer/') || key == 'kubeadm.alpha.kubernetes.io/cri-socket' ||
+        variables.annotations[?key] == variables.oldAnnotations[?key])))
+      reason: Forbidden
+      message: node-authorizer changes only a Node's labels and its own annotations, and no annotation among over 2,000
+    - expression: >-
         ['control-plane', 'master', 'etcd'].map(role, 'node-role.kubernetes.io/' + role).all(key,
-        variables.labels[?key] == variables.oldLabels[?key])
+        object.metadata.?labels[?key] == oldObject.metadata.?labels[?key])
       reason: Forbidden
       message: node-authorizer does not change which Nodes are masters
-    - expression: >-
-        variables.oldLabels.all(key, !key.startsWith('machine.node-restriction.kubernetes.io/') || key in variables.labels)
-      reason: Forbidden
-      message: node-authorizer removes no mark from a Node
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -233,6 +279,8 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: kube-system}
     resourceRules:
       - apiGroups: [""]
         apiVersions: ["*"]
@@ -308,20 +356,17 @@ rules:
     resourceNames:
       - node-authorizer-approval
       - node-authorizer-tokens
-      - node-authorizer-shut-out
-      - node-authorizer-shut-out-list
+      - node-authorizer-banned
+      - node-authorizer-banned-deletes
+      - node-authorizer-banned-list
       - node-authorizer-nodes
       - node-authorizer-marks
       - node-authorizer-events
     verbs: [get]
   - apiGroups: [rbac.authorization.k8s.io]
-    resources: [clusterrolebindings]
-    resourceNames: [node-authorizer-shut-out]
-    verbs: [get, list, watch, patch]
-  - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterroles]
-    resourceNames: [node-authorizer-shut-out]
-    verbs: [bind]
+    resourceNames: [node-authorizer-banned]
+    verbs: [get, list, watch, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -394,19 +439,28 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: node-authorizer
 subjects:
   - {kind: ServiceAccount, name: node-authorizer, namespace: kube-system}
 ---
-# This role allows nothing real. Holding it is how the policy knows that a node is shut out.
+# A kubelet's Lease shows that it has gone, long before its Node does.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: node-authorizer
+  namespace: kube-node-lease
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: node-authorizer
+  namespace: kube-node-lease
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: node-authorizer}
+subjects:
+  - {kind: ServiceAccount, name: node-authorizer, namespace: kube-system}
+---
+# This role allows nothing. The shut-out list is an annotation on it, left out here so that applying this keeps it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: node-authorizer-shut-out
-rules:
-  - apiGroups: [node-authorizer.invalid]
-    resources: [nodes]
-    verbs: [shut-out]
----
-# The server writes the subjects. They are left out here, so that applying this again keeps them.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: node-authorizer-shut-out
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-authorizer-shut-out}
+  name: node-authorizer-banned

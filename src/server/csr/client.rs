@@ -75,8 +75,10 @@ impl ClientCsrs {
         repeat("csr-watch", move || {
             let ClientCsrsSettings { api, metrics, readiness, .. } = &watcher.settings;
             let mut is_listing = false;
-            let is_healthy = watch.follow(&api.get(), &mut |event: Event<Csr>| match event {
+            let mut is_healthy = true;
+            watch.follow(&api.get(), &mut |event: Event<Csr>| match event {
                 Event::Listing => is_listing = true,
+                Event::Failed => is_healthy = false,
                 Event::Listed => is_listing = false,
                 Event::Present(csr) if !is_ours(&csr.spec) || csr.metadata.name.len() > MAX_NAME_BYTES => {}
                 Event::Present(csr) if csr.is_pending() => watcher.note_pending(csr, is_listing),

@@ -21,7 +21,10 @@ pub const MAX_NAME_BYTES: usize = 253;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 
 pub fn watch(signer: &str) -> Watch {
-    Watch::new(CSRS, Some(("fieldSelector", &format!("spec.signerName={signer}"))))
+    Watch::new(
+        format!("{CSRS}?fieldSelector={}", encode(&format!("spec.signerName={signer}"))),
+        crate::kube::Part::Whole,
+    )
 }
 
 /// The request, if it is well formed and has the subject of this node's kubelet.

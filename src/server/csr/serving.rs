@@ -80,7 +80,7 @@ impl ServingCsrs {
             watcher.settings.extras.wait_until_on(Extra::ServingCertificates);
             let began = Instant::now();
             watch.follow(&watcher.settings.api.get(), &mut |event: Event<Csr>| match event {
-                Event::Listing => {}
+                Event::Listing | Event::Failed => {}
                 Event::Listed => watcher.listed.set(began),
                 Event::Present(csr) if csr.is_pending() && csr.metadata.name.len() <= MAX_NAME_BYTES => {
                     watcher.note(csr)

@@ -28,7 +28,7 @@ impl Masters {
     pub fn follow(self: &Arc<Self>, api: &Current<Api>) -> Result<()> {
         for (index, label) in CONTROL_PLANE_LABELS.iter().enumerate() {
             let (masters, api) = (self.clone(), api.clone());
-            let mut watch = Watch::new(NODES, Some(("labelSelector", label)));
+            let mut watch = Watch::new(format!("{NODES}?labelSelector={label}"), crate::kube::Part::Whole);
             // A list takes effect only when it is complete.
             let (mut known, mut listing) = (AddressesByNode::new(), false);
             repeat("master-watch", move || {
@@ -36,6 +36,7 @@ impl Masters {
                     match event {
                         Event::Listing => (known, listing) = (AddressesByNode::new(), true),
                         Event::Listed => listing = false,
+                        Event::Failed => {}
                         Event::Present(node) => drop(known.insert(node.metadata.name.clone(), addresses(&node))),
                         Event::Gone(node) => drop(known.remove(&node.metadata.name)),
                     }

@@ -50,7 +50,8 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn start(settings: NodesSettings) -> Result<Arc<Self>> {
-        let mut watch = Watch::new(NODES, None).metadata_only(!settings.needs_addresses);
+        let part = if settings.needs_addresses { crate::kube::Part::Whole } else { crate::kube::Part::Metadata };
+        let mut watch = Watch::new(NODES.to_owned(), part);
         let nodes =
             Arc::new(Self { settings, index: Mutex::default(), updates: Arc::default(), bans_alarm: Arc::default() });
         let (watcher, updater) = (nodes.clone(), nodes.clone());
@@ -112,6 +113,7 @@ impl Nodes {
     fn handle(&self, event: Event<LabelledNode>) {
         match event {
             Event::Listing => self.index().begin_list(),
+            Event::Failed => {}
             Event::Listed => {
                 self.index().end_list();
                 self.bans_alarm.ring();

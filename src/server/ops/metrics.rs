@@ -29,6 +29,8 @@ pub struct Metrics {
     pub serving_certificate_expires: Number,
     pub client_ca_expires: Number,
     pub started: Number,
+    /// The SHA-256 of the machines file in force.
+    pub machines_file: crate::base::sync::Current<Option<[u8; 32]>>,
     allowed: Number,
     refusals: [Number; Reason::ALL.len()],
     reloads: [Number; Reloaded::ALL.len()],
@@ -155,6 +157,10 @@ impl Metrics {
         ] {
             page.family(name, "gauge", help);
             page.sample("", &value);
+        }
+        page.family("node_authorizer_machines_file_info", "gauge", "The machines file in force.");
+        if let Some(digest) = *self.machines_file.get() {
+            page.labelled("sha256", &hex::encode(digest), &1);
         }
         page.family("node_authorizer_feature_off", "gauge", "Whether the grant lacks the rights for a feature.");
         for extra in Extra::ALL {

@@ -139,7 +139,8 @@ fn issue(authority: &Authority, configured: &[HostName], masters: &BTreeSet<Host
         names.truncate(MAX_NAMES);
     }
     let key = PrivateKey::generate()?;
-    let leaf = authority.issue(crate::protocol::SERVER_COMMON_NAME, &key, &Purpose::Server(&names), ISSUED_LIFETIME)?;
+    let leaf =
+        authority.issue(crate::protocol::SERVER_COMMON_NAME, &key, &Purpose::Server(&names, &[]), ISSUED_LIFETIME)?;
     info!(
         "issued a serving certificate for [{}]",
         names.iter().map(HostName::to_string).collect::<Vec<_>>().join(", ")

@@ -63,6 +63,7 @@ impl Keeper {
     fn keep(&self, list: Option<Arc<ShutOutList>>, memory: &mut Memory) -> Option<Duration> {
         let inventory = self.inventory.get();
         let bans: BTreeSet<_> = inventory.bans().collect();
+        self.metrics.machines_file.set(Some(inventory.newest.digest()));
         self.metrics.bans.set(bans.len() as u64);
         // Until the Nodes are known, we cannot tell a master from a worker.
         let knows_nodes = self.nodes.is_complete();

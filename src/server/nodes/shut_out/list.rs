@@ -21,7 +21,8 @@ pub struct ShutOuts {
 impl ShutOuts {
     pub(super) fn watch(api: Current<Api>, extras: Arc<Extras>, changed: Arc<Alarm>) -> Result<Arc<Self>> {
         let shut_outs = Arc::new(Self { api, extras, watched: Current::default() });
-        let mut watch = Watch::new(BINDINGS, Some(("fieldSelector", &format!("metadata.name={SHUT_OUT}"))));
+        let mut watch =
+            Watch::new(format!("{BINDINGS}?fieldSelector=metadata.name%3D{SHUT_OUT}"), crate::kube::Part::Whole);
         let own = shut_outs.clone();
         repeat("shut-out-watch", move || {
             if !own.extras.is_on(Extra::ShutOut) {
@@ -33,7 +34,7 @@ impl ShutOuts {
             let mut is_listed = false;
             watch.follow(&own.api.get(), &mut |event: Event<ShutOutList>| {
                 match event {
-                    Event::Listing => return,
+                    Event::Listing | Event::Failed => return,
                     Event::Listed if is_listed => return,
                     Event::Listed | Event::Gone(_) => own.watched.set(Some(Arc::default())),
                     Event::Present(list) => own.watched.set(Some(list.into())),

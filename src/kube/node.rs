@@ -1,0 +1,294 @@
+//! The parts of a Node that we use, and what the server keeps on one: marks, and a record of the labels that it set.
+//!
+//! A kubelet can fill its Node with a megabyte of labels, annotations, conditions and addresses. So each is looked at
+//! as it arrives, and little is kept. What safety depends on is stored in labels: Kubernetes keeps a kubelet from
+//! touching those under `node-restriction.kubernetes.io`, and it cannot use up their room as it can the annotations'.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Deserializer};
+
+use super::objects::{CONTROL_PLANE_LABELS, Condition, Object};
+use super::stream::{each_entry, each_item};
+use crate::base::fingerprint;
+use crate::pki::HostName;
+use crate::protocol::binding::Holder;
+use crate::protocol::{Identity, IdentityKey};
+
+/// A Node has one such label, ending in an [`IdentityKey`], for each machine that was admitted under its name.
+pub const MARK_LABEL: &str = "machine.node-restriction.kubernetes.io/";
+/// Each mark has such an annotation, with the identity in full. A label is too short for it.
+pub const MARK_ANNOTATION: &str = "node-authorizer/machine-";
+/// The server keeps the marks of this many machines, the latest.
+pub const MAX_MARKS: usize = 16;
+/// Beside each label that it sets, the server sets a copy in this domain. It removes no label that has none.
+const RECORD_DOMAIN: &str = "set.node-restriction.kubernetes.io";
+/// Where version 0.2 recorded its labels, as `KEY=VALUE,KEY=VALUE`.
+pub const OLD_RECORD_ANNOTATION: &str = "node-authorizer/labels";
+pub const CRI_SOCKET_ANNOTATION: &str = "kubeadm.alpha.kubernetes.io/cri-socket";
+
+/// With more labels than this, we do not notice that somebody has edited one of ours.
+const MAX_COMPARED_LABELS: usize = 4096;
+const MAX_ADDRESSES: usize = 64;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// The last three fields are empty if only the metadata was asked for.
+#[derive(Default, Deserialize)]
+#[serde(from = "Stored")]
+pub struct Node {
+    pub name: String,
+    pub uid: String,
+    resource_version: String,
+    pub is_control_plane: bool,
+    /// The machine that was admitted last comes last.
+    pub marks: Vec<Mark>,
+    /// The labels that a server has set.
+    pub recorded_labels: Labels,
+    /// Whether somebody has changed or removed one of them since.
+    pub has_edited_labels: bool,
+    pub has_old_record: bool,
+    pub provider_id: String,
+    pub ready: Option<Condition>,
+    pub addresses: Vec<Address>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mark {
+    pub holder: Holder,
+    /// When it last asked for a certificate, in seconds since 1970. Version 0.2 left it out, which gives zero.
+    pub since: u64,
+}
+
+pub struct Address {
+    pub host: HostName,
+    pub is_internal_ip: bool,
+}
+
+impl Node {
+    pub fn has_labels(&self, wanted: &Labels) -> bool {
+        self.recorded_labels == *wanted && !self.has_edited_labels
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.ready.as_ref().is_some_and(|ready| ready.status == "True")
+    }
+
+    /// `Ready=False` comes from a running kubelet too. Only `Unknown` says that it has gone.
+    pub fn has_live_kubelet(&self) -> bool {
+        self.ready.as_ref().is_some_and(|ready| ready.status != "Unknown")
+    }
+
+    /// A minute after a Node is made without a kubelet, Kubernetes gives it a condition that says so.
+    pub fn has_ever_reported(&self) -> bool {
+        self.ready.as_ref().is_some_and(|ready| ready.reason != "NodeStatusNeverUpdated")
+    }
+
+    pub fn ip_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.addresses.iter().filter_map(|address| address.host.as_ip())
+    }
+}
+
+impl Object for Node {
+    fn resource_version(&self) -> &str {
+        &self.resource_version
+    }
+}
+
+/// The key of the copy that records a label.
+pub fn record_key(label: &str) -> String {
+    match label.split_once('/') {
+        Some((prefix, name)) => format!("{prefix}.{RECORD_DOMAIN}/{name}"),
+        None => format!("{RECORD_DOMAIN}/{label}"),
+    }
+}
+
+/// The reverse of [`record_key`].
+fn recorded_label(key: &str) -> Option<String> {
+    let (prefix, name) = key.split_once('/')?;
+    match prefix.strip_suffix(RECORD_DOMAIN)? {
+        "" => Some(name.to_owned()),
+        prefix => Some(format!("{}/{name}", prefix.strip_suffix('.')?)),
+    }
+}
+
+/// Whether the server can set a label with this key.
+pub fn check_can_record(label: &str) -> Result<()> {
+    const LONGEST_PREFIX: usize = 253 - RECORD_DOMAIN.len() - 1;
+    ensure!(recorded_label(label).is_none(), "the server keeps this prefix for its record of the labels that it sets");
+    let prefix = label.split_once('/').unwrap_or_default().0;
+    ensure!(prefix.len() <= LONGEST_PREFIX, "a label's prefix can have at most {LONGEST_PREFIX} characters");
+    Ok(())
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Stored {
+    metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    name: String,
+    uid: String,
+    resource_version: String,
+    labels: SeenLabels,
+    annotations: SeenAnnotations,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    #[serde(rename = "providerID")]
+    provider_id: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    #[serde(rename = "conditions", deserialize_with = "ready_condition")]
+    ready: Option<Condition>,
+    #[serde(deserialize_with = "first_addresses")]
+    addresses: Vec<Address>,
+}
+
+#[derive(Default)]
+struct SeenLabels {
+    is_control_plane: bool,
+    marks: Vec<(u64, IdentityKey)>,
+    recorded: Labels,
+    /// Of each key with its value.
+    fingerprints: Vec<u64>,
+}
+
+#[derive(Default)]
+struct SeenAnnotations {
+    identities: Vec<Identity>,
+    old_record: Option<String>,
+}
+
+impl From<Stored> for Node {
+    fn from(Stored { metadata, spec, status }: Stored) -> Self {
+        let Metadata { mut labels, annotations, .. } = metadata;
+        let old_record = annotations.old_record.iter().flat_map(|record| record.split(','));
+        for (key, value) in old_record.filter_map(|pair| pair.split_once('=')) {
+            labels.recorded.entry(key.to_owned()).or_insert(value.to_owned());
+        }
+        let is_edited = |label: (&String, &String)| !labels.fingerprints.contains(&fingerprint(&label));
+        let mark = |&(since, key): &(u64, IdentityKey)| {
+            let identity = annotations.identities.iter().find(|identity| identity.key() == key);
+            Mark { holder: Holder::new(key, identity.cloned()), since }
+        };
+        Self {
+            name: metadata.name,
+            uid: metadata.uid,
+            resource_version: metadata.resource_version,
+            is_control_plane: labels.is_control_plane,
+            marks: labels.marks.iter().map(mark).collect(),
+            has_edited_labels: labels.fingerprints.len() < MAX_COMPARED_LABELS && labels.recorded.iter().any(is_edited),
+            recorded_labels: labels.recorded,
+            has_old_record: annotations.old_record.is_some(),
+            provider_id: spec.provider_id,
+            ready: status.ready,
+            addresses: status.addresses,
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for SeenLabels {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let mut seen = Self::default();
+        each_entry(from, &mut |key, value| {
+            seen.is_control_plane |= CONTROL_PLANE_LABELS.contains(&key.as_str());
+            if let Some(machine) = key.strip_prefix(MARK_LABEL).and_then(IdentityKey::from_hex) {
+                let mark = (value.parse().unwrap_or(0), machine);
+                seen.marks.insert(seen.marks.partition_point(|other| *other < mark), mark);
+            } else if let Some(label) = recorded_label(&key) {
+                seen.recorded.insert(label, value);
+            } else if seen.fingerprints.len() < MAX_COMPARED_LABELS {
+                seen.fingerprints.push(fingerprint(&(&key, &value)));
+            }
+        })?;
+        Ok(seen)
+    }
+}
+
+impl<'de> Deserialize<'de> for SeenAnnotations {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let mut seen = Self::default();
+        each_entry(from, &mut |key, value| {
+            if key.starts_with(MARK_ANNOTATION) {
+                seen.identities.extend(value.parse().ok());
+            } else if key == OLD_RECORD_ANNOTATION {
+                seen.old_record = Some(value);
+            }
+        })?;
+        Ok(seen)
+    }
+}
+
+fn ready_condition<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Condition>, D::Error> {
+    let mut ready = None;
+    each_item(from, &mut |condition: Condition| {
+        if condition.kind == "Ready" {
+            ready.get_or_insert(condition);
+        }
+    })?;
+    Ok(ready)
+}
+
+fn first_addresses<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Address>, D::Error> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Entry {
+        r#type: String,
+        address: String,
+    }
+
+    let mut addresses = Vec::new();
+    each_item(from, &mut |entry: Entry| {
+        if let Some(host) = entry.address.parse().ok().filter(|_| addresses.len() < MAX_ADDRESSES) {
+            addresses.push(Address { host, is_internal_ip: entry.r#type == "InternalIP" });
+        }
+    })?;
+    Ok(addresses)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn node(labels: Value, annotations: Value) -> Node {
+        serde_json::from_value(json!({"metadata": {"labels": labels, "annotations": annotations}})).unwrap()
+    }
+
+    #[test]
+    fn marks_are_in_order_and_an_identity_counts_only_if_it_has_the_key() {
+        let [old, new] = ["aws:i-1", "aws:i-2"].map(|text| text.parse::<Identity>().unwrap());
+        let labels = json!({format!("{MARK_LABEL}{}", new.key()): "7", format!("{MARK_LABEL}{}", old.key()): ""});
+        let annotation = |identity: &Identity| format!("{MARK_ANNOTATION}{}", identity.key());
+        let marks = node(labels, json!({annotation(&old): "aws:i-1", annotation(&new): "aws:i-9"})).marks;
+        let unnamed = Holder::new(new.key(), None);
+        assert_eq!(marks, [Mark { holder: Holder::of(&old), since: 0 }, Mark { holder: unnamed, since: 7 }]);
+    }
+
+    #[test]
+    fn labels_are_recorded_in_either_format() {
+        let wanted = Labels::from([("a".into(), "1".into()), ("b.example/c".into(), String::new())]);
+        let mut labels =
+            json!({"a": "1", "b.example/c": "", "other": "x", "reset.node-restriction.kubernetes.io/d": ""});
+        assert!(node(labels.clone(), json!({OLD_RECORD_ANNOTATION: "a=1,b.example/c="})).has_labels(&wanted));
+        assert!(node(labels.clone(), json!({})).has_labels(&Labels::new()));
+        wanted.iter().for_each(|(key, value)| labels[record_key(key)] = value.as_str().into());
+        assert!(node(labels.clone(), json!({})).has_labels(&wanted));
+        labels["a"] = "edited".into();
+        assert!(node(labels, json!({})).has_edited_labels);
+    }
+}

@@ -1,0 +1,254 @@
+//! The shut-out list: the node names whose writes the API server refuses, each with its cause.
+//!
+//! It is one annotation on a ClusterRole that has no rules, and is the parameter of a policy. The policy looks for the
+//! node's name between spaces. A cause follows its name in brackets, so no cause can be taken for a name:
+//!
+//! ```text
+//! edge-1 (name) edge-1 (6f1ed002ab5595859014ebf0951522d9) added-by-hand
+//! ```
+//!
+//! A server may only append. Administrators' commands also remove.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fmt;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::objects::Object;
+use super::{Api, MERGE_PATCH, accepted};
+use crate::base::time::Deadline;
+use crate::protocol::{Ban, IdentityKey, NodeName};
+
+pub const CLUSTER_ROLES: &str = "/apis/rbac.authorization.k8s.io/v1/clusterroles";
+/// The name of the ClusterRole, and of the policy that it is the parameter of.
+pub const ROLE: &str = "node-authorizer-banned";
+pub const ANNOTATION: &str = "node-authorizer/shut-out";
+/// Kubernetes allows an object 256 KiB of annotations, and `kubectl apply` needs a little of that.
+pub const MAX_BYTES: usize = 250 << 10;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ShutOut {
+    pub name: NodeName,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    /// The name is banned.
+    Name,
+    /// This machine is banned, and may hold a certificate for the name.
+    Machine(IdentityKey),
+    ByHand,
+}
+
+/// The default is an empty list that cannot be stored.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "Role")]
+pub struct ShutOutList {
+    resource_version: String,
+    text: String,
+    entries: BTreeSet<ShutOut>,
+}
+
+#[derive(Deserialize)]
+struct Role {
+    metadata: RoleMetadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct RoleMetadata {
+    resource_version: String,
+    annotations: Annotations,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Annotations {
+    #[serde(rename = "node-authorizer/shut-out")]
+    list: String,
+}
+
+/// The entries that these bans call for. `enrolled_as` gives the name on a machine's line, and `holders` has each
+/// name with each machine that was admitted under it. The caller leaves out the masters.
+pub fn called_for(
+    bans: &mut dyn Iterator<Item = Ban>,
+    enrolled_as: &dyn Fn(IdentityKey) -> Option<NodeName>,
+    holders: &mut dyn Iterator<Item = (&NodeName, IdentityKey)>,
+) -> BTreeSet<ShutOut> {
+    let (mut entries, mut banned_machines) = (BTreeSet::new(), HashSet::new());
+    for ban in bans {
+        match ban {
+            Ban::Name(name) => entries.extend([ShutOut { name, cause: Cause::Name }]),
+            Ban::Machine(identity) => {
+                let key = identity.key();
+                banned_machines.insert(key);
+                entries.extend(enrolled_as(key).map(|name| ShutOut { name, cause: Cause::Machine(key) }));
+            }
+        }
+    }
+    let held = holders.filter(|(_, key)| banned_machines.contains(key));
+    entries.extend(held.map(|(name, key)| ShutOut { name: name.clone(), cause: Cause::Machine(key) }));
+    entries
+}
+
+impl ShutOutList {
+    /// `None` if the cluster does not have today's grant.
+    pub fn read(api: &Api, deadline: Deadline) -> Result<Option<Self>> {
+        let reply = api.get(&format!("{CLUSTER_ROLES}/{ROLE}"), deadline).context("cannot read the shut-out list")?;
+        reply.map(|reply| reply.json()).transpose()
+    }
+
+    /// Returns false, and stores nothing, if somebody else has changed the list since it was read.
+    pub fn store(&self, api: &Api, deadline: Deadline) -> Result<bool> {
+        let version = &self.resource_version;
+        ensure!(!version.is_empty(), "the ClusterRole {ROLE} is missing; run `node-authorizer install` or `grant`");
+        let patch = json!({"metadata": {"resourceVersion": version, "annotations": {ANNOTATION: self.text}}});
+        let reply = api.send("PATCH", &format!("{CLUSTER_ROLES}/{ROLE}"), MERGE_PATCH, &patch, deadline)?;
+        if reply.status == 409 { Ok(false) } else { accepted(reply).map(|_| true) }
+    }
+
+    pub fn entries(&self) -> &BTreeSet<ShutOut> {
+        &self.entries
+    }
+
+    pub fn names(&self) -> BTreeSet<NodeName> {
+        let mut names = BTreeSet::new();
+        names.extend(self.entries.iter().map(|entry| entry.name.clone()));
+        names
+    }
+
+    pub fn has(&self, name: &NodeName) -> bool {
+        self.causes_of(name).next().is_some()
+    }
+
+    pub fn causes_of(&self, name: &NodeName) -> impl Iterator<Item = Cause> {
+        let bound = |cause| ShutOut { name: name.clone(), cause };
+        self.entries.range(bound(Cause::Name)..=bound(Cause::ByHand)).map(|entry| entry.cause)
+    }
+
+    pub fn has_machine(&self, machine: IdentityKey) -> bool {
+        self.entries.iter().any(|entry| entry.cause == Cause::Machine(machine))
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        self.text.len()
+    }
+
+    /// Returns whether the entry is new. It fails if the list is full.
+    pub fn add(&mut self, entry: ShutOut) -> Result<bool> {
+        if self.entries.contains(&entry) {
+            return Ok(false);
+        }
+        let words = format!(" {entry}");
+        ensure!(
+            self.text.len() + words.len() <= MAX_BYTES,
+            "the shut-out list is full; unban the machines whose certificates have expired"
+        );
+        self.text.push_str(&words);
+        Ok(self.entries.insert(entry))
+    }
+
+    /// Returns the entries that it took out.
+    pub fn remove(&mut self, is_lifted: &dyn Fn(&ShutOut) -> bool) -> Vec<ShutOut> {
+        let lifted: Vec<_> = self.entries.iter().filter(|entry| is_lifted(entry)).cloned().collect();
+        if !lifted.is_empty() {
+            self.entries.retain(|entry| !is_lifted(entry));
+            self.text = self.entries.iter().map(|entry| format!(" {entry}")).collect();
+        }
+        lifted
+    }
+}
+
+impl From<Role> for ShutOutList {
+    fn from(Role { metadata }: Role) -> Self {
+        let (text, mut entries) = (metadata.annotations.list, BTreeSet::new());
+        let mut words = text.split(' ').peekable();
+        while let Some(word) = words.next() {
+            // The policy compares letter for letter, so a name in capitals or beside a line break shuts nobody out.
+            let name = word.parse().ok().filter(|name: &NodeName| name.as_str() == word);
+            let cause = match words.peek().and_then(|next| next.strip_prefix('(')?.strip_suffix(')')) {
+                Some("name") => Cause::Name,
+                note => note.and_then(IdentityKey::from_hex).map_or(Cause::ByHand, Cause::Machine),
+            };
+            entries.extend(name.map(|name| ShutOut { name, cause }));
+        }
+        Self { resource_version: metadata.resource_version, text, entries }
+    }
+}
+
+impl Object for ShutOutList {
+    const LONGEST_TEXT: usize = 256 << 10;
+
+    fn resource_version(&self) -> &str {
+        &self.resource_version
+    }
+}
+
+/// As it stands in the list.
+impl fmt::Display for ShutOut {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.cause {
+            Cause::Name => write!(formatter, "{} (name)", self.name),
+            Cause::Machine(key) => write!(formatter, "{} ({key})", self.name),
+            Cause::ByHand => self.name.fmt(formatter),
+        }
+    }
+}
+
+#[cfg(test)]
+impl ShutOutList {
+    pub fn of(text: &str) -> Self {
+        serde_json::from_value(json!({"metadata": {"annotations": {ANNOTATION: text}}})).unwrap()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Identity;
+
+    fn entry(name: &str, cause: Cause) -> ShutOut {
+        ShutOut { name: name.parse().unwrap(), cause }
+    }
+
+    fn key(id: &str) -> IdentityKey {
+        Identity::new("aws", id).key()
+    }
+
+    #[test]
+    fn a_name_that_was_added_by_hand_outlives_a_ban_on_it() {
+        let mut list = ShutOutList::of("a Wrong b\nc");
+        for cause in [Cause::Name, Cause::Machine(key("i-1"))] {
+            assert!(list.add(entry("a", cause)).unwrap() && !list.add(entry("a", cause)).unwrap());
+        }
+        assert_eq!(list.text, format!("a Wrong b\nc a (name) a ({})", key("i-1")));
+        assert_eq!(ShutOutList::of(&list.text), list);
+        assert_eq!(list.remove(&|entry| entry.cause != Cause::ByHand).len(), 2);
+        assert_eq!(list, ShutOutList::of(" a"));
+    }
+
+    #[test]
+    fn a_full_list_says_so_and_stays_whole() {
+        let mut list = ShutOutList::default();
+        let added = (0..).take_while(|number| list.add(entry(&format!("retired-{number:05}"), Cause::Name)).is_ok());
+        assert_eq!((added.count(), list.names().len()), (MAX_BYTES / 21, MAX_BYTES / 21));
+    }
+
+    #[test]
+    fn a_ban_reaches_every_name_that_its_machine_can_hold() {
+        let (held, other) = ("held".parse().unwrap(), "other".parse().unwrap());
+        let entries = called_for(
+            &mut ["retired", "aws:i-1", "aws:i-3"].into_iter().map(|ban| ban.parse().unwrap()),
+            &|machine| (machine == key("i-1")).then(|| "enrolled".parse().unwrap()),
+            &mut [(&held, key("i-1")), (&other, key("i-2"))].into_iter(),
+        );
+        let by_machine = Cause::Machine(key("i-1"));
+        assert_eq!(
+            entries,
+            [entry("enrolled", by_machine), entry("held", by_machine), entry("retired", Cause::Name)].into()
+        );
+    }
+}
