@@ -107,7 +107,7 @@ impl Cluster {
         self.folder.join(name).to_str().unwrap().to_owned()
     }
 
-    /// `stop-api` or `start-api`.
+    /// `stop-api`, `start-api`, or for etcd `snapshot` and `restore`.
     pub fn control(&self, verb: &str) {
         tool(project("tests/lab/control-plane"), &[verb]).arg(&self.folder).finish().succeeds();
     }
