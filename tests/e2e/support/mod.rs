@@ -8,11 +8,14 @@ pub mod csr;
 mod hog;
 mod lab;
 mod mock;
+mod one_try;
 mod parallel;
+mod pod;
 mod process;
 mod relay;
 mod released;
 mod unread_log;
+mod volume;
 mod wire;
 
 use std::fs::OpenOptions;
@@ -29,12 +32,15 @@ pub use csr::CsrShape;
 pub use hog::Hog;
 pub use lab::{Lab, Server};
 pub use mock::{Mock, MockReply, MockRequest};
+pub use one_try::OneTry;
 pub use parallel::in_parallel;
+pub use pod::Pod;
 pub use process::{Background, Finished, Run, binary, binary_path, tool};
 pub use relay::{Flow, Relay};
-pub use released::released_binary;
+pub use released::{first_release_binary, released_binary};
 pub use serde_json::{Value, json};
 pub use unread_log::UnreadLog;
+pub use volume::Volume;
 pub use wire::{Answer, Wire};
 
 /// Only a broken test waits this long. It is no measure of speed.
