@@ -1,5 +1,6 @@
 //! A folder with a CA and the certificates that it has issued. What exists is kept, and no key is ever overwritten.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -9,7 +10,7 @@ use super::Say;
 use crate::base::files::{self, PRIVATE, PUBLIC};
 use crate::base::random;
 use crate::base::time::rfc3339;
-use crate::pki::{Authority, Certificate, Credential, HostName, PrivateKey, Purpose, pem};
+use crate::pki::{Authority, CaPin, Certificate, Credential, HostName, PrivateKey, Purpose, pem};
 use crate::protocol::{DEFAULT_CLIENT_COMMON_NAME, NodeName, SERVER_COMMON_NAME, binding};
 
 /// This long, because an image that was baked years ago must still join.
@@ -19,6 +20,8 @@ pub const CA_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 3600);
 pub struct Wanted<'a> {
     /// With none, no server certificate is made.
     pub server_names: &'a [HostName],
+    /// What the server's certificate must name. With none, one that exists keeps those that it has.
+    pub cluster_cas: &'a [CaPin],
     pub machines: &'a [NodeName],
     pub lifetime: Duration,
 }
@@ -45,20 +48,49 @@ pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
 
     let issue = |stem: &str, common_name: &str, purpose: Purpose| {
         let pair = Pair::at(folder, stem);
-        let verb = pair.make_if_missing(&|key| {
-            let authority = Authority::new(ca.read()?).with_context(|| ca.certificate.display().to_string())?;
-            authority.issue(common_name, key, &purpose, wanted.lifetime)
-        })?;
-        let leaf = pair.read()?.leaf;
+        if !pair.certificate.exists() {
+            // Without the CA's key, not even a new key is left behind.
+            pair.read_authority(&ca)?;
+        }
+        let sign = |key: &PrivateKey| pair.read_authority(&ca)?.issue(common_name, key, &purpose, wanted.lifetime);
+        let (verb, leaf) = (pair.make_if_missing(&sign)?, pair.leaf()?);
         say(&pair.describe(verb, &leaf));
         check_fits(&leaf, &bundle, &purpose)
             .with_context(|| format!("delete {} to have it issued again", pair.certificate.display()))
     };
-    issue("client", DEFAULT_CLIENT_COMMON_NAME, Purpose::Client)?;
+    // A folder that was rebuilt from the cluster has neither, and serves for all but new certificates.
+    if ca.key.exists() || Pair::at(folder, "client").certificate.exists() {
+        issue("client", DEFAULT_CLIENT_COMMON_NAME, Purpose::Client)?;
+    }
     if !wanted.server_names.is_empty() {
-        issue("server", SERVER_COMMON_NAME, Purpose::Server(wanted.server_names, &[]))?;
+        issue("server", SERVER_COMMON_NAME, Purpose::Server(wanted.server_names, wanted.cluster_cas))?;
+    }
+    if !wanted.cluster_cas.is_empty() {
+        name_cluster_cas(folder, wanted, say)?;
     }
     wanted.machines.iter().try_for_each(|name| issue(&format!("machines/{name}"), name.as_str(), Purpose::Client))
+}
+
+/// Issues the server's certificate again, for the same key and names, unless it names exactly the wanted cluster CAs.
+fn name_cluster_cas(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
+    let server = Pair::at(folder, "server");
+    if BTreeSet::from_iter(&server.leaf()?.named_cluster_cas()) == BTreeSet::from_iter(wanted.cluster_cas) {
+        return Ok(());
+    }
+    let (authority, old) = (server.read_authority(&Pair::at(folder, "ca"))?, server.read()?);
+    ensure!(
+        old.leaf.is_signed_by(&authority.credential().leaf),
+        "{} is from another CA than ca-key.pem; once every node trusts this one, delete it to have it issued again",
+        server.certificate.display()
+    );
+    let purpose = Purpose::Server(&old.leaf.host_names(), wanted.cluster_cas);
+    let chain = [vec![authority.issue(SERVER_COMMON_NAME, &old.key, &purpose, wanted.lifetime)?], old.others].concat();
+    files::replace_as(&server.certificate, pem::encode_certificates(&chain)?.as_bytes(), PUBLIC)?;
+    wanted
+        .cluster_cas
+        .iter()
+        .for_each(|pin| say(&format!("{} now names the cluster CA {pin}", server.certificate.display())));
+    Ok(())
 }
 
 /// The files `STEM.pem` and `STEM-key.pem`.
@@ -74,6 +106,19 @@ impl Pair {
 
     fn read(&self) -> Result<Credential> {
         Credential::read(&self.certificate, &self.key)
+    }
+
+    /// A clone of the folder has no keys.
+    fn leaf(&self) -> Result<Certificate> {
+        match self.key.exists() {
+            true => Ok(self.read()?.leaf),
+            false => pem::read_certificates(&self.certificate)?.into_iter().next().context("no certificate"),
+        }
+    }
+
+    fn read_authority(&self, ca: &Self) -> Result<Authority> {
+        ensure!(ca.key.exists(), "making {} needs the CA's key, {}", self.certificate.display(), ca.key.display());
+        Authority::new(ca.read()?).with_context(|| ca.certificate.display().to_string())
     }
 
     /// Says what it did. The key is written first, so that an interrupted run can be repeated.

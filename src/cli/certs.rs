@@ -9,7 +9,7 @@ use super::values::items;
 use crate::admin::certs::{self, CA_LIFETIME, Wanted};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::parse_duration;
-use crate::pki::HostName;
+use crate::pki::{Certificate, HostName, pem};
 use crate::protocol::NodeName;
 
 /// Make a CA, and server, shared client and machine certificates. What exists is kept; delete a certificate to have it
@@ -23,6 +23,9 @@ pub struct Flags {
     /// a name or address under which nodes reach the server; repeatable; makes server.pem
     #[argh(option, arg_name = "name")]
     san: Vec<String>,
+    /// the cluster's CA certificates, which server.pem then names; nodes take no others from the server
+    #[argh(option, arg_name = "file")]
+    cluster_ca: Option<PathBuf>,
     /// a node name, for the x509 source; repeatable; makes machines/NAME.pem
     #[argh(option, arg_name = "name")]
     machine: Vec<String>,
@@ -39,7 +42,11 @@ impl Flags {
     fn make_all(&self) -> Result<()> {
         let (server_names, machines) = (&server_names(&self.san)?, &machine_names(&self.machine)?);
         ensure!(!self.lifetime.is_zero(), "--lifetime must be above zero");
-        certs::make_missing(&self.dir, &Wanted { server_names, machines, lifetime: self.lifetime }, &say)
+        let bundle = self.cluster_ca.as_deref().map(pem::read_certificates).transpose().context("--cluster-ca")?;
+        let cluster_cas: &Vec<_> = &bundle.iter().flatten().map(Certificate::pin).collect();
+        let has_server = !server_names.is_empty() || self.dir.join("server.pem").exists();
+        ensure!(has_server || bundle.is_none(), "--cluster-ca is for server.pem, which needs --san");
+        certs::make_missing(&self.dir, &Wanted { server_names, cluster_cas, machines, lifetime: self.lifetime }, &say)
     }
 }
 

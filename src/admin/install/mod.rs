@@ -101,7 +101,12 @@ impl Install {
     }
 
     fn make_certificates(&self, plan: &Plan, folder: &Folder, say: Say) -> Result<()> {
-        let wanted = Wanted { server_names: &plan.server_names, machines: &self.machines, lifetime: CA_LIFETIME };
+        let wanted = Wanted {
+            server_names: &plan.server_names,
+            cluster_cas: &[],
+            machines: &self.machines,
+            lifetime: CA_LIFETIME,
+        };
         certs::make_missing(&folder.pki(), &wanted, say)
     }
 

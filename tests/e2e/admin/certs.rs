@@ -2,6 +2,8 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use node_authorizer::pki::pem;
+
 use crate::support::*;
 
 #[test]
@@ -59,4 +61,33 @@ fn an_existing_rsa_ca_can_issue() {
         lab.openssl("x509 -noout -enddate -in own/machines/a.pem"),
         lab.openssl("x509 -noout -enddate -in own/ca.pem")
     );
+}
+
+#[test]
+fn the_servers_certificate_names_the_cluster_cas_of_a_file() {
+    let (lab, old, new) = (Lab::new(), Lab::new(), Lab::new());
+    let read = |lab: &Lab, name: &str| pem::read_certificates(lab.file(name).as_ref()).unwrap().remove(0);
+    let before = read(&lab, "server.pem");
+    assert_eq!(before.named_cluster_cas(), []);
+
+    let both =
+        lab.write("bundle", format!("\u{feff}{}{}", old.read("ca.pem"), new.read("ca.pem")).replace('\n', "\r\n"));
+    lab.certs(&["--cluster-ca", &both]);
+    let named = read(&lab, "server.pem");
+    assert_eq!(named.named_cluster_cas(), [read(&old, "ca.pem").pin(), read(&new, "ca.pem").pin()]);
+    assert_eq!((named.public_key(), named.host_names()), (before.public_key(), before.host_names()));
+    lab.openssl("verify -x509_strict -purpose sslserver -CAfile ca.pem server.pem");
+
+    std::fs::rename(lab.file("ca-key.pem"), lab.file("offline.pem")).unwrap();
+    lab.certs(&["--cluster-ca", &both]);
+    lab.certs(&["--san=localhost"]);
+    let run = |folder: &str, file: &str| binary(&["certs", "--dir", &lab.file(folder), "--cluster-ca", file]).finish();
+    run("", &new.file("ca.pem")).ends(2, "needs the CA's key");
+    run("", &new.file("ca-key.pem")).ends(2, "holds no PEM certificate");
+    run("empty", &both).ends(2, "needs --san");
+    assert_eq!(read(&lab, "server.pem"), named);
+
+    std::fs::rename(lab.file("offline.pem"), lab.file("ca-key.pem")).unwrap();
+    run("", &new.file("ca.pem")).succeeds();
+    assert_eq!(read(&lab, "server.pem").named_cluster_cas(), [read(&new, "ca.pem").pin()]);
 }
