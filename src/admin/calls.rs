@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::base::time::Deadline;
-use crate::kube::records::{BINDINGS, SHUT_OUT, ShutOutList};
-use crate::kube::{Api, JSON};
-use crate::net::encode;
+use crate::base::time::{Backoff, Deadline};
+use crate::kube::node::Node;
+use crate::kube::objects::NODES;
+use crate::kube::{Api, JSON, Part};
+use crate::net::Reply;
 
 /// The time for one call, with its retries.
 pub fn deadline() -> Deadline {
@@ -23,34 +24,45 @@ pub fn get<T: DeserializeOwned>(api: &Api, path: &str) -> Result<Option<T>> {
     object.with_context(|| format!("cannot read {path}"))
 }
 
-/// A cluster without the grant has an empty list.
-pub fn shut_out_list(api: &Api) -> Result<ShutOutList> {
-    get(api, &format!("{BINDINGS}/{SHUT_OUT}")).map(Option::unwrap_or_default)
-}
-
-#[derive(Deserialize)]
-struct Page<T> {
-    metadata: PageMetadata,
-    items: Option<Vec<T>>,
-}
-
-#[derive(Deserialize)]
-struct PageMetadata {
-    r#continue: Option<String>,
-}
-
-/// Every object of a collection, whose path has a query.
+/// Every object of a collection. Long strings are cut, so no object is too large.
 pub fn list<T: DeserializeOwned>(api: &Api, collection: &str) -> Result<Vec<T>> {
-    let (mut objects, mut next) = (Vec::new(), String::new());
-    loop {
-        let path = format!("{collection}&limit=100&continue={}", encode(&next));
-        let page: Page<T> = get(api, &path)?.with_context(|| format!("there is no {collection}"))?;
-        objects.extend(page.items.into_iter().flatten());
-        next = page.metadata.r#continue.unwrap_or_default();
-        if next.is_empty() {
-            return Ok(objects);
-        }
+    let mut objects = Vec::new();
+    api.list(collection, Part::Whole, &mut |object| objects.push(object))?;
+    Ok(objects)
+}
+
+pub fn nodes(api: &Api) -> Result<Vec<Node>> {
+    list(api, NODES)
+}
+
+/// Says `false` if the merge patch names a `resourceVersion` that is no longer the object's.
+pub fn patch(api: &Api, path: &str, patch: &Value) -> Result<bool> {
+    let reply = api.patch(path, patch, deadline());
+    let is_stored = reply.and_then(|reply| if reply.status == 409 { Ok(false) } else { reply.success().map(|_| true) });
+    is_stored.with_context(|| format!("cannot change {path}"))
+}
+
+/// Repeats an attempt to read, change and store something, for as long as it says that somebody else was first.
+pub fn until_stored(what: &str, attempt: &mut dyn FnMut() -> Result<bool>) -> Result<()> {
+    let (deadline, mut backoff) = (deadline(), Backoff::up_to(Duration::from_millis(100)));
+    while !attempt()? {
+        ensure!(deadline.pause(backoff.next_pause()), "somebody else keeps changing {what}");
     }
+    Ok(())
+}
+
+/// A POST that stores nothing, made as this node's kubelet with these further groups.
+pub fn ask_as_node(api: &Api, name: &str, groups: &[&str], path: &str, question: &Value) -> Result<Reply> {
+    let user = format!("system:node:{name}");
+    let post = |path: &str, body: &str| {
+        let call = api.call("POST", path).header("Impersonate-User", &user).header("Impersonate-Group", "system:nodes");
+        let call = groups.iter().fold(call, |call, group| call.header("Impersonate-Group", group));
+        call.body(JSON, body.as_bytes()).send(deadline())
+    };
+    // If the kubeconfig impersonates somebody too, the API server may take us for that user.
+    let review = post("/apis/authentication.k8s.io/v1/selfsubjectreviews", "{}")?.success()?;
+    ensure!(review.text()?.contains(&user), "this kubeconfig cannot act as a node");
+    post(path, &question.to_string())
 }
 
 /// Says whether the object existed.

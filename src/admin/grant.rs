@@ -3,9 +3,10 @@
 use anyhow::{Context, Result};
 use log::warn;
 
-use super::{Kubeconfig, Say, calls};
+use super::{Kubeconfig, Say, calls, old_list};
 use crate::base::failure::{Failure, OrFail};
 use crate::kube::grant::Grant;
+use crate::kube::shut_out;
 use crate::kube::token_auth::{self, TokenAuthOff};
 
 /// `users` are those that the grant was extended to.
@@ -24,6 +25,10 @@ pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say)
         say(&format!("applied {}", object.title));
     }
     say(&format!("{} object{} applied", grant.0.len(), if grant.0.len() == 1 { "" } else { "s" }));
+    // A grant from a file may have no list to carry the old one over to.
+    if grant.0.iter().any(|object| object.name == shut_out::ROLE) {
+        old_list::carry_over(api, say).or_give_up()?;
+    }
     match token_auth::check(api, calls::deadline()) {
         Err(error) if error.is::<TokenAuthOff>() => {
             return Err(error.context("no node can join yet")).or_misconfigured();

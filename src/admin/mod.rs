@@ -1,13 +1,17 @@
 //! What a cluster's administrator runs. None of it runs on a node or inside the server.
 
+pub mod bans;
 mod calls;
 pub mod certs;
+mod cluster_file;
 mod connection;
 mod exec_plugin;
 pub mod grant;
 pub mod install;
 pub mod machines;
+mod old_list;
 mod prerequisites;
+mod shut_outs;
 pub mod uninstall;
 mod workload;
 

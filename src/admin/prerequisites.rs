@@ -5,12 +5,12 @@ use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use super::{Say, calls};
+use crate::kube::Api;
 use crate::kube::manifest::ADMISSION;
 use crate::kube::token_auth::{self, TokenAuthOff};
-use crate::kube::{Api, JSON};
 
 /// A node that does not exist. The checks ask what it would be allowed to do.
-const PROBE_NODE_USER: &str = "system:node:node-authorizer-probe";
+const PROBE_NODE: &str = "node-authorizer-probe";
 
 enum Finding {
     Present,
@@ -70,7 +70,12 @@ fn bootstrap_tokens(api: &Api) -> Result<Finding> {
 /// The Node authorizer lets any node register, and lets none list Secrets.
 fn node_authorizer(api: &Api) -> Result<Finding> {
     let node_may = |verb: &str, resource: &str| {
-        calls::user_may(api, PROBE_NODE_USER, &["system:nodes"], json!({"verb": verb, "resource": resource}))
+        calls::user_may(
+            api,
+            &format!("system:node:{PROBE_NODE}"),
+            &["system:nodes"],
+            json!({"verb": verb, "resource": resource}),
+        )
     };
     Ok(if !node_may("create", "nodes")? {
         Finding::missing("start kube-apiserver with --authorization-mode=Node,RBAC")
@@ -86,15 +91,8 @@ fn node_authorizer(api: &Api) -> Result<Finding> {
 
 /// Acts as a node that registers under another's name, in a dry run.
 fn node_restriction(api: &Api) -> Result<Finding> {
-    let post_as_node = |path: &str, body: &str| {
-        let call = api.call("POST", path).header("Impersonate-User", PROBE_NODE_USER);
-        call.header("Impersonate-Group", "system:nodes").body(JSON, body.as_bytes()).send(calls::deadline())
-    };
-    // If the kubeconfig impersonates somebody too, the API server may take us for that user.
-    let review = post_as_node("/apis/authentication.k8s.io/v1/selfsubjectreviews", "{}")?.success()?;
-    ensure!(review.text()?.contains(PROBE_NODE_USER), "this kubeconfig cannot act as a node");
-
-    let reply = post_as_node("/api/v1/nodes?dryRun=All", r#"{"metadata": {"name": "node-authorizer-other"}}"#)?;
+    let other = json!({"metadata": {"name": "node-authorizer-other"}});
+    let reply = calls::ask_as_node(api, PROBE_NODE, &[], "/api/v1/nodes?dryRun=All", &other)?;
     match reply.status {
         201 => Ok(Finding::missing("start kube-apiserver with --enable-admission-plugins=NodeRestriction")),
         403 if reply.complaint().contains("is not allowed to modify node") => Ok(Finding::Present),

@@ -5,16 +5,23 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 use serde::Deserialize;
+use serde_json::json;
 
-use super::workload::{DAEMON_SET_PATH, DaemonSet, MACHINES_CONFIG_MAP, NAME, NAMESPACE_PATH, Named};
+use super::cluster_file::{self, ClusterFile};
+use super::connection::Connection;
+use super::old_list::{self, OldList};
+use super::workload::{DAEMON_SET_PATH, DaemonSet, MACHINES_CONFIG_MAP, NAME, NAMESPACE_PATH, Named, read_data};
 use super::{Kubeconfig, Say, calls};
 use crate::base::failure::{Failure, OrFail};
+use crate::base::text::documents;
+use crate::identity::check_identity;
+use crate::inventory::enrolments;
 use crate::kube::Api;
-use crate::kube::grant::{Grant, Options};
+use crate::kube::grant::{Grant, Options, SERVICE_ACCOUNT_USER};
 use crate::kube::manifest::Object;
-use crate::kube::objects::{CSRS, Csr};
+use crate::kube::objects::{CSRS, Csr, SERVING_SIGNER};
 use crate::kube::records::{EVENTS, MANAGED_BY, REFUSALS_QUERY};
 use crate::net::{encode, form};
 use crate::protocol::NodeName;
@@ -25,28 +32,73 @@ const RENEWAL_BINDING: &str = "node-authorizer-renewal";
 /// The API server remembers for ten seconds that a token was valid.
 const TOKEN_CACHE: Duration = Duration::from_secs(11);
 
-pub fn run(kubeconfig: &Kubeconfig, force: bool, say: Say) -> Result<(), Failure> {
-    let connection = kubeconfig.connect()?;
-    let api = &connection.api;
-    say(&format!("uninstalling from {} as {}", connection.server, connection.user));
-    let shut_out: Vec<_> = calls::shut_out_list(api).or_give_up()?.names().iter().map(NodeName::to_string).collect();
-    check_may_lift(&shut_out, force).or_misconfigured()?;
+/// `agrees` is asked once nothing else stands in the way.
+pub fn run(kubeconfig: &Kubeconfig, force: bool, agrees: &dyn Fn() -> bool, say: Say) -> Result<(), Failure> {
+    let Connection { api, server, user } = &kubeconfig.connect()?;
+    let settings = read_data(api, "configmaps", NAME).or_give_up()?.unwrap_or_default();
+    let name = settings.get("CLUSTER_NAME").map_or("the cluster", |name| name.expose());
+    say(&format!("uninstalling from {name} at {server} as {user}"));
+    let shut_out = shut_out_subjects(api).or_give_up()?;
+    let mut harms = Vec::new();
+    if !shut_out.is_empty() {
+        harms.push(format!("these banned nodes would get back in: {}", shut_out.join(", ")));
+    }
+    if kubelets_need_us(api).or_give_up()? {
+        harms.push("kubelets with serverTLSBootstrap would get no more serving certificates".to_owned());
+    }
+    if !force && !harms.is_empty() {
+        let harms = harms.join(", and ");
+        return Err(anyhow!("nothing was removed, because {harms}; --force accepts that")).or_misconfigured();
+    }
+    if !agrees() {
+        return Err(anyhow!("nothing was removed, because the answer was not yes")).or_give_up();
+    }
     remove_all(api, say).or_give_up()?;
     for name in &shut_out {
         say(&format!("{name} is no longer shut out"));
     }
+    remove_machines_file(api, say).or_give_up()?;
     say(&format!("left: the ClusterRoleBinding {RENEWAL_BINDING}, which lets joined nodes renew their certificates"));
     say("left: every Node, with its labels and annotations");
     say("left: your folder, the package on the nodes, and any server that runs outside the DaemonSet");
     Ok(())
 }
 
-fn check_may_lift(shut_out: &[String], force: bool) -> Result<()> {
-    ensure!(
-        force || shut_out.is_empty(),
-        "nothing was removed, because these banned nodes would get back in: {}; --force accepts that",
-        shut_out.join(", ")
-    );
+fn shut_out_subjects(api: &Api) -> Result<Vec<String>> {
+    let (names, old) = (old_list::merged_with_todays(api)?.names(), OldList::read(api)?.unwrap_or_default());
+    let groups = old.groups().into_iter().map(|group| format!("the group {}", group["name"]));
+    Ok(names.iter().map(NodeName::to_string).chain(groups).collect())
+}
+
+/// Where the server may approve serving certificates, only kubeadm's configuration can say that kubelets want none.
+fn kubelets_need_us(api: &Api) -> Result<bool> {
+    let approve =
+        json!({"verb": "approve", "group": "certificates.k8s.io", "resource": "signers", "name": SERVING_SIGNER});
+    if !calls::user_may(api, SERVICE_ACCOUNT_USER, &[], approve)? {
+        return Ok(false);
+    }
+    let config = read_data(api, "configmaps", "kubelet-config")?.unwrap_or_default();
+    let config = config.get("kubelet").and_then(|text| documents(text.expose()).ok()?.pop());
+    let has_asked = calls::list::<Csr>(api, CSRS)?.iter().any(|csr| csr.spec.signer_name == SERVING_SIGNER);
+    Ok(has_asked || config.is_none_or(|config| config["serverTLSBootstrap"] == true))
+}
+
+/// The file may be the only copy of the enrolments, so it goes only if it says nothing.
+fn remove_machines_file(api: &Api, say: Say) -> Result<()> {
+    let Some(file) = ClusterFile::read(api)? else { return Ok(()) };
+    let title = format!("ConfigMap kube-system/{MACHINES_CONFIG_MAP}");
+    let has_rules = file.parse().map_or(true, |it| it.has_labels_or_taints() || it.bans().next().is_some());
+    if has_rules || enrolments(&file.text, check_identity).next().is_some() {
+        // With this annotation, only the folder that made the file could take it up.
+        calls::patch(
+            api,
+            &cluster_file::path(),
+            &json!({"metadata": {"annotations": {"node-authorizer/setup": null}}}),
+        )?;
+        say(&format!("left: the machines file, in the {title}; a later install takes it up"));
+    } else if calls::delete(api, &cluster_file::path())? {
+        say(&format!("removed {title}"));
+    }
     Ok(())
 }
 
@@ -60,7 +112,7 @@ fn remove_all(api: &Api, say: Say) -> Result<()> {
     let (policies, rights): (Vec<Object>, _) = grant.into_iter().partition(|it| it.kind.starts_with("Validating"));
 
     let daemon_set = DaemonSet::read(api)?.unwrap_or_default();
-    let mut config_maps = vec![NAME, MACHINES_CONFIG_MAP];
+    let mut config_maps = vec![NAME];
     config_maps.extend(daemon_set.server().into_iter().flat_map(|server| server.settings_config_maps()));
     // One that was added by hand, under a name of its own, may serve other programs too.
     for name in config_maps.into_iter().filter(|name| name.starts_with(NAME)) {
@@ -83,6 +135,7 @@ fn remove_all(api: &Api, say: Say) -> Result<()> {
     }
     remove_undecided_requests(api, say)?;
     calls::delete(api, &format!("{EVENTS}?{REFUSALS_QUERY}"))?;
+    old_list::remove(api, say)?;
     policies.iter().rev().try_for_each(|object| remove(&object.path, &object.title))
 }
 
@@ -106,7 +159,7 @@ fn remove_tokens(api: &Api, say: Say) -> Result<bool> {
 
 /// A request outlives its token, and another approver could grant it once the policy has gone.
 fn remove_undecided_requests(api: &Api, say: Say) -> Result<()> {
-    for csr in calls::list::<Csr>(api, &format!("{CSRS}?"))? {
+    for csr in calls::list::<Csr>(api, CSRS)? {
         if csr.is_pending() && csr.spec.groups.iter().any(|group| group == GROUP) {
             calls::delete(api, &format!("{CSRS}/{}", encode(&csr.metadata.name)))?;
             say(&format!("removed CertificateSigningRequest {}", csr.metadata.name));

@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 
+use anyhow::Context;
 use argh::{ArgsInfo, FromArgs};
 
 use super::output::{print, say};
@@ -8,13 +9,13 @@ use crate::admin::{Kubeconfig, Say, machines};
 use crate::base::failure::{Failure, OrFail};
 use crate::inventory;
 
-/// Compare a machines file with the cluster: who has joined, who is banned, and who is waiting to be enrolled.
+/// Compare the machines file with the cluster: who has joined, who is banned, and who is waiting to be enrolled.
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "machines")]
 pub struct Flags {
-    /// the machines file
+    /// the machines file; default: the cluster's
     #[argh(positional)]
-    file: PathBuf,
+    file: Option<PathBuf>,
     /// only list the file's bad lines, which needs no cluster
     #[argh(switch)]
     check: bool,
@@ -34,13 +35,17 @@ impl Flags {
         if self.check && self.json {
             return Err(anyhow::anyhow!("give --check or --json, not both")).or_misconfigured();
         }
-        let text = inventory::read_text(&self.file).or_misconfigured()?;
-        let show_bad_line: Say = if self.json { &|line| log::error!("{line}") } else { &say };
-        let machines = machines::check(&text, &self.file, show_bad_line).or_misconfigured()?;
+        // Standard output is for the JSON alone.
+        let show: Say = if self.json { &|line| log::warn!("{line}") } else { &say };
+        let read = |path: PathBuf| {
+            let text = inventory::read_text(&path)?;
+            machines::check(&text, &path, show).map(|machines| (text, machines))
+        };
+        let file = self.file.map(read).transpose().or_misconfigured()?;
         if self.check {
-            return print(machines.summary());
+            return print(file.context("--check needs a file").or_misconfigured()?.1.summary());
         }
-        let rows = machines::compare(&machines, &text, &Kubeconfig { file: self.kubeconfig, context: self.context })?;
+        let rows = machines::compare(file, &Kubeconfig { file: self.kubeconfig, context: self.context })?;
         print(if self.json { output::json(&rows) } else { output::table(&rows) })
     }
 }

@@ -1,6 +1,7 @@
 //! The command line: flags and variables in, typed configuration out.
 
 mod arguments;
+mod ban;
 mod certs;
 mod client;
 mod describe;
@@ -51,6 +52,8 @@ enum Command {
     Server(server::Flags),
     Install(install::Flags),
     Uninstall(uninstall::Flags),
+    Ban(ban::BanFlags),
+    Unban(ban::UnbanFlags),
     Grant(grant::Flags),
     Certs(certs::Flags),
     Machines(machines::Flags),
@@ -96,6 +99,8 @@ fn run() -> Result<(), Failure> {
         Command::Server(flags) => flags.run(),
         Command::Install(flags) => flags.run(),
         Command::Uninstall(flags) => flags.run(),
+        Command::Ban(flags) => flags.run(),
+        Command::Unban(flags) => flags.run(),
         Command::Grant(flags) => flags.run(),
         Command::Certs(flags) => flags.run(),
         Command::Machines(flags) => flags.run(),

@@ -1,3 +1,4 @@
+use std::io::{IsTerminal, Write, stderr, stdin};
 use std::path::PathBuf;
 
 use argh::{ArgsInfo, FromArgs};
@@ -10,9 +11,12 @@ use crate::base::failure::Failure;
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "uninstall")]
 pub struct Flags {
-    /// go on even though banned nodes that are shut out will get back in
+    /// go on even though banned nodes will get back in, or kubelets will get no more serving certificates
     #[argh(switch)]
     force: bool,
+    /// do not ask first, as it does on a terminal
+    #[argh(switch)]
+    yes: bool,
     /// an administrator's kubeconfig; default: as for kubectl, the files in $KUBECONFIG or else ~/.kube/config
     #[argh(option, arg_name = "file")]
     kubeconfig: Option<PathBuf>,
@@ -23,6 +27,13 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self) -> Result<(), Failure> {
-        uninstall::run(&Kubeconfig { file: self.kubeconfig, context: self.context }, self.force, &say)
+        let agrees = || self.yes || !stdin().is_terminal() || ask("Remove node-authorizer from this cluster?");
+        uninstall::run(&Kubeconfig { file: self.kubeconfig, context: self.context }, self.force, &agrees, &say)
     }
+}
+
+/// On standard error, so that the question is seen even if the output goes to a file.
+fn ask(question: &str) -> bool {
+    let (_, mut answer) = (write!(stderr(), "{question} [y/N] "), String::new());
+    stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_ascii_lowercase().as_str())
 }

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use crate::admin::shut_outs;
 use crate::inventory::{Enrolment, Machines};
-use crate::kube::records::{Refused, ShutOutList};
-use crate::protocol::binding::Holder;
+use crate::kube::node::Node;
+use crate::kube::records::Refused;
+use crate::kube::shut_out::{Cause, ShutOutList};
 use crate::protocol::{Ban, Identity, NodeName, Reason};
 
 /// What the cluster shows.
@@ -15,20 +17,18 @@ pub struct Cluster {
     pub refusals: Vec<Refused>,
 }
 
-pub struct Node {
-    pub name: NodeName,
-    pub is_ready: bool,
-    pub is_master: bool,
-    /// The machines that were admitted under its name. A Node that joined in another way has none.
-    pub marks: Vec<Holder>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Joined,
     NotReady,
     NeverCame,
+    /// It got a token, and its kubelet did not use it.
+    TokenUnused,
     Banned,
+    /// A ban that matches nothing, and so may be mistyped.
+    UnmatchedBan,
+    /// On the shut-out list, although the file does not ban it.
+    ShutOut,
     NotInFile,
     /// Refused only because the file does not have it.
     Waiting,
@@ -42,6 +42,8 @@ pub struct Row {
     pub state: State,
     /// `None` if it has no Node.
     pub is_ready: Option<bool>,
+    /// Whether its Node has the file's labels. `None` if it has no Node.
+    pub has_labels: Option<bool>,
     pub is_shut_out: bool,
     /// Why it was last refused, and where it asked from. Only a machine without a Node has this.
     pub refusal: Option<(Reason, IpAddr)>,
@@ -52,14 +54,14 @@ pub struct Row {
 impl Row {
     fn new(name: Option<&NodeName>, machine: Option<&Identity>, state: State) -> Self {
         let (name, machine) = (name.cloned(), machine.cloned());
-        Self { name, machine, state, is_ready: None, is_shut_out: false, refusal: None, line: None }
+        Self { name, machine, state, is_ready: None, has_labels: None, is_shut_out: false, refusal: None, line: None }
     }
 }
 
 /// The rows come in the order of their names, and then those without a name.
 pub fn rows(machines: &Machines, enrolments: Vec<Enrolment>, cluster: &Cluster) -> Vec<Row> {
     let mut rows = named_rows(machines, enrolments, &cluster.nodes);
-    add_bans(&mut rows, machines, &cluster.shut_out);
+    add_bans(&mut rows, machines, cluster);
     add_refusals(&mut rows, machines, &cluster.refusals);
     rows.sort_unstable_by(|one, other| {
         (one.name.is_none(), &one.name, &one.machine).cmp(&(other.name.is_none(), &other.name, &other.machine))
@@ -73,21 +75,23 @@ fn named_rows(machines: &Machines, enrolments: Vec<Enrolment>, nodes: &[Node]) -
     absent.extend(enrolments.into_iter().map(|enrolment| (enrolment.name, enrolment.identity)));
     let mut rows = Vec::new();
     for node in nodes {
+        let Ok(name) = node.name.parse() else { continue };
+        let mut holders = node.marks.iter().map(|mark| &mark.holder);
         // After a machine was replaced in the file, the Node is still the old one's until the new one has joined.
-        let is_its_node =
-            |identity: &Identity| node.marks.is_empty() || node.marks.iter().any(|it| it.key == identity.key());
-        let enrolled = if absent.get(&node.name).is_some_and(is_its_node) { absent.remove(&node.name) } else { None };
-        let banned_mark = node.marks.iter().find(|mark| machines.bans_key(mark.key));
+        let is_its_node = |it: &Identity| node.marks.is_empty() || holders.clone().any(|holder| holder.key == it.key());
+        let enrolled = if absent.get(&name).is_some_and(is_its_node) { absent.remove(&name) } else { None };
+        let banned = holders.clone().rfind(|holder| machines.bans_key(holder.key));
         let state = match &enrolled {
-            _ if banned_mark.is_some() || machines.bans_name(&node.name) => State::Banned,
-            None if node.is_master => continue,
+            _ if banned.is_some() || machines.bans_name(&name) => State::Banned,
+            None if node.is_control_plane => continue,
             None => State::NotInFile,
-            Some(_) if node.is_ready => State::Joined,
+            Some(_) if node.is_ready() => State::Joined,
             Some(_) => State::NotReady,
         };
-        let marked = |mark: Option<&Holder>| mark.and_then(|mark| mark.identity.clone());
-        let machine = marked(banned_mark).or(enrolled).or(marked(node.marks.first()));
-        rows.push(Row { is_ready: Some(node.is_ready), ..Row::new(Some(&node.name), machine.as_ref(), state) });
+        let machine = banned.and_then(|it| it.identity.as_ref()).or(enrolled.as_ref());
+        let machine = machine.or(holders.next_back().and_then(|it| it.identity.as_ref()));
+        let (row, has_labels) = (Row::new(Some(&name), machine, state), node.has_labels(&machines.labels_for(&name)));
+        rows.push(Row { is_ready: Some(node.is_ready()), has_labels: Some(has_labels), ..row });
     }
     for (name, identity) in &absent {
         let state = if machines.bans_name(name) { State::Banned } else { State::NeverCame };
@@ -97,15 +101,20 @@ fn named_rows(machines: &Machines, enrolments: Vec<Enrolment>, nodes: &[Node]) -
 }
 
 /// Adds the shut-outs and the bans that have no row yet. A shut-out remembers its machine after the Node has gone.
-fn add_bans(rows: &mut Vec<Row>, machines: &Machines, shut_out: &ShutOutList) {
-    let shut_out_names = shut_out.names();
-    for name in &shut_out_names {
+fn add_bans(rows: &mut Vec<Row>, machines: &Machines, Cluster { nodes, shut_out, .. }: &Cluster) {
+    let state_of = |ban: &Ban| match shut_outs::is_matched(ban, machines, nodes, shut_out) {
+        true => State::Banned,
+        false => State::UnmatchedBan,
+    };
+    for name in &shut_out.names() {
         if !rows.iter().any(|row| row.name.as_ref() == Some(name)) {
-            let machine = shut_out.bans_of(name).find_map(|ban| match ban {
-                Ban::Machine(identity) => Some(identity),
-                Ban::Name(_) => None,
+            let machine = machines.bans().find_map(|ban| match ban {
+                Ban::Machine(it) if shut_out.causes_of(name).any(|cause| cause == Cause::Machine(it.key())) => Some(it),
+                _ => None,
             });
-            rows.push(Row::new(Some(name), machine, State::Banned));
+            let is_banned = machine.is_some() || machines.bans_name(name);
+            let state = if is_banned { state_of(&Ban::Name(name.clone())) } else { State::ShutOut };
+            rows.push(Row::new(Some(name), machine.as_ref(), state));
         }
     }
     for ban in machines.bans() {
@@ -116,11 +125,14 @@ fn add_bans(rows: &mut Vec<Row>, machines: &Machines, shut_out: &ShutOutList) {
         let is_its_row =
             |row: &Row| if name.is_some() { row.name.as_ref() == name } else { row.machine.as_ref() == machine };
         if !rows.iter().any(is_its_row) {
-            rows.push(Row::new(name, machine, State::Banned));
+            rows.push(Row::new(name, machine, state_of(&ban)));
         }
     }
     for row in rows {
-        row.is_shut_out = row.name.as_ref().is_some_and(|name| shut_out_names.contains(name));
+        row.is_shut_out = row.name.as_ref().is_some_and(|name| shut_out.has(name));
+        if row.is_shut_out && !matches!(row.state, State::Banned | State::UnmatchedBan) {
+            row.state = State::ShutOut;
+        }
     }
 }
 
@@ -137,13 +149,19 @@ fn add_refusals(rows: &mut Vec<Row>, machines: &Machines, refusals: &[Refused]) 
         // An Event stays for an hour after its machine has joined, and then means nothing.
         let refused = row.machine.as_ref().and_then(|machine| latest.remove(machine));
         row.refusal = refused.filter(|_| row.is_ready.is_none()).map(|refused| (refused.reason, refused.address));
+        if row.state == State::NeverCame && matches!(row.refusal, Some((Reason::TokenUnused, _))) {
+            row.state = State::TokenUnused;
+        }
     }
     for refused in latest.into_values().filter(|refused| machines.enrolled(&refused.machine).is_none()) {
-        let is_waiting = refused.reason == Reason::NotEnrolled;
+        let state = match refused.reason {
+            Reason::NotEnrolled => State::Waiting,
+            Reason::TokenUnused => State::TokenUnused,
+            _ => State::Refused,
+        };
         let name = refused.name.clone().or_else(|| format!("node-{:.8}", refused.machine.id()).parse().ok());
         // A line for a name that is taken would make the file invalid, or hand over another machine's Node.
-        let free_name = name.filter(|name| is_waiting && taken_names.insert(name.clone()));
-        let state = if is_waiting { State::Waiting } else { State::Refused };
+        let free_name = name.filter(|name| state == State::Waiting && taken_names.insert(name.clone()));
         rows.push(Row {
             refusal: Some((refused.reason, refused.address)),
             line: free_name.map(|name| format!("{} {name}", refused.machine)),

@@ -3,18 +3,20 @@
 mod fleet;
 pub mod output;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use log::warn;
 
-use self::fleet::{Cluster, Node, Row};
-use super::{Kubeconfig, Say, calls};
+use self::fleet::{Cluster, Row};
+use super::cluster_file::ClusterFile;
+use super::{Kubeconfig, Say, calls, old_list};
 use crate::base::failure::{Failure, OrFail};
 use crate::identity::check_identity;
 use crate::inventory::{self, Machines};
-use crate::kube::Api;
-use crate::kube::objects::{LabelledNode, NODES};
-use crate::kube::records::{self, EVENTS, REFUSALS_QUERY, Refused};
+use crate::kube::records::{EVENT_PERIOD, EVENTS, MAX_EVENTS_PER_PERIOD, REFUSALS_QUERY, Refused};
+use crate::kube::{Api, Part};
 
 /// Parses the text as the server would, and shows every bad line.
 pub fn check(text: &str, path: &Path, say: Say) -> Result<Machines> {
@@ -26,25 +28,33 @@ pub fn check(text: &str, path: &Path, say: Say) -> Result<Machines> {
     machines.with_context(|| format!("{} has {count} error{}", path.display(), if count == 1 { "" } else { "s" }))
 }
 
-/// `machines` is what `check` made of `text`.
-pub fn compare(machines: &Machines, text: &str, kubeconfig: &Kubeconfig) -> Result<Vec<Row>, Failure> {
-    let cluster = read_cluster(&kubeconfig.connect()?.api).or_give_up()?;
-    Ok(fleet::rows(machines, inventory::enrolments(text, check_identity).collect(), &cluster))
+/// `file` is a text with what `check` made of it. Without one, this takes the cluster's.
+pub fn compare(file: Option<(String, Machines)>, kubeconfig: &Kubeconfig) -> Result<Vec<Row>, Failure> {
+    let api = &kubeconfig.connect()?.api;
+    let (text, machines) = match file {
+        Some(file) => file,
+        None => {
+            let file = ClusterFile::read(api).or_give_up()?;
+            let file = file.context("the cluster has no machines file; name the servers' own").or_misconfigured()?;
+            file.parse().map(|machines| (file.text, machines)).or_misconfigured()?
+        }
+    };
+    let cluster = read_cluster(api).or_give_up()?;
+    let mut reported = BTreeSet::new();
+    reported.extend(cluster.refusals.iter().map(|refused| &refused.machine));
+    if reported.len() >= MAX_EVENTS_PER_PERIOD {
+        let minutes = EVENT_PERIOD.as_secs() / 60;
+        warn!(
+            "there may be more waiting: a server reports at most {MAX_EVENTS_PER_PERIOD} machines in {minutes} minutes"
+        );
+    }
+    Ok(fleet::rows(&machines, inventory::enrolments(&text, check_identity).collect(), &cluster))
 }
 
 fn read_cluster(api: &Api) -> Result<Cluster> {
-    let node = |node: &LabelledNode| {
-        Ok(Node {
-            name: node.metadata.name.parse()?,
-            is_ready: node.status.conditions.iter().any(|it| it.kind == "Ready" && it.status == "True"),
-            is_master: node.is_control_plane(),
-            marks: records::marks(&node.metadata.labels, &node.metadata.annotations),
-        })
-    };
-    let refusals = calls::list(api, &format!("{EVENTS}?{REFUSALS_QUERY}"))?.into_iter().filter_map(Refused::from_event);
-    Ok(Cluster {
-        nodes: calls::list(api, &format!("{NODES}?"))?.iter().map(node).collect::<Result<_>>()?,
-        shut_out: calls::shut_out_list(api)?,
-        refusals: refusals.filter(|refused| check_identity(&refused.machine).is_ok()).collect(),
-    })
+    let mut refusals = Vec::new();
+    api.list(&format!("{EVENTS}?{REFUSALS_QUERY}"), Part::Whole, &mut |event| {
+        refusals.extend(Refused::from_event(event).filter(|refused| check_identity(&refused.machine).is_ok()));
+    })?;
+    Ok(Cluster { nodes: calls::nodes(api)?, shut_out: old_list::merged_with_todays(api)?, refusals })
 }

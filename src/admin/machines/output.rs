@@ -36,7 +36,9 @@ pub fn json(rows: &[Row]) -> String {
             "machine": row.machine.as_ref().map(Identity::as_str),
             "state": words(row.state).0,
             "ready": row.is_ready,
-            "shutOut": row.is_shut_out,
+            "hasLabels": row.has_labels,
+            // A mistyped name is shut out too, and must not look like success.
+            "shutOut": (row.state != State::UnmatchedBan).then_some(row.is_shut_out),
             "reason": row.refusal.map(|(reason, _)| reason.code()),
             "address": row.refusal.map(|(_, address)| address.to_string()),
             "line": row.line,
@@ -51,7 +53,10 @@ fn words(state: State) -> (&'static str, &'static str) {
         State::Joined => ("joined", "joined"),
         State::NotReady => ("not-ready", "not ready"),
         State::NeverCame => ("never-came", "never came"),
+        State::TokenUnused => ("token-unused", "kubelet did not use its token"),
         State::Banned => ("banned", "banned"),
+        State::UnmatchedBan => ("unmatched-ban", "its ban matches no Node and no enrolment"),
+        State::ShutOut => ("shut-out", "shut out with no ban line, until `unban`"),
         State::NotInFile => ("not-in-file", "joined, not in the file"),
         State::Waiting => ("waiting", "waiting"),
         State::Refused => ("refused", "refused"),
@@ -69,14 +74,13 @@ fn machine_cell(row: &Row) -> &str {
 fn state_cell(row: &Row) -> String {
     let mut text = words(row.state).1.to_owned();
     text.push_str(match row.state {
-        _ if row.is_shut_out => ", shut out",
+        State::Banned if row.is_shut_out => ", shut out",
         State::Banned => ", not shut out",
         State::NotInFile if row.is_ready == Some(false) => ", not ready",
         _ => "",
     });
-    // A mistyped name is shut out too, and must not look like success.
-    if row.state == State::Banned && row.is_ready.is_none() && (row.name.is_none() || row.machine.is_none()) {
-        text.push_str("; matches no Node and no enrolment");
+    if row.has_labels == Some(false) {
+        text.push_str("; its labels differ from the file");
     }
     if let Some((reason, address)) = row.refusal {
         let _ = write!(text, "; {} at {address}", reason.code());
@@ -86,26 +90,25 @@ fn state_cell(row: &Row) -> String {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
-    use crate::admin::machines::fleet::{Cluster, Node, rows};
+    use crate::admin::machines::fleet::{Cluster, rows};
     use crate::inventory::{Machines, enrolments};
+    use crate::kube::node::{Mark, Node};
     use crate::kube::records::Refused;
+    use crate::kube::shut_out::ShutOutList;
     use crate::protocol::binding::Holder;
     use crate::protocol::{Identity, Reason};
 
     fn node(name: &str, is_ready: bool, marks: &[&str]) -> Node {
         let holder = |text: &&str| {
             let identity: Identity = text.parse().unwrap();
-            Holder::new(identity.key(), Some(identity))
+            Mark { holder: Holder::of(&identity), since: 0 }
         };
-        Node {
-            name: name.parse().unwrap(),
-            is_ready,
-            is_master: name == "master",
-            marks: marks.iter().map(holder).collect(),
-        }
+        let ready = json!({"type": "Ready", "status": if is_ready { "True" } else { "False" }});
+        let mut node: Node = serde_json::from_value(json!({"status": {"conditions": [ready]}})).unwrap();
+        (node.name, node.is_control_plane) = (name.to_owned(), name == "master");
+        node.marks.extend(marks.iter().map(holder));
+        node
     }
 
     fn refused(machine: &str, name: &str, reason: Reason, time: &str) -> Refused {
@@ -115,9 +118,8 @@ mod tests {
 
     #[test]
     fn every_state_is_told_apart() {
-        let file = "t:1 a\nt:2 b\nt:3 c\nt:4 d\nt:5 e\nt:6 f\nban t:4\nban t:7\nban t:8\nban t:9\nban z";
-        let subjects = ["system:node:g", "system:node:i", "node-authorizer:held:i:t:8"];
-        let subjects = subjects.map(|name| json!({"kind": "User", "name": name}));
+        let file =
+            "t:1 a\nt:2 b\nt:3 c\nt:4 d\nt:5 e\nt:6 f\nban t:4\nban t:7\nban t:8\nban t:9\nban z\nt:10 j\nnode b x=1";
         let cluster = Cluster {
             nodes: vec![
                 node("a", true, &["t:1"]),
@@ -128,7 +130,7 @@ mod tests {
                 node("h", false, &[]),
                 node("master", true, &[]),
             ],
-            shut_out: serde_json::from_value(json!({"metadata": {}, "subjects": subjects})).unwrap(),
+            shut_out: ShutOutList::of(&format!("g i ({}) k z (name)", Identity::new("t", "8").key())),
             refusals: vec![
                 refused("t:1", "", Reason::NotEnrolled, "1"),
                 refused("t:6", "f", Reason::AddressMismatch, "2"),
@@ -136,6 +138,7 @@ mod tests {
                 refused("t:0123456789", "", Reason::NotEnrolled, "1"),
                 refused("t:impostor", "a", Reason::NotEnrolled, "1"),
                 refused("t:foreign", "y", Reason::ForeignMachine, "1"),
+                refused("t:10", "j", Reason::TokenUnused, "1"),
             ],
         };
         let rows = rows(&Machines::parse(file, |_| Ok(())).unwrap(), enrolments(file, |_| Ok(())).collect(), &cluster);
@@ -143,7 +146,7 @@ mod tests {
 NAME  MACHINE       STATE
 a     t:1           joined
 a     t:impostor    waiting; not-enrolled at 192.0.2.7
-b     t:2           not ready
+b     t:2           not ready; its labels differ from the file
 c     t:3           never came
 d     t:4           banned, not shut out
 e     t:5           never came
@@ -152,10 +155,12 @@ f     t:6           never came; address-mismatch at 192.0.2.7
 g     t:7           banned, shut out
 h     -             joined, not in the file, not ready
 i     t:8           banned, shut out
+j     t:10          kubelet did not use its token; token-unused at 192.0.2.7
+k     -             shut out with no ban line, until `unban`
 y     t:foreign     refused; foreign-machine at 192.0.2.7
-z     -             banned, not shut out; matches no Node and no enrolment
+z     -             its ban matches no Node and no enrolment
 -     t:0123456789  waiting; not-enrolled at 192.0.2.7
--     t:9           banned, not shut out; matches no Node and no enrolment
+-     t:9           its ban matches no Node and no enrolment
 
 Anybody can claim an identity. Check that a waiting machine is yours, then add its line to the file:
 t:0123456789 node-01234567  # asked from 192.0.2.7";

@@ -1,0 +1,67 @@
+//! Adding and removing `ban` lines. Every other byte of the file stays as it is.
+
+use anyhow::{Result, bail};
+
+use crate::identity::check_identity;
+use crate::inventory::Machines;
+use crate::protocol::Ban;
+
+/// Takes only what a server would take on a line.
+pub fn parse(target: &str) -> Result<Ban> {
+    let (ban, mut problem) = (target.parse()?, String::new());
+    match Machines::parse_reporting(&format!("ban {ban}"), check_identity, &mut |bad| problem = bad.problem) {
+        Some(_) => Ok(ban),
+        None => bail!(problem),
+    }
+}
+
+pub fn add(text: &str, bans: &[Ban]) -> String {
+    let present: Vec<_> = lines(text).filter_map(ban_on).collect();
+    let (mut text, line_end) = (text.to_owned(), if text.contains("\r\n") { "\r\n" } else { "\n" });
+    for ban in bans.iter().filter(|ban| !present.contains(ban)) {
+        if !text.is_empty() && !text.ends_with('\n') {
+            text.push_str(line_end);
+        }
+        text.push_str(&format!("ban {ban}{line_end}"));
+    }
+    text
+}
+
+pub fn remove(text: &str, bans: &[Ban]) -> String {
+    let rest: String = lines(text).filter(|line| ban_on(line).is_none_or(|ban| !bans.contains(&ban))).collect();
+    // A server takes an empty file for a failed write.
+    if rest.trim().is_empty() { "# No entries.\n".to_owned() } else { rest }
+}
+
+/// Each with its end, which is LF, CRLF or CR.
+fn lines(text: &str) -> impl Iterator<Item = &str> {
+    let mut rest = text;
+    std::iter::from_fn(move || {
+        let end = rest.find(['\r', '\n']).map_or(rest.len(), |at| at + 1 + usize::from(rest[at..].starts_with("\r\n")));
+        let line;
+        (line, rest) = rest.split_at(end);
+        Some(line).filter(|line| !line.is_empty())
+    })
+}
+
+fn ban_on(line: &str) -> Option<Ban> {
+    Machines::parse(line, check_identity).ok()?.bans().next()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_bans_change_however_the_file_was_saved() {
+        let bans = ["a", "aws:i-1"].map(|target| parse(target).unwrap());
+        for (text, added, removed) in [
+            ("# x", "# x\nban a\nban aws:i-1\n", "# x"),
+            ("\"Ban\";A;\r\nban ab", "\"Ban\";A;\r\nban ab\r\nban aws:i-1\r\n", "ban ab"),
+            ("# ban a\rban aws:i-1\rban b\r", "# ban a\rban aws:i-1\rban b\r\nban a\n", "# ban a\rban b\r"),
+            ("ban a # stolen\nban aws:i-1", "ban a # stolen\nban aws:i-1", "# No entries.\n"),
+        ] {
+            assert_eq!((add(text, &bans).as_str(), remove(text, &bans).as_str()), (added, removed));
+        }
+    }
+}

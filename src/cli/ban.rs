@@ -1,0 +1,57 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use argh::{ArgsInfo, FromArgs};
+
+use super::output::say;
+use crate::admin::{Kubeconfig, bans};
+use crate::base::failure::Failure;
+use crate::base::time::parse_duration;
+
+/// Shut nodes out, and ban their names and machines. It succeeds once the API server refuses their writes.
+#[derive(FromArgs, ArgsInfo)]
+#[argh(subcommand, name = "ban")]
+pub struct BanFlags {
+    /// node names or identities
+    #[argh(positional, arg_name = "name-or-identity")]
+    targets: Vec<String>,
+    /// also ban what matches no Node, mark or enrolment, or would shut out another machine
+    #[argh(switch)]
+    force: bool,
+    /// an administrator's kubeconfig; default: as for kubectl, the files in $KUBECONFIG or else ~/.kube/config
+    #[argh(option, arg_name = "file")]
+    kubeconfig: Option<PathBuf>,
+    /// the kubeconfig's context; default: its current one
+    #[argh(option, arg_name = "name")]
+    context: Option<String>,
+}
+
+/// Lift the bans and the shut-outs of nodes. It succeeds once they can write again.
+#[derive(FromArgs, ArgsInfo)]
+#[argh(subcommand, name = "unban")]
+pub struct UnbanFlags {
+    /// node names or identities
+    #[argh(positional, arg_name = "name-or-identity")]
+    targets: Vec<String>,
+    /// how long to wait until the servers have the new machines file; default 2m
+    #[argh(option, arg_name = "duration", default = "Duration::from_secs(120)", from_str_fn(parse_duration))]
+    timeout: Duration,
+    /// an administrator's kubeconfig; default: as for kubectl, the files in $KUBECONFIG or else ~/.kube/config
+    #[argh(option, arg_name = "file")]
+    kubeconfig: Option<PathBuf>,
+    /// the kubeconfig's context; default: its current one
+    #[argh(option, arg_name = "name")]
+    context: Option<String>,
+}
+
+impl BanFlags {
+    pub fn run(self) -> Result<(), Failure> {
+        bans::ban(&self.targets, self.force, &Kubeconfig { file: self.kubeconfig, context: self.context }, &say)
+    }
+}
+
+impl UnbanFlags {
+    pub fn run(self) -> Result<(), Failure> {
+        bans::unban(&self.targets, self.timeout, &Kubeconfig { file: self.kubeconfig, context: self.context }, &say)
+    }
+}
