@@ -16,8 +16,6 @@ use super::workload::{DAEMON_SET_PATH, DaemonSet, MACHINES_CONFIG_MAP, NAME, NAM
 use super::{Kubeconfig, Say, calls};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::text::documents;
-use crate::identity::check_identity;
-use crate::inventory::enrolments;
 use crate::kube::Api;
 use crate::kube::grant::{Grant, Options, SERVICE_ACCOUNT_USER};
 use crate::kube::manifest::Object;
@@ -83,12 +81,11 @@ fn kubelets_need_us(api: &Api) -> Result<bool> {
     Ok(has_asked || config.is_none_or(|config| config["serverTLSBootstrap"] == true))
 }
 
-/// The file may be the only copy of the enrolments, so it goes only if it says nothing.
+/// The file may be the only copy of the enrolments, so it goes only if it has nothing but remarks.
 fn remove_machines_file(api: &Api, say: Say) -> Result<()> {
     let Some(file) = ClusterFile::read(api)? else { return Ok(()) };
     let title = format!("ConfigMap kube-system/{MACHINES_CONFIG_MAP}");
-    let has_rules = file.parse().map_or(true, |it| it.has_labels_or_taints() || it.bans().next().is_some());
-    if has_rules || enrolments(&file.text, check_identity).next().is_some() {
+    if file.text.split(['\r', '\n']).any(|line| !line.trim().is_empty() && !line.trim().starts_with('#')) {
         // With this annotation, only the folder that made the file could take it up.
         calls::patch(
             api,
