@@ -1,11 +1,9 @@
-//! Work that is due at a time, and the threads that do it. Threads start when there is work, and end when idle.
+//! Tasks that are due at a time, and the threads that do them. Threads start when there is work, and end when idle.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use log::warn;
 
 use super::sync::{catch_panic, lock, spawn, wait};
@@ -13,155 +11,118 @@ use super::time::Deadline;
 
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
-/// Among the items that are due, the highest rank goes first, and then the one that was due first.
-pub type Rank = u64;
+pub type Task = Box<dyn FnOnce() + Send>;
 
-/// It is given an item's key and value.
-pub type Work<V> = Box<dyn Fn(&str, V) + Send + Sync>;
-
-/// It holds at most one item for each key.
-pub struct Agenda<V> {
-    state: Mutex<State<V>>,
+/// It holds at most one waiting task for each key. The one that has been due for the longest starts first.
+pub struct Agenda {
+    name: &'static str,
+    max_threads: usize,
+    state: Mutex<State>,
     changed: Condvar,
 }
 
-struct State<V> {
-    items: HashMap<Arc<str>, Item<V>>,
-    order: Order,
+struct State {
+    waiting: BTreeMap<(Deadline, Arc<str>), Task>,
+    due_by_key: BTreeMap<Arc<str>, Deadline>,
     threads: usize,
-    idle_threads: usize,
+    running: usize,
+    last_start: Instant,
 }
 
-struct Item<V> {
-    due: Deadline,
-    rank: Rank,
-    value: V,
+/// How an agenda is getting on.
+pub struct Load {
+    pub waiting: usize,
+    pub running: usize,
+    pub since_last_start: Duration,
 }
 
-#[derive(Default)]
-struct Order {
-    /// By time alone, so every rank here is zero.
-    later: BTreeSet<Place>,
-    now: BTreeSet<Place>,
-}
-
-type Place = (Reverse<Rank>, Deadline, Arc<str>);
-
-struct Crew<V> {
-    name: &'static str,
-    max_threads: usize,
-    work: Work<V>,
-}
-
-impl<V> Default for Agenda<V> {
-    fn default() -> Self {
-        let state = State { items: HashMap::new(), order: Order::default(), threads: 0, idle_threads: 0 };
-        Self { state: Mutex::new(state), changed: Condvar::new() }
-    }
-}
-
-impl<V: Send + 'static> Agenda<V> {
-    /// Replaces the key's item, if it has one.
-    pub fn schedule(&self, key: &str, value: V, after: Duration, rank: Rank) {
-        self.insert(&mut lock(&self.state), key, Item { due: Deadline::after(after), rank, value });
+impl Agenda {
+    pub fn new(name: &'static str, max_threads: usize) -> Arc<Self> {
+        let (waiting, due_by_key) = Default::default();
+        let state = State { waiting, due_by_key, threads: 0, running: 0, last_start: Instant::now() };
+        Arc::new(Self { name, max_threads, state: Mutex::new(state), changed: Condvar::new() })
     }
 
-    /// Leaves the key's item, if it has one.
-    pub fn schedule_if_absent(&self, key: &str, value: V, after: Duration, rank: Rank) {
+    /// If the key has a task already, the one that is due sooner stays.
+    pub fn schedule(self: &Arc<Self>, key: &str, after: Duration, task: Task) {
+        let (mut state, due, key) = (lock(&self.state), Deadline::after(after), Arc::<str>::from(key));
+        if state.due_by_key.get(&key).is_some_and(|other| *other <= due) {
+            return;
+        }
+        state.remove(&key);
+        state.due_by_key.insert(key.clone(), due);
+        state.waiting.insert((due, key), task);
+        self.find_a_thread(&mut state);
+    }
+
+    pub fn cancel(&self, key: &str) {
+        lock(&self.state).remove(key);
+    }
+
+    pub fn cancel_all(&self) {
         let mut state = lock(&self.state);
-        if !state.items.contains_key(key) {
-            self.insert(&mut state, key, Item { due: Deadline::after(after), rank, value });
-        }
+        (state.waiting, state.due_by_key) = Default::default();
     }
 
-    /// Leaves the key's item only if that is due sooner.
-    pub fn schedule_within(&self, key: &str, value: V, longest: Duration) {
-        let (mut state, due) = (lock(&self.state), Deadline::after(longest));
-        if state.items.get(key).is_none_or(|item| due < item.due) {
-            self.insert(&mut state, key, Item { due, rank: 0, value });
-        }
+    pub fn load(&self) -> Load {
+        let state = lock(&self.state);
+        Load { waiting: state.waiting.len(), running: state.running, since_last_start: state.last_start.elapsed() }
     }
 
-    pub fn cancel(&self, key: &str) -> Option<V> {
-        lock(&self.state).remove(key)
+    /// Whether every thread that there can be has been at its task for longer than this.
+    pub fn is_stuck_for(&self, longest: Duration) -> bool {
+        let load = self.load();
+        load.running == self.max_threads && load.since_last_start > longest
     }
 
-    pub fn keys(&self) -> Vec<Arc<str>> {
-        lock(&self.state).items.keys().cloned().collect()
-    }
-
-    /// Calls `work` for each item when it is due, for as long as the process runs.
-    pub fn serve(self: &Arc<Self>, name: &'static str, max_threads: usize, work: Work<V>) -> Result<()> {
-        self.add_thread(&mut lock(&self.state), &Arc::new(Crew { name, max_threads, work }))
-    }
-
-    fn insert(&self, state: &mut State<V>, key: &str, item: Item<V>) {
-        state.remove(key);
-        let place = (Reverse(0), item.due, Arc::from(key));
-        // An idle thread sleeps only until the first item, so it has to hear of an earlier one.
-        if state.order.later.first().is_none_or(|first| place < *first) {
+    /// Sees to it that a thread looks at the waiting tasks.
+    fn find_a_thread(self: &Arc<Self>, state: &mut State) {
+        if state.threads > state.running {
             self.changed.notify_one();
+        } else if state.threads < self.max_threads {
+            let agenda = self.clone();
+            match spawn(self.name, Box::new(move || agenda.work())) {
+                Ok(()) => state.threads += 1,
+                Err(error) => warn!("{error:#}"),
+            }
         }
-        state.items.insert(place.2.clone(), item);
-        state.order.later.insert(place);
     }
 
-    fn add_thread(self: &Arc<Self>, state: &mut State<V>, crew: &Arc<Crew<V>>) -> Result<()> {
-        let (agenda, own_crew) = (self.clone(), crew.clone());
-        let keep_working = move || {
-            while let Some((key, value)) = agenda.take(&own_crew) {
-                catch_panic(|| (own_crew.work)(&key, value));
-            }
-        };
-        spawn(crew.name, Box::new(keep_working)).map(|()| state.threads += 1)
+    fn work(self: &Arc<Self>) {
+        while let Some(task) = self.next() {
+            catch_panic(task);
+            lock(&self.state).running -= 1;
+        }
     }
 
-    /// Waits for an item that is due. `None` tells a thread that is not needed to end.
-    fn take(self: &Arc<Self>, crew: &Arc<Crew<V>>) -> Option<(Arc<str>, V)> {
-        let mut state = lock(&self.state);
-        let retire = Deadline::after(IDLE_LIFE);
+    /// Waits for a task that is due. `None` tells a thread that is not needed to end.
+    fn next(self: &Arc<Self>) -> Option<Task> {
+        let (mut state, retire) = (lock(&self.state), Deadline::after(IDLE_LIFE));
         loop {
-            if let Some(found) = state.take_due() {
-                // While this thread works, another has to look after the next item.
-                if state.idle_threads == 0 && state.threads < crew.max_threads {
-                    self.add_thread(&mut state, crew).unwrap_or_else(|error| warn!("{error:#}"));
-                } else if !state.items.is_empty() {
-                    self.changed.notify_one();
+            let first = state.waiting.keys().next().cloned();
+            if let Some((_, key)) = first.as_ref().filter(|(due, _)| due.passed()) {
+                let task = state.remove(key);
+                (state.running, state.last_start) = (state.running + 1, Instant::now());
+                if !state.waiting.is_empty() {
+                    self.find_a_thread(&mut state);
                 }
-                return Some(found);
+                return task;
             }
-            if retire.passed() && state.idle_threads > 0 {
+            let another_is_idle = state.threads - state.running > 1;
+            if retire.passed() && (first.is_none() || another_is_idle) {
                 state.threads -= 1;
                 self.changed.notify_one();
                 return None;
             }
-            let longest = if state.threads > 1 { IDLE_LIFE } else { Duration::from_secs(3600) };
-            let pause = state.order.later.first().map_or(longest, |(_, due, _)| due.left().min(longest));
-            state.idle_threads += 1;
-            state = wait(&self.changed, state, pause);
-            state.idle_threads -= 1;
+            state = wait(&self.changed, state, first.map_or(IDLE_LIFE, |(due, _)| due.left().min(IDLE_LIFE)));
         }
     }
 }
 
-impl<V> State<V> {
-    fn take_due(&mut self) -> Option<(Arc<str>, V)> {
-        while self.order.later.first().is_some_and(|(_, due, _)| due.passed())
-            && let Some((_, due, key)) = self.order.later.pop_first()
-        {
-            let rank = self.items.get(&key).map_or(0, |item| item.rank);
-            self.order.now.insert((Reverse(rank), due, key));
-        }
-        let (_, _, key) = self.order.now.pop_first()?;
-        self.items.remove(&key).map(|item| (key, item.value))
-    }
-
-    fn remove(&mut self, key: &str) -> Option<V> {
-        let (key, Item { due, rank, value }) = self.items.remove_entry(key)?;
-        if !self.order.later.remove(&(Reverse(0), due, key.clone())) {
-            self.order.now.remove(&(Reverse(rank), due, key));
-        }
-        Some(value)
+impl State {
+    fn remove(&mut self, key: &str) -> Option<Task> {
+        let (key, due) = self.due_by_key.remove_entry(key)?;
+        self.waiting.remove(&(due, key))
     }
 }
 
@@ -175,33 +136,30 @@ mod tests {
     const NEVER: Duration = Duration::from_secs(3600);
 
     #[test]
-    fn what_is_due_goes_by_rank_and_then_by_time() {
-        let agenda = Agenda::default();
-        for (key, after, rank) in
-            [("a", NOW, 0), ("b", NOW, 0), ("urgent", NOW, 9), ("later", NEVER, 9), ("c", NEVER, 0)]
-        {
-            agenda.schedule(key, "first", after, rank);
+    fn each_key_keeps_its_soonest_task_and_a_busy_agenda_is_stuck() {
+        let (agenda, gate, (done, results)) = (Agenda::new("test", 1), Arc::new(Barrier::new(2)), mpsc::channel());
+        let other_side = gate.clone();
+        agenda.schedule("gate", NOW, Box::new(move || _ = (other_side.wait(), other_side.wait())));
+        gate.wait();
+        for (key, after, number) in [("a", NEVER, 0), ("b", NOW, 1), ("c", NOW, 2), ("b", NOW, 3), ("a", NOW, 4)] {
+            let done = done.clone();
+            agenda.schedule(key, after, Box::new(move || done.send(number).unwrap()));
         }
-        agenda.schedule("cancelled", "first", NOW, 5);
-        assert_eq!(agenda.cancel("cancelled"), Some("first"));
-        agenda.schedule_if_absent("a", "second", NOW, 20);
-        agenda.schedule_within("b", "second", NEVER);
-        agenda.schedule_within("c", "second", NOW);
-        let taken = std::iter::from_fn(|| lock(&agenda.state).take_due()).map(|(key, value)| format!("{key} {value}"));
-        assert_eq!(taken.collect::<Vec<_>>(), ["urgent first", "a first", "b first", "c second"]);
+        agenda.cancel("c");
+        assert_eq!((agenda.load().waiting, agenda.is_stuck_for(NOW), agenda.is_stuck_for(NEVER)), (2, true, false));
+        gate.wait();
+        assert_eq!([results.recv().unwrap(), results.recv().unwrap()], [1, 4]);
     }
 
     #[test]
     fn threads_start_for_work_that_waits_and_outlive_a_panic() {
-        let (agenda, all_at_once, (done, results)) = (Arc::new(Agenda::default()), Barrier::new(4), mpsc::channel());
-        let work = move |key: &str, ()| {
-            assert_ne!(key, "bug");
-            all_at_once.wait();
-            done.send(()).unwrap();
-        };
-        agenda.serve("test", 4, Box::new(work)).unwrap();
-        ["bug", "a", "b", "c", "d"].into_iter().for_each(|key| agenda.schedule(key, (), NOW, 0));
-        (0..4).for_each(|_| results.recv_timeout(Duration::from_secs(60)).unwrap());
+        let (agenda, all_at_once) = (Agenda::new("test", 4), Arc::new(Barrier::new(5)));
+        agenda.schedule("bug", NOW, Box::new(|| panic!("a bug")));
+        for key in ["a", "b", "c", "d"] {
+            let all_at_once = all_at_once.clone();
+            agenda.schedule(key, NOW, Box::new(move || _ = all_at_once.wait()));
+        }
+        all_at_once.wait();
         assert_eq!(lock(&agenda.state).threads, 4);
     }
 }

@@ -11,7 +11,6 @@ pub mod secret;
 pub mod sync;
 pub mod text;
 pub mod time;
-pub mod watchdog;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 

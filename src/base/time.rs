@@ -4,6 +4,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::random;
 
+/// For a call to the API server that nobody is waiting on, with its retries.
+pub const TIME_FOR_ONE_CALL: Duration = Duration::from_secs(15);
+
 /// A moment on the monotonic clock, so that setting the time does not move it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Deadline(Instant);
@@ -11,6 +14,10 @@ pub struct Deadline(Instant);
 impl Deadline {
     pub fn after(duration: Duration) -> Self {
         Self(Instant::now() + duration)
+    }
+
+    pub fn for_one_call() -> Self {
+        Self::after(TIME_FOR_ONE_CALL)
     }
 
     pub fn left(self) -> Duration {
@@ -55,15 +62,31 @@ impl Backoff {
     pub fn next_pause_from(&mut self, asked: Duration) -> Duration {
         let full = self.next;
         self.next = (full * 2).min(self.longest);
-        let jitter = (full / 2).mul_f64((random::number() % 1000) as f64 / 1000.0);
-        asked.max(full / 2) + jitter
+        asked.max(full / 2) + up_to(full / 2)
     }
+}
+
+/// A random time.
+pub fn up_to(longest: Duration) -> Duration {
+    longest.mul_f64((random::number() % 1000) as f64 / 1000.0)
+}
+
+/// The pause after so many failures in a row.
+pub fn doubled(first: Duration, failures: u32, longest: Duration) -> Duration {
+    longest.min(first * 2_u32.pow(failures.min(16)))
 }
 
 /// `2027-01-01T02:47:29Z`. Times outside the years 1970 to 9999 are clamped.
 pub fn rfc3339(time: SystemTime) -> String {
     let last = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
     humantime::format_rfc3339_seconds(time.clamp(SystemTime::UNIX_EPOCH, last)).to_string()
+}
+
+/// `Sat, 02 Jan 2027 09:29:09 GMT`
+pub fn parse_http_date(text: &str) -> Option<SystemTime> {
+    let [_, day, month, year, time, "GMT"] = text.split(' ').collect::<Vec<_>>()[..] else { return None };
+    let month = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(' ').position(|name| name == month)? + 1;
+    humantime::parse_rfc3339(&format!("{year}-{month:02}-{day}T{time}Z")).ok()
 }
 
 pub fn unix_seconds(time: SystemTime) -> u64 {

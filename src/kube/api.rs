@@ -9,13 +9,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::kubeconfig::Access;
-use super::objects::{NODES, Node};
 use super::status::{accepted, found};
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
 use crate::net::{BaseUrl, Call, Http, Reply, Route, Trust};
 use crate::pki::{Certificate, HostName};
-use crate::protocol::NodeName;
 
 pub const JSON: &str = "application/json";
 
@@ -113,9 +111,19 @@ impl Api {
         self.call_accepting(JSON, method, path)
     }
 
+    /// A call as another user, in place of any that the kubeconfig impersonates.
+    pub fn call_as<'a>(&'a self, user: &'a str, groups: &[&'a str], method: &'a str, path: &'a str) -> Call<'a> {
+        let call = self.call_as_ourselves(JSON, method, path).header("Impersonate-User", user);
+        groups.iter().fold(call, |call, group| call.header("Impersonate-Group", group))
+    }
+
     pub(super) fn call_accepting<'a>(&'a self, accept: &'a str, method: &'a str, path: &'a str) -> Call<'a> {
+        let call = self.call_as_ourselves(accept, method, path);
+        self.headers.iter().fold(call, |call, (name, value)| call.header(name, value))
+    }
+
+    fn call_as_ourselves<'a>(&'a self, accept: &'a str, method: &'a str, path: &'a str) -> Call<'a> {
         let call = self.http.call(method, path).header("Accept", accept).limit(MAX_OBJECT_BYTES);
-        let call = self.headers.iter().fold(call, |call, (name, value)| call.header(name, value));
         match &self.authorization {
             Some(authorization) => call.header("Authorization", authorization.expose()),
             None => call,
@@ -145,12 +153,6 @@ impl Api {
     pub fn get(&self, path: &str, deadline: Deadline) -> Result<Option<Reply>> {
         let reply = send_repeatable(&self.call("GET", path), deadline)?;
         found(reply, path)
-    }
-
-    pub fn node(&self, name: &NodeName, deadline: Deadline) -> Result<Option<Node>> {
-        let node = self.get(&format!("{NODES}/{name}"), deadline);
-        node.and_then(|reply| reply.map(|reply| reply.json()).transpose())
-            .with_context(|| format!("cannot read Node {name}"))
     }
 
     pub fn user_name(&self, deadline: Deadline) -> Result<String> {

@@ -5,6 +5,7 @@ mod api;
 pub mod cluster_info;
 pub mod grant;
 pub mod kubeconfig;
+pub mod lease;
 pub mod manifest;
 pub mod node;
 pub mod objects;

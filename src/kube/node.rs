@@ -72,6 +72,11 @@ impl Node {
         self.recorded_labels == *wanted && !self.has_edited_labels
     }
 
+    /// A Node that joined in another way has no marks, so they rule nobody out.
+    pub fn may_be_of(&self, machine: IdentityKey) -> bool {
+        self.marks.is_empty() || self.marks.iter().any(|mark| mark.holder.key == machine)
+    }
+
     pub fn is_ready(&self) -> bool {
         self.ready.as_ref().is_some_and(|ready| ready.status == "True")
     }
@@ -88,6 +93,20 @@ impl Node {
 
     pub fn ip_addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.addresses.iter().filter_map(|address| address.host.as_ip())
+    }
+}
+
+impl Mark {
+    /// Keeps the marks in order, one for each machine and no more than [`MAX_MARKS`].
+    pub fn add_to(mut self, marks: &mut Vec<Mark>) {
+        if let Some(earlier) = marks.extract_if(.., |mark| mark.holder.key == self.holder.key).next() {
+            self.since = self.since.max(earlier.since);
+            self.holder.identity = self.holder.identity.or(earlier.holder.identity);
+        }
+        let position = marks.partition_point(|mark| (mark.since, mark.holder.key) < (self.since, self.holder.key));
+        marks.reserve_exact(1);
+        marks.insert(position, self);
+        marks.drain(..marks.len().saturating_sub(MAX_MARKS));
     }
 }
 

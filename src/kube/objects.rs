@@ -45,6 +45,7 @@ pub struct Condition {
     pub kind: String,
     pub status: String,
     pub reason: String,
+    pub message: String,
 }
 
 #[derive(Default, Deserialize)]

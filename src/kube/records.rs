@@ -176,7 +176,7 @@ struct Annotated {
 }
 
 impl Refused {
-    pub fn to_event(&self, event_name: &str) -> Value {
+    pub fn to_event(&self, event_name: &str, is_warning: bool) -> Value {
         let annotations = json!({
             "node-authorizer/machine": self.machine.as_str(),
             "node-authorizer/name": self.name.as_ref().map_or("", NodeName::as_str),
@@ -184,14 +184,15 @@ impl Refused {
             "node-authorizer/reason": self.reason.code(),
         });
         json!({
-            "metadata": {"name": event_name, "labels": {MANAGED_BY.0: MANAGED_BY.1}, "annotations": annotations},
-            "involvedObject": {
-                "apiVersion": "v1", "kind": "ServiceAccount", "namespace": "kube-system", "name": "node-authorizer",
-            },
-            "source": {"component": "node-authorizer"},
-            "type": "Warning", "reason": "JoinRefused", "message": self.message,
-            "count": 1, "firstTimestamp": self.time, "lastTimestamp": self.time,
-        })
+                   "metadata": {"name": event_name, "labels": {MANAGED_BY.0: MANAGED_BY.1}, "annotations": annotations},
+                   "involvedObject": {
+                       "apiVersion": "v1", "kind": "ServiceAccount", "namespace": "kube-system", "name": "node-authorizer",
+                   },
+                   "source": {"component": "node-authorizer"},
+                   "type": if is_warning { "Warning" } else { "Normal" },
+        "reason": "JoinRefused", "message": self.message,
+                   "count": 1, "firstTimestamp": self.time, "lastTimestamp": self.time,
+               })
     }
 
     /// `None` for an Event that is not one of the server's refusals.

@@ -94,6 +94,12 @@ pub fn called_for(
     entries
 }
 
+impl Cause {
+    pub fn machine(self) -> Option<IdentityKey> {
+        if let Self::Machine(key) = self { Some(key) } else { None }
+    }
+}
+
 impl ShutOutList {
     /// `None` if the cluster does not have today's grant.
     pub fn read(api: &Api, deadline: Deadline) -> Result<Option<Self>> {

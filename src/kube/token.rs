@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::api::{Api, JSON};
 use super::records::MANAGED_BY;
-use super::status::{Rejected, accepted, is_not_found};
+use super::status::{accepted, is_not_found};
 use crate::base::time::{Deadline, rfc3339};
 use crate::protocol::{Token, TokenId};
 
@@ -15,26 +15,22 @@ const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
 const REHEARSE: &str = "/api/v1/namespaces/kube-system/secrets?dryRun=All";
 const ID_ATTEMPTS: usize = 3;
 
-/// Calls `litter` for each token that may have been stored without a clear answer, so that the caller can delete it.
+/// Calls `before_sending` with each token that it tries, because one may be stored although the call fails.
 pub fn create(
     api: &Api,
     groups: Option<&str>,
     lifetime: Duration,
     deadline: Deadline,
-    litter: &dyn Fn(TokenId),
+    before_sending: &dyn Fn(TokenId),
 ) -> Result<Token> {
     for _ in 0..ID_ATTEMPTS {
         let token = Token::generate()?;
-        let outcome = api.send("POST", SECRETS, JSON, &secret(&token, groups, lifetime), deadline);
-        // A 409 usually means that the id is taken. But it is also the answer to our own second try, if the
-        // answer to the first was lost.
-        if outcome.as_ref().map_or(true, |reply| reply.status == 409 || reply.status >= 500) {
-            litter(token.id);
-        }
-        let reply = outcome?;
+        before_sending(token.id);
+        let reply = api.send("POST", SECRETS, JSON, &secret(&token, groups, lifetime), deadline)?;
         if reply.is_success() {
             return Ok(token);
         }
+        // A 409 means that the id is taken, or answers our own second try if the first answer was lost.
         if reply.status != 409 {
             // A webhook's refusal can quote the object.
             bail!("status {}: {}", reply.status, reply.complaint().replace(token.secret.expose(), "(secret)"));
@@ -43,11 +39,11 @@ pub fn create(
     bail!("{ID_ATTEMPTS} random ids in a row were taken");
 }
 
-/// Returns whether the token was still there.
-pub fn delete(api: &Api, id: TokenId, deadline: Deadline) -> Result<bool> {
+/// A token that is gone already is no error.
+pub fn delete(api: &Api, id: TokenId, deadline: Deadline) -> Result<()> {
     let name = secret_name(id);
     let reply = api.send("DELETE", &format!("{SECRETS}/{name}"), JSON, &json!({}), deadline)?;
-    if is_not_found(&reply, &name) { Ok(false) } else { accepted(reply).map(|_| true) }
+    if is_not_found(&reply, &name) { Ok(()) } else { accepted(reply).map(drop) }
 }
 
 /// Has the API server judge such a token, and stores nothing.
@@ -58,13 +54,9 @@ pub fn rehearse(api: &Api, groups: Option<&str>, deadline: Deadline) -> Result<(
 
 /// A policy comes into force a moment after it is stored. So this makes a dry run of a Secret that is no token, which
 /// the policy must refuse.
-pub fn check_confined_to_tokens(api: &Api, deadline: Deadline) -> Result<()> {
+pub fn is_confined_to_tokens(api: &Api, deadline: Deadline) -> Result<bool> {
     let reply = api.ask(REHEARSE, &json!({"metadata": {"name": "node-authorizer-policy-check"}}), deadline)?;
-    if reply.status != 403 {
-        accepted(reply)?;
-        bail!(Rejected("the policy node-authorizer-tokens is not in force yet".to_owned()));
-    }
-    Ok(())
+    if reply.status == 403 { Ok(true) } else { accepted(reply).map(|_| false) }
 }
 
 fn secret_name(id: TokenId) -> String {

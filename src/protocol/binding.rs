@@ -1,7 +1,7 @@
 //! What a token says about its machine. It travels in the token's groups, which the API server copies into
 //! each CSR. So every replica can read it, and nobody can forge it.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::{Identity, IdentityKey, NodeName};
 
@@ -16,8 +16,7 @@ const MAX_NAME_LENGTH: usize = MAX_GROUP_LENGTH - GROUP.len() - ":node:".len();
 pub struct Binding {
     /// The one name that the token can get a certificate for.
     pub name: NodeName,
-    /// `None` in a token from version 0.1.
-    pub holder: Option<Holder>,
+    pub holder: Holder,
     /// The container runtime's socket, if the node runs with `--kubeadm`.
     pub cri_socket: Option<String>,
 }
@@ -45,11 +44,10 @@ impl Binding {
     /// The value of `auth-extra-groups`. A group cannot hold a dot, so dots become colons.
     pub fn to_groups(&self) -> Result<String> {
         check_can_bind(&self.name)?;
-        let holder = self.holder.as_ref();
         let fields = [
             ("node", Some(self.name.to_string())),
-            ("machine", holder.map(|holder| holder.key.to_string())),
-            ("identity", holder.and_then(|holder| holder.identity.as_ref()).map(Identity::to_string)),
+            ("machine", Some(self.holder.key.to_string())),
+            ("identity", self.holder.identity.as_ref().map(Identity::to_string)),
             ("cri", self.cri_socket.as_ref().map(hex::encode)),
         ];
         let mut groups = GROUP.to_owned();
@@ -73,9 +71,10 @@ impl Binding {
         let Some(name) = field("node") else { bail!("its token is not bound to exactly one node name") };
         let identity = field("identity").and_then(|text| text.split_once(':'));
         let identity = identity.map(|(source, id)| Identity::new(source, &id.replace(':', ".")));
+        let key = field("machine").and_then(IdentityKey::from_hex).context("its token names no machine")?;
         Ok(Self {
             name: name.replace(':', ".").parse()?,
-            holder: field("machine").and_then(IdentityKey::from_hex).map(|key| Holder::new(key, identity)),
+            holder: Holder::new(key, identity),
             cri_socket: field("cri").and_then(|text| String::from_utf8(hex::decode(text).ok()?).ok()),
         })
     }
@@ -92,8 +91,8 @@ mod tests {
     use super::*;
     use crate::protocol::MAX_CRI_SOCKET_BYTES;
 
-    fn binding(name: &str, identity: Option<&str>, cri_socket: Option<&str>) -> Binding {
-        let holder = identity.map(|identity| Holder::of(&identity.parse().unwrap()));
+    fn binding(name: &str, identity: &str, cri_socket: Option<&str>) -> Binding {
+        let holder = Holder::of(&identity.parse().unwrap());
         Binding { name: name.parse().unwrap(), holder, cri_socket: cri_socket.map(str::to_owned) }
     }
 
@@ -110,19 +109,19 @@ mod tests {
     #[test]
     fn a_binding_survives_its_groups() {
         for binding in [
-            binding("a", None, None),
-            binding("a.b-c.example", Some("alwaysallow:a.b-c.example"), Some("unix:///run/CRI.sock")),
-            binding(&"n".repeat(235), Some(&format!("x509:{:064}", 1)), Some(&"s".repeat(MAX_CRI_SOCKET_BYTES))),
+            binding("a", "aws:i-1", None),
+            binding("a.b-c.example", "alwaysallow:a.b-c.example", Some("unix:///run/CRI.sock")),
+            binding(&"n".repeat(235), &format!("x509:{:064}", 1), Some(&"s".repeat(MAX_CRI_SOCKET_BYTES))),
         ] {
             assert_eq!(through_kubernetes(&binding), binding);
         }
-        assert!(binding(&"n".repeat(236), None, None).to_groups().is_err());
+        assert!(binding(&"n".repeat(236), "aws:i-1", None).to_groups().is_err());
     }
 
     #[test]
     fn an_identity_that_no_group_can_hold_travels_as_its_key() {
         for identity in [format!("alwaysallow:{}", "n".repeat(235)), "aws:i-".to_owned()] {
-            let holder = through_kubernetes(&binding("a", Some(&identity), None)).holder.unwrap();
+            let holder = through_kubernetes(&binding("a", &identity, None)).holder;
             assert_eq!(holder, Holder { key: identity.parse::<Identity>().unwrap().key(), identity: None });
         }
     }
@@ -130,7 +129,8 @@ mod tests {
     #[test]
     fn a_token_needs_exactly_one_name() {
         for names in [&[][..], &["a", "b"], &["a_b"]] {
-            let groups: Vec<_> = names.iter().map(|name| format!("{GROUP}:node:{name}")).collect();
+            let mut groups: Vec<_> = names.iter().map(|name| format!("{GROUP}:node:{name}")).collect();
+            groups.push(format!("{GROUP}:machine:{:032}", 1));
             assert!(Binding::from_groups(&groups).is_err(), "{names:?}");
         }
     }

@@ -6,9 +6,9 @@ use std::net::IpAddr;
 use super::config::Features;
 use super::inventory::Inventory;
 use crate::identity::{Machine, Ownership, Role};
-use crate::kube::objects::Node;
-use crate::kube::records::ShutOutList;
-use crate::protocol::{Ban, IdentityKey, NodeName, Reason, Refusal};
+use crate::kube::node::Node;
+use crate::kube::shut_out::{Cause, ShutOutList};
+use crate::protocol::{IdentityKey, NodeName, Reason, Refusal};
 
 /// The shut-out list counts beside our own file, because another replica may have a newer file.
 pub fn check_not_banned(
@@ -17,15 +17,13 @@ pub fn check_not_banned(
     inventory: &Inventory,
     shut_out: &ShutOutList,
 ) -> Result<(), Refusal> {
-    let is_this_machine = |ban: &Ban| matches!(ban, Ban::Machine(banned) if Some(banned.key()) == machine);
-    if machine.is_some_and(|key| inventory.bans_machine(key)) || shut_out.bans_of(name).any(is_this_machine) {
+    if machine.is_some_and(|key| inventory.bans_machine(key) || shut_out.has_machine(key)) {
         return Err(Reason::Banned.because(format!("the machine that asks for the name {name} is banned")));
     }
-    let banned_holder = shut_out.bans_of(name).find(|ban| matches!(ban, Ban::Machine(_)));
-    if let Some(holder) = banned_holder {
+    if shut_out.causes_of(name).any(|cause| matches!(cause, Cause::Machine(_))) {
         return Err(Reason::NameShutOut.because(format!(
-            "the name {name} is shut out while {holder} is banned, because Kubernetes cannot tell two holders of \
-             one name apart"
+            "the name {name} is shut out while a machine that held it is banned, because Kubernetes cannot tell two \
+             holders of one name apart"
         )));
     }
     if inventory.bans_name(name) || shut_out.has(name) {
@@ -63,36 +61,41 @@ pub fn check_machine(
     Ok(())
 }
 
-/// The checks against the Node that already has the machine's name.
-pub fn check_node(machine: &Machine, node: &Node, features: Features) -> Result<(), Refusal> {
-    let name = machine.name();
-    if features.verify_registration && !node.is_control_plane() && !is_same_machine(machine, node) {
-        return Err(Reason::NameInUse.because(format!("the Node {name} exists and is not shown to be this machine")));
+/// The first check against the Node that already has the machine's name. Only a token's request has the proof for it.
+pub fn check_owns_node(machine: &Machine, node: &Node, features: Features) -> Result<(), Refusal> {
+    if features.verify_registration && !node.is_control_plane && !is_same_machine(machine, node) {
+        return Err(
+            Reason::NameInUse.because(format!("the Node {} exists and is not shown to be this machine", node.name))
+        );
     }
-    check_name_is_free(name, node, features)
+    Ok(())
 }
 
-/// No feature frees a master's name.
-pub fn check_name_is_free(name: &NodeName, node: &Node, features: Features) -> Result<(), Refusal> {
-    if node.is_control_plane() {
-        return Err(Reason::ControlPlaneName.because(format!("the Node {name} has a control-plane role")));
+/// No feature frees a master's name. The Lease counts only for the machine whose name it is.
+pub fn check_name_is_free(
+    machine: IdentityKey,
+    node: &Node,
+    features: Features,
+    lease_has_lapsed: &dyn Fn() -> anyhow::Result<bool>,
+) -> Result<(), Refusal> {
+    if node.is_control_plane {
+        return Err(Reason::ControlPlaneName.because(format!("the Node {} has a control-plane role", node.name)));
     }
-    if features.verify_registration && node.has_live_kubelet() {
-        return Err(Reason::NameInUse.because(format!("the Node {name} has a live kubelet")));
+    if features.verify_registration && node.has_live_kubelet() && !(node.may_be_of(machine) && lease_has_lapsed()?) {
+        return Err(Reason::NameInUse.because(format!("the Node {} has a live kubelet", node.name)));
     }
     Ok(())
 }
 
 fn is_same_machine(machine: &Machine, node: &Node) -> bool {
-    let provider_id = &node.spec.provider_id;
+    let provider_id = &node.provider_id;
     match machine.ownership() {
         Ownership::Name => true,
         Ownership::ProviderId(_) if !provider_id.is_empty() => machine.has_provider_id(provider_id),
         // An operator has made this Node in advance. No kubelet has had it, and it names no machine.
-        _ if provider_id.is_empty() && node.status.addresses.is_empty() && !node.has_ever_reported() => true,
+        _ if provider_id.is_empty() && node.addresses.is_empty() && !node.has_ever_reported() => true,
         Ownership::ProviderId(_) => {
-            let internal = node.status.addresses.iter().filter(|address| address.kind == "InternalIP");
-            let mut internal = internal.filter_map(|address| address.address.parse::<IpAddr>().ok());
+            let mut internal = node.addresses.iter().filter(|it| it.is_internal_ip).filter_map(|it| it.host.as_ip());
             internal.any(|address| machine.addresses().unwrap_or_default().contains(&address))
         }
         Ownership::Nothing => false,
@@ -118,22 +121,18 @@ mod tests {
 
     #[test]
     fn a_ban_counts_from_the_file_or_from_the_list() {
+        let [own, other] = ["aws:i-1", "aws:i-2"].map(|text| text.parse::<crate::protocol::Identity>().unwrap().key());
         for (file, notes, expected) in [
-            ("ban b\nban aws:i-2", &[][..], None),
-            ("ban a", &[], Some(Banned)),
-            ("ban aws:i-1", &[], Some(Banned)),
-            ("aws:i-2 a\nban aws:i-2", &[], Some(Banned)),
-            ("#", &["held:a:a"], Some(Banned)),
-            ("#", &["lifting:a:aws:i-1"], Some(Banned)),
-            ("#", &["held:a:aws:i-2"], Some(NameShutOut)),
-            ("#", &["held:b:aws:i-2"], None),
+            ("ban b\nban aws:i-2", "", None),
+            ("ban a", "", Some(Banned)),
+            ("ban aws:i-1", "", Some(Banned)),
+            ("aws:i-2 a\nban aws:i-2", "", Some(Banned)),
+            ("#", "a (name)", Some(Banned)),
+            ("#", &format!("b ({own})"), Some(Banned)),
+            ("#", &format!("a ({other})"), Some(NameShutOut)),
+            ("#", &format!("b ({other})"), None),
         ] {
-            let users = notes.iter().flat_map(|note| {
-                [format!("system:node:{}", note.split(':').nth(1).unwrap()), format!("node-authorizer:{note}")]
-            });
-            let subjects: Vec<_> = users.map(|name| json!({"kind": "User", "name": name})).collect();
-            let list = serde_json::from_value(json!({"metadata": {}, "subjects": subjects})).unwrap();
-            let (machine, inventory) = (in_cloud(), Inventory::of(file));
+            let (machine, inventory, list) = (in_cloud(), Inventory::of(file), ShutOutList::of(notes));
             let outcome = check_not_banned(machine.name(), Some(machine.identity().key()), &inventory, &list);
             assert_eq!(reason(outcome), expected, "{file} {notes:?}");
         }
@@ -200,8 +199,22 @@ mod tests {
         ];
         for (machine, node, verify_registration, expected) in cases {
             let features = Features { verify_registration, ..Features::default() };
-            let outcome = check_node(&machine, &serde_json::from_value(node.clone()).unwrap(), features);
+            let read: Node = serde_json::from_value(node.clone()).unwrap();
+            let outcome = check_owns_node(&machine, &read, features)
+                .and_then(|()| check_name_is_free(machine.identity().key(), &read, features, &|| Ok(false)));
             assert_eq!(reason(outcome), expected, "{machine:?} {node}");
         }
+    }
+
+    #[test]
+    fn a_lapsed_lease_frees_a_name_only_for_a_machine_that_has_held_it() {
+        let [own, other] = ["aws:i-1", "aws:i-2"].map(|text| text.parse::<crate::protocol::Identity>().unwrap().key());
+        let labels = json!({format!("{}{own}", crate::kube::node::MARK_LABEL): ""});
+        let node =
+            json!({"metadata": {"labels": labels}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+        let node = serde_json::from_value(node).unwrap();
+        let is_free =
+            |machine, has_lapsed| check_name_is_free(machine, &node, Features::default(), &|| Ok(has_lapsed)).is_ok();
+        assert_eq!([is_free(own, true), is_free(own, false), is_free(other, true)], [true, false, false]);
     }
 }

@@ -1,4 +1,4 @@
-//! The three sets of files that the server follows while it runs, and what each change sets off.
+//! Following the credentials for Kubernetes and the machines file while the server runs.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,9 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::inventory::{Inventory, InventoryFile};
-use super::nodes::Masters;
 use super::ops::{Metrics, Readiness, Reloaded, WatchedFiles};
-use super::tls::Tls;
 use crate::base::sync::Current;
 use crate::kube::Api;
 
@@ -21,12 +19,6 @@ pub struct KubernetesFiles {
 
 /// The machines file, if there is one.
 pub struct MachinesFile(Option<(InventoryFile, WatchedFiles)>);
-
-pub struct TlsFiles {
-    pub tls: Tls,
-    pub watched: WatchedFiles,
-    pub masters: Arc<Masters>,
-}
 
 impl KubernetesFiles {
     pub fn read(kubeconfig: Option<&Path>, metrics: &Arc<Metrics>) -> Result<Self> {
@@ -69,12 +61,5 @@ impl MachinesFile {
         let mut has_changed = false;
         watched.load_if_due(is_requested, &mut || file.reload().map(|changed| has_changed = changed));
         file.settle(watched.is_current()) || has_changed
-    }
-}
-
-impl TlsFiles {
-    pub fn reload_if_due(&mut self, is_requested: bool, api: &Api) {
-        self.watched.load_if_due(is_requested, &mut || self.tls.reload(&api.roots));
-        self.tls.reissue_if_due(self.masters.addresses());
     }
 }

@@ -1,7 +1,8 @@
 //! The machines file as the server applies it. What a new version adds counts at once. What it drops still
-//! counts until the file has been quiet for a while, because the file may have been read half written.
+//! counts until the file has been quiet for a while, because the file may have been read half written. That cannot
+//! happen to a ConfigMap, which kubelet updates by swapping a symbolic link.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,10 +16,9 @@ use crate::identity::check_identity;
 use crate::inventory::{Enrolled, Machines};
 use crate::protocol::{Ban, IdentityKey, NodeName};
 
-const QUIET_FOR: Duration = Duration::from_secs(5);
+const TIME_TO_SETTLE: Duration = Duration::from_secs(5);
 
-/// The default is for a server with no machines file. It never settles, so that server lifts no shut-out and
-/// removes no label.
+/// The default is for a server with no machines file. It never settles, so that server removes no label.
 #[derive(Default)]
 pub struct Inventory {
     pub newest: Arc<Machines>,
@@ -32,17 +32,19 @@ pub struct Inventory {
 /// Reads the file, and tells when it has settled.
 pub struct InventoryFile {
     path: PathBuf,
+    /// Where its symbolic links led when it was last read.
+    target: Option<PathBuf>,
     pub inventory: Current<Inventory>,
     settles: Deadline,
 }
 
 impl Inventory {
-    /// Only a settled inventory may lift a shut-out or remove a label.
+    /// Only a settled inventory may remove a label.
     pub fn is_settled(&self) -> bool {
         self.is_settled
     }
 
-    pub fn bans(&self) -> impl Iterator<Item = Ban> {
+    fn bans(&self) -> impl Iterator<Item = Ban> {
         self.newest.bans().chain(self.leaving.iter().cloned())
     }
 
@@ -63,10 +65,6 @@ impl Inventory {
 
     pub fn enrolled_as(&self, name: &NodeName) -> Option<Enrolled<'_>> {
         self.versions().find_map(|machines| machines.enrolled_as(name))
-    }
-
-    pub fn labels_for(&self, name: &NodeName) -> BTreeMap<String, String> {
-        self.newest.labels_for(name)
     }
 
     /// A Node gets its taints only when it registers, so missing one for a moment would miss it for good.
@@ -101,7 +99,12 @@ impl Inventory {
 
 impl InventoryFile {
     pub fn read(path: PathBuf) -> Result<Self> {
-        let mut file = Self { path, inventory: Current::default(), settles: Deadline::after(QUIET_FOR) };
+        let mut file = Self {
+            target: path.canonicalize().ok(),
+            path,
+            inventory: Current::default(),
+            settles: Deadline::after(TIME_TO_SETTLE),
+        };
         file.reload().map(|_| file)
     }
 
@@ -110,9 +113,10 @@ impl InventoryFile {
         let (machines, before) = (Machines::read(&self.path, check_identity)?, self.inventory.get());
         info!("the machines file {}: {}", self.path.display(), machines.summary());
         let has_changed = machines.digest() != before.newest.digest();
+        let was_swapped = std::mem::replace(&mut self.target, self.path.canonicalize().ok()) != self.target;
         if has_changed {
             self.inventory.set(before.followed_by(machines.into()));
-            self.settles = Deadline::after(QUIET_FOR);
+            self.settles = Deadline::after(if was_swapped { Duration::ZERO } else { TIME_TO_SETTLE });
         }
         Ok(has_changed)
     }
@@ -123,7 +127,9 @@ impl InventoryFile {
         let before = self.inventory.get();
         match (before.is_settled, is_current) {
             (false, true) if self.settles.passed() => {
-                before.leaving.iter().for_each(|ban| info!("the ban of {ban} is lifted"));
+                before.leaving.iter().for_each(|ban| {
+                    info!("the file no longer bans {ban}; a name that is shut out stays so until `unban`")
+                });
                 self.inventory.set(before.settled());
                 true
             }

@@ -12,13 +12,14 @@
 //!    audit line and the answer.
 //! 5. Kubelet asks Kubernetes for a certificate with that token. Every replica sees the request in `csr`, and one of
 //!    them approves it if it is for the token's name and `admission` still agrees. Kubernetes signs it.
-//! 6. Kubelet registers its Node. `nodes` marks it with the machine and gives it its labels, and `tokens` deletes
-//!    the token. If the machine is banned later, the mark tells `nodes` which name to shut out.
+//! 6. Kubelet registers its Node. `nodes` marks it with the machine and gives it its labels. If the machine is
+//!    banned later, the mark tells `nodes` which name to shut out.
 //!
 //! Beside that, `tls` keeps the server's own certificate, `files` follows changes on disk, and `ops` has
 //! readiness, metrics, the audit log and signals.
 
 mod admission;
+mod cluster;
 mod config;
 pub mod csr;
 mod files;
@@ -32,7 +33,8 @@ mod tokens;
 pub mod transport;
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use log::info;
@@ -40,37 +42,44 @@ use log::info;
 pub use config::{Config, Features, ServingSource};
 pub use tls::MAX_NAMES;
 
+use crate::base::agenda::Agenda;
 use crate::base::failure::{Failure, OrFail};
+use crate::base::sync::repeat;
 use crate::base::time::unix_seconds;
 use crate::identity::Naming;
-use csr::{ClientCsrs, ClientCsrsSettings, ServingCsrs, ServingCsrsSettings};
-use files::{KubernetesFiles, MachinesFile, TlsFiles};
-use join::{CertificateRule, ClusterInfoSource, Gate, Probes, RefusalEvents, Reporter, Routes};
-use nodes::{Keeper, Nodes, NodesSettings};
-use ops::{Checker, Extra, Extras, Metrics, Needs, Readiness, Reloaded, Reloader, WatchedFiles, supervisor};
+use crate::kube::Part;
+use cluster::Cluster;
+use csr::{ClientCsrs, ServingCsrs};
+use files::{KubernetesFiles, MachinesFile};
+use join::{ClusterInfoSource, Gate, Reporter, Routes};
+use nodes::{Nodes, ShutOuts};
+use ops::{Checker, Events, Metrics, Readiness, Reloaded, WatchedFiles, supervisor};
 use sources::Sources;
 use tls::Tls;
 use tokens::Tokens;
-use transport::{Listener, Service, Stop, Workers};
+use transport::{Listener, Stop};
+
+const LOOK_AT_FILES_EVERY: Duration = Duration::from_millis(500);
 
 /// What is read before any part starts, so that a mistake in the configuration ends the server at once.
 struct Loaded {
     kubernetes: KubernetesFiles,
     machines: MachinesFile,
-    tls: TlsFiles,
+    tls: Tls,
+    tls_files: WatchedFiles,
     sources: Sources,
     socket: std::net::TcpListener,
 }
 
 pub fn run(config: Config) -> Result<(), Failure> {
-    let (stop, reloader) = (Arc::new(Stop::new().or_give_up()?), Arc::new(Reloader::default()));
-    let (on_stop, on_reload) = (stop.clone(), reloader.clone());
-    supervisor::handle_signals(move || on_stop.request(), move || on_reload.request()).or_give_up()?;
+    let (stop, must_reload) = (Arc::new(Stop::new().or_give_up()?), Arc::new(AtomicBool::new(false)));
+    let (on_stop, on_reload) = (stop.clone(), must_reload.clone());
+    supervisor::handle_signals(move || on_stop.request(), move || on_reload.store(true, Relaxed)).or_give_up()?;
     let metrics = Arc::new(Metrics::default());
     metrics.started.set(unix_seconds(SystemTime::now()));
 
     if let Some(loaded) = load(&config, &metrics, &stop)? {
-        serve(&config, loaded, metrics, reloader, &stop).or_give_up()?;
+        serve(&config, loaded, metrics, must_reload, &stop).or_give_up()?;
     }
     info!("stopped");
     Ok(())
@@ -89,138 +98,93 @@ fn load(config: &Config, metrics: &Arc<Metrics>, stop: &Stop) -> Result<Option<L
         client_ca: config.client_ca.clone(),
         certificates_name_nodes: config.sources.iter().any(|source| source.naming == Naming::ClientCertificate),
     };
-    let (watched, api) = (WatchedFiles::new(Reloaded::Tls, settings.paths(), metrics), kubernetes.api.get());
+    let (tls_files, api) = (WatchedFiles::new(Reloaded::Tls, settings.paths(), metrics), kubernetes.api.get());
     let tls =
         Tls::wait_for_files(settings, &api.roots, metrics.clone(), config.wait_for_tls_files, &|| stop.is_requested())?;
-    let Some(tls) = tls.map(|tls| TlsFiles { tls, watched, masters: Arc::default() }) else { return Ok(None) };
+    let Some(tls) = tls else { return Ok(None) };
 
     let socket = transport::bind(&config.listen).or_misconfigured()?;
-    Ok(Some(Loaded { kubernetes, machines, tls, sources, socket }))
+    Ok(Some(Loaded { kubernetes, machines, tls, tls_files, sources, socket }))
 }
 
 /// Returns once the server has been told to stop, and has finished.
-fn serve(config: &Config, loaded: Loaded, metrics: Arc<Metrics>, reloader: Arc<Reloader>, stop: &Stop) -> Result<()> {
-    let Loaded { mut kubernetes, mut machines, mut tls, sources, socket } = loaded;
+fn serve(
+    config: &Config,
+    loaded: Loaded,
+    metrics: Arc<Metrics>,
+    must_reload: Arc<AtomicBool>,
+    stop: &Stop,
+) -> Result<()> {
+    let Loaded { mut kubernetes, mut machines, mut tls, mut tls_files, sources, socket } = loaded;
     let (api, inventory, features) = (kubernetes.api.clone(), machines.inventory(), config.features);
-    let (readiness, extras) = (Arc::new(Readiness::default()), Arc::new(Extras::default()));
+    let (readiness, binds_names) = (Arc::new(Readiness::default()), features.bind_node_name);
 
     // Whether we may issue tokens, and what else the grant allows.
     sources.check_access(readiness.clone())?;
-    Checker::start(needs(config), api.clone(), readiness.clone(), extras.clone())?;
-
-    // Tokens, and the Nodes that come of them.
-    let tokens = Tokens::start(api.clone(), metrics.clone(), config.token_ttl, features.bind_node_name)?;
-    let spent_tokens = tokens.clone();
-    let nodes = Nodes::start(NodesSettings {
+    let unwanted =
+        [(!features.serving_certificates, "serving-certificates"), (config.api_url.is_some(), "cluster-info")];
+    let unwanted = unwanted.iter().filter_map(|(is_unwanted, feature)| is_unwanted.then_some(*feature)).collect();
+    Checker {
         api: api.clone(),
-        inventory: inventory.clone(),
-        extras: extras.clone(),
-        needs_addresses: features.serving_certificates,
-        on_registration: Box::new(move |name| spent_tokens.note_registration(name)),
-    })?;
-    let shut_outs = Keeper {
-        api: api.clone(),
-        inventory: inventory.clone(),
-        nodes: nodes.clone(),
-        extras: extras.clone(),
+        readiness: readiness.clone(),
         metrics: metrics.clone(),
-        sources: sources.names(),
+        binds_names,
+        unwanted,
+        next_token_trial: None,
     }
     .start()?;
-    if config.serving.issue_for.is_some() {
-        tls.masters.follow(&api)?;
-    }
 
-    // Certificates.
-    let client_csrs = features.bind_node_name.then(|| {
-        ClientCsrs::start(ClientCsrsSettings {
-            api: api.clone(),
-            inventory: inventory.clone(),
-            nodes: nodes.clone(),
-            shut_outs: shut_outs.clone(),
-            tokens: tokens.clone(),
-            readiness: readiness.clone(),
-            metrics: metrics.clone(),
-            features,
-        })
-    });
-    let serving_csrs = features.serving_certificates.then(|| {
-        ServingCsrs::start(ServingCsrsSettings {
-            api: api.clone(),
-            inventory: inventory.clone(),
-            sources: sources.clone(),
-            nodes: nodes.clone(),
-            shut_outs: shut_outs.clone(),
-            extras: extras.clone(),
-            metrics: metrics.clone(),
-            networks: config.node_networks.clone(),
-        })
-    });
-    let (client_csrs, serving_csrs) = (client_csrs.transpose()?, serving_csrs.transpose()?);
+    // Nodes, tokens and certificates.
+    let needs_addresses = features.serving_certificates || config.serving.issue_for.is_some();
+    let nodes = Nodes::start(
+        api.clone(),
+        inventory.clone(),
+        metrics.clone(),
+        if needs_addresses { Part::Whole } else { Part::Metadata },
+    )?;
+    let shut_outs = ShutOuts::start(api.clone(), inventory.clone(), nodes.clone(), metrics.clone())?;
+    let cluster = Arc::new(Cluster { api: api.clone(), inventory, nodes, shut_outs, readiness, features });
+    let events = Arc::new(Events::new(api.clone()));
+    let tokens = Arc::new(Tokens::new(api.clone(), metrics.clone(), events.clone(), config.token_ttl, binds_names));
+    let client_csrs =
+        binds_names.then(|| ClientCsrs::start(cluster.clone(), tokens.clone(), metrics.clone())).transpose()?;
+    let serving_csrs = features
+        .serving_certificates
+        .then(|| ServingCsrs::start(cluster.clone(), sources.clone(), metrics.clone(), config.node_networks.clone()))
+        .transpose()?;
 
     // Answering nodes' requests.
-    let (workers, tls_set) = (Workers::new(sources.joins_at_once())?, tls.tls.current.clone());
-    let watched_workers = workers.clone();
+    let cluster_info = ClusterInfoSource::start(api.clone(), config.api_url.clone());
+    let (reporter, timeout) = (Reporter { metrics, events }, config.authorization_timeout);
     let routes = Routes {
-        gate: Arc::new(Gate {
-            api: api.clone(),
-            inventory,
-            shut_outs,
-            tokens: tokens.clone(),
-            readiness: readiness.clone(),
-            reporter: Reporter { metrics: metrics.clone(), events: RefusalEvents::start(api.clone(), extras.clone())? },
-            features,
-            timeout: config.authorization_timeout,
-        }),
+        gate: Arc::new(Gate { cluster: cluster.clone(), tokens: tokens.clone(), reporter, timeout }),
+        workers: Agenda::new("worker", sources.joins_at_once()),
         sources: sources.clone(),
-        tls: tls_set.clone(),
-        certificate_rule: CertificateRule {
-            is_always_needed: features.verify_client_cert,
-            shared_name: config.identity.client_common_name.clone(),
-        },
-        cluster_info: Arc::new(ClusterInfoSource::new(api.clone(), config.api_url.clone())),
-        probes: Probes {
-            readiness: readiness.clone(),
-            extras,
-            metrics: metrics.clone(),
-            is_stuck: Box::new(move || watched_workers.are_stuck() || client_csrs.iter().any(|csrs| csrs.is_stuck())),
-        },
-    };
-    let service = Service {
-        handler: Box::new(routes),
-        tls: Box::new(move || tls_set.get().config.clone()),
-        on_failed_handshake: Box::new(move || metrics.failed_handshakes.add_one()),
-        job_timeout: config.authorization_timeout,
+        tls: tls.current.clone(),
+        shared_name: config.identity.client_common_name.clone(),
+        cluster_info: cluster_info.clone(),
+        are_csrs_stuck: Box::new(move || client_csrs.iter().any(|csrs| csrs.is_stuck())),
     };
 
     // Changes on disk.
-    reloader.start(move |is_requested| {
-        kubernetes.reload_if_due(is_requested, &readiness);
+    repeat("reload", move || {
+        std::thread::sleep(LOOK_AT_FILES_EVERY);
+        let is_requested = must_reload.swap(false, Relaxed);
+        kubernetes.reload_if_due(is_requested, &cluster.readiness);
         if machines.reload_if_due(is_requested) {
-            nodes.note_new_inventory();
+            cluster.nodes.note_new_inventory();
             serving_csrs.iter().for_each(|csrs| csrs.note_new_inventory());
         }
-        tls.reload_if_due(is_requested, &api.get());
+        tls_files.load_if_due(is_requested, &mut || tls.reload(&api.get().roots));
+        let masters = cluster.nodes.index().masters_addresses();
+        tls.follow(masters, &cluster_info.pins.get());
     })?;
 
     let (version, address, names) = (crate::VERSION, socket.local_addr()?, sources.names().join(" and "));
     info!("version {version} listening on {address} for {names} machines of {}", config.identity.cluster_name);
-    let listener = Listener::new(socket, service, workers, stop)?;
+    let listener = Listener::new(socket, Box::new(routes), stop)?;
     supervisor::announce_start();
     listener.run()?;
     tokens.clean_up();
     Ok(())
-}
-
-fn needs(config: &Config) -> Needs {
-    let is_wanted = |extra: &Extra| match extra {
-        Extra::NodeWatch | Extra::ShutOut | Extra::NodeUpdates | Extra::Events => true,
-        Extra::ServingCertificates => config.features.serving_certificates,
-        Extra::ClusterInfo => config.api_url.is_none(),
-    };
-    Needs {
-        binds_names: config.features.bind_node_name,
-        follows_masters: config.serving.issue_for.is_some(),
-        extras: Extra::ALL.into_iter().filter(is_wanted).collect(),
-    }
 }

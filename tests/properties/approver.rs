@@ -4,7 +4,7 @@ use fastrand::Rng;
 use node_authorizer::base::text::to_base64;
 use node_authorizer::kube::objects::CsrSpec;
 use node_authorizer::pki::pem;
-use node_authorizer::protocol::binding::Binding;
+use node_authorizer::protocol::binding::{Binding, Holder};
 use node_authorizer::server::csr::client_rules::check_request;
 
 use crate::support::csr::{COMMON_NAME, ORGANIZATION};
@@ -20,7 +20,8 @@ fn name(rng: &mut Rng) -> String {
 /// As the API server would record it for a token that is bound to `name`.
 fn submitted(name: &str, shape: &CsrShape) -> CsrSpec {
     let mut spec = shape.spec();
-    let binding = Binding { name: name.parse().unwrap(), holder: None, cri_socket: None };
+    let binding =
+        Binding { name: name.parse().unwrap(), holder: Holder::of(&"aws:i-1".parse().unwrap()), cri_socket: None };
     let groups = format!("system:bootstrappers,{},system:authenticated", binding.to_groups().unwrap());
     spec["groups"] = groups.split(',').collect();
     spec["username"] = "system:bootstrap:abcdef".into();

@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
+use super::needs::{Needs, Right};
 use super::objects::{Grant, Options, SERVER_USERS};
 use crate::base::time::Deadline;
 use crate::kube::Api;
@@ -35,39 +36,26 @@ impl fmt::Display for NotGranted {
     }
 }
 
-/// Something that RBAC can allow. An empty namespace or name stands for all.
-#[derive(Clone, Copy)]
-pub struct Right<'a> {
-    pub verb: &'a str,
-    pub group: &'a str,
-    /// With any subresource, as in `nodes/status`.
-    pub resource: &'a str,
-    pub namespace: &'a str,
-    pub name: &'a str,
-}
-
 pub struct Installed<'a> {
-    pub api: &'a Api,
-    pub user: &'a str,
-    pub deadline: Deadline,
+    api: &'a Api,
+    user: &'a str,
+    deadline: Deadline,
+    /// The built-in grant, without and with serving certificates.
+    variants: [Grant; 2],
 }
 
-impl<'a> Right<'a> {
-    pub const fn to(verb: &'a str, group: &'a str, resource: &'a str) -> Self {
-        Self { verb, group, resource, namespace: "", name: "" }
+impl<'a> Installed<'a> {
+    pub fn new(api: &'a Api, user: &'a str, deadline: Deadline) -> Result<Self> {
+        let variant = |serving_certificates| Grant::built_in(Options { serving_certificates });
+        Ok(Self { api, user, deadline, variants: [variant(false)?, variant(true)?] })
     }
 
-    pub const fn within(self, namespace: &'a str) -> Self {
-        Self { namespace, ..self }
+    pub fn check(&self, needs: &Needs) -> Result<()> {
+        self.check_rights(needs.rights)?;
+        self.check_policies(needs.policies)
     }
 
-    pub const fn named(self, name: &'a str) -> Self {
-        Self { name, ..self }
-    }
-}
-
-impl Installed<'_> {
-    pub fn check_rights(&self, rights: &[Right]) -> Result<()> {
+    fn check_rights(&self, rights: &[Right]) -> Result<()> {
         for Right { verb, group, resource: target, namespace, name } in rights {
             let (resource, subresource) = target.split_once('/').unwrap_or((target, ""));
             let attributes = json!({
@@ -80,12 +68,9 @@ impl Installed<'_> {
         Ok(())
     }
 
-    /// Each named policy, and its binding, must be as one of these variants of the built-in grant has it.
-    pub fn check_policies(&self, names: &[&str], variants: &[Options]) -> Result<()> {
-        if names.is_empty() {
-            return Ok(());
-        }
-        let variants = variants.iter().map(|options| Grant::built_in(*options)).collect::<Result<Vec<_>>>()?;
+    /// Each named policy, and its binding, must be as one of the variants has it.
+    fn check_policies(&self, names: &[&str]) -> Result<()> {
+        let variants = &self.variants;
         let is_wanted = |object: &&Object| {
             object.body["apiVersion"] == ADMISSION
                 && names.iter().any(|name| object.path.ends_with(&format!("/{name}")))
@@ -96,7 +81,7 @@ impl Installed<'_> {
             ensure!(
                 forms.any(|form| enforces(&installed["spec"], &form.body["spec"], user)),
                 NotGranted(format!(
-                    "{title} does not cover the user {user:?}, or has been changed (then delete it first)"
+                    "{title} does not cover the user {user:?}, is another version's, or has been changed (then delete it first)"
                 ))
             );
         }

@@ -2,7 +2,9 @@
 //! that they are in force.
 
 mod installed;
+mod needs;
 mod objects;
 
-pub use installed::{Installed, NotGranted, Right};
+pub use installed::{Installed, NotGranted};
+pub use needs::{FEATURES, TO_BIND_NAMES, TO_ISSUE_TOKENS};
 pub use objects::{BUILT_IN, Grant, Options, SERVICE_ACCOUNT_USER};

@@ -5,7 +5,6 @@ pub mod client_rules;
 mod decision;
 mod serving;
 mod serving_rules;
-mod turns;
 
-pub use client::{ClientCsrs, ClientCsrsSettings};
-pub use serving::{ServingCsrs, ServingCsrsSettings};
+pub use client::ClientCsrs;
+pub use serving::ServingCsrs;

@@ -4,10 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::events::RefusalEvents;
 use crate::kube::JSON;
 use crate::protocol::{Identity, NodeRegistration, Refusal, RegistrationSpec, RegistrationStatus, Token};
-use crate::server::ops::{Metrics, audit};
+use crate::server::ops::{Events, Metrics, audit};
 use crate::server::transport::http::{RequestId, Response};
 
 /// What is known of a request so far.
@@ -20,6 +19,8 @@ pub struct RequestFacts {
     /// The name that was asked for, until the proof gives the real one.
     pub name: String,
     pub machine: Option<Identity>,
+    /// The machine has to wait for its own last kubelet to be counted as gone, which is no cause for a warning.
+    pub is_returning: bool,
 }
 
 /// What an admitted machine is told.
@@ -33,13 +34,13 @@ pub struct Admitted {
 
 pub struct Reporter {
     pub metrics: Arc<Metrics>,
-    pub events: RefusalEvents,
+    pub events: Arc<Events>,
 }
 
 impl RequestFacts {
     pub fn new(peer: IpAddr) -> Self {
-        let (id, received) = (RequestId::generate(), Instant::now());
-        Self { id, peer, received, is_dry_run: false, source: None, name: String::new(), machine: None }
+        let (id, received, name) = (RequestId::generate(), Instant::now(), String::new());
+        Self { id, peer, received, is_dry_run: false, source: None, name, machine: None, is_returning: false }
     }
 
     /// For a refusal that is no decision about a machine, such as a failing probe or a malformed request.
@@ -80,7 +81,6 @@ impl Reporter {
             outcome: refusal.map_or("allowed", |_| if is_denied { "denied" } else { "error" }),
             refusal,
             token: outcome.as_ref().ok().and_then(|admitted| admitted.token.as_ref()).map(|token| token.id),
-            detail: None,
         }
         .write();
         if !facts.is_dry_run {
@@ -89,7 +89,7 @@ impl Reporter {
             if let Some(refusal) = refusal.filter(|_| is_denied)
                 && let Some(machine) = facts.machine.as_ref().or(refusal.machine.as_ref())
             {
-                self.events.publish(machine, facts.name.parse().ok(), facts.peer, refusal);
+                self.events.publish(machine, facts.name.parse().ok(), facts.peer, refusal, !facts.is_returning);
             }
         }
         facts.answer(outcome)

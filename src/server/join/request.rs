@@ -6,29 +6,21 @@ use std::time::{Duration, Instant, SystemTime};
 use zeroize::Zeroizing;
 
 use super::outcome::{Admitted, Reporter, RequestFacts};
-use crate::base::sync::{Current, catch_panic};
+use crate::base::sync::catch_panic;
 use crate::base::time::Deadline;
 use crate::identity::{Authorizer, ClientCertificate, JoinRequest, Machine};
-use crate::kube::Api;
+use crate::kube::lease;
 use crate::protocol::{NodeName, Reason, Refusal};
 use crate::server::admission;
-use crate::server::config::Features;
-use crate::server::inventory::Inventory;
-use crate::server::nodes::ShutOuts;
-use crate::server::ops::Readiness;
+use crate::server::cluster::Cluster;
 use crate::server::tokens::Tokens;
-use crate::server::transport::http::Response;
-use crate::server::transport::{HangUp, Job};
+use crate::server::transport::Answerer;
 
 /// What every join is decided with.
 pub struct Gate {
-    pub api: Current<Api>,
-    pub inventory: Current<Inventory>,
-    pub shut_outs: Arc<ShutOuts>,
+    pub cluster: Arc<Cluster>,
     pub tokens: Arc<Tokens>,
-    pub readiness: Arc<Readiness>,
     pub reporter: Reporter,
-    pub features: Features,
     /// `--authorization-timeout`
     pub timeout: Duration,
 }
@@ -49,39 +41,29 @@ pub struct Proof {
     pub certificate: Option<ClientCertificate>,
 }
 
-impl Job for Join {
-    fn deadline(&self) -> Deadline {
-        self.deadline
-    }
-
-    fn run(mut self: Box<Self>, hang_up: &HangUp) -> Response {
-        let outcome = catch_panic(|| self.decide(hang_up));
-        let outcome = outcome.unwrap_or_else(|| Err(Reason::Unavailable.because("internal error")));
-        self.gate.reporter.conclude(self.facts, outcome)
-    }
-
-    fn turn_away(self: Box<Self>) -> Response {
-        self.gate.reporter.conclude(self.facts, Err(Reason::Overloaded.because("too many requests are waiting")))
-    }
-}
-
 impl Join {
-    fn decide(&mut self, hang_up: &HangUp) -> Result<Admitted, Refusal> {
+    pub fn run(mut self, answerer: Answerer) {
+        let outcome = catch_panic(|| self.decide(&answerer));
+        let outcome = outcome.unwrap_or_else(|| Err(Reason::Unavailable.because("internal error")));
+        answerer.answer(self.gate.reporter.conclude(self.facts, outcome));
+    }
+
+    fn decide(&mut self, answerer: &Answerer) -> Result<Admitted, Refusal> {
         let asked_name: NodeName = self.facts.name.parse().map_err(|error| Reason::BadName.because(error))?;
         // Without this, under overload, every request would start with too little time left to finish.
         if self.facts.received.elapsed() > self.gate.timeout / 3 {
             return Err(Reason::Overloaded.because("the request waited too long for its turn"));
         }
-        check_client_is_there(hang_up)?;
-        self.gate.readiness.check()?;
+        self.check_still_wanted(answerer)?;
+        self.gate.cluster.readiness.check()?;
 
         let machine = self.check_proof(&asked_name)?;
         self.facts.name = machine.name().to_string();
         self.facts.machine = Some(machine.identity().clone());
 
-        self.admit(&machine, hang_up).inspect_err(|refusal| {
+        self.admit(&machine, answerer).inspect_err(|refusal| {
             if refusal.reason == Reason::Unavailable {
-                self.gate.readiness.check_again_soon();
+                self.gate.cluster.readiness.check_again_soon();
             }
         })
     }
@@ -94,7 +76,7 @@ impl Join {
             challenge: challenge.as_ref().map(|kept| kept.as_slice()),
             peer: self.facts.peer,
             certificate: certificate.as_ref(),
-            machines: &self.gate.inventory.get().newest,
+            machines: &self.gate.cluster.inventory.get().newest,
             now: SystemTime::now(),
             deadline: self.deadline,
         });
@@ -102,46 +84,46 @@ impl Join {
         proven
     }
 
-    fn admit(&self, machine: &Machine, hang_up: &HangUp) -> Result<Admitted, Refusal> {
-        let Gate { api, inventory, shut_outs, tokens, features, .. } = &*self.gate;
-        let (name, inventory) = (machine.name(), inventory.get());
-        admission::check_not_banned(
-            name,
-            Some(machine.identity().key()),
-            &inventory,
-            &*shut_outs.list(self.deadline)?,
-        )?;
-        admission::check_machine(machine, self.facts.peer, &inventory, *features)?;
+    fn admit(&mut self, machine: &Machine, answerer: &Answerer) -> Result<Admitted, Refusal> {
+        let (gate, name) = (self.gate.clone(), machine.name());
+        let (Gate { cluster, tokens, .. }, inventory) = (&*gate, gate.cluster.inventory.get());
+        cluster.check_not_banned(name, Some(machine.identity().key()), self.deadline)?;
+        admission::check_machine(machine, self.facts.peer, &inventory, cluster.features)?;
 
-        self.check_still_wanted(hang_up)?;
-        if let Some(node) = api.get().node(name, self.deadline)? {
-            admission::check_node(machine, &node, *features)?;
+        // The decision on the CSR reads the Node in any case. So a name that no Node has costs no call here.
+        let is_new_name = cluster.nodes.index().is_known_to_lack(name);
+        if !is_new_name || !cluster.features.bind_node_name || self.facts.is_dry_run {
+            self.check_still_wanted(answerer)?;
+            self.check_node(machine, cluster)?;
         }
 
-        self.check_still_wanted(hang_up)?;
-        let token = if self.facts.is_dry_run {
-            tokens.rehearse(machine, self.deadline)?;
-            None
-        } else {
-            let token = tokens.issue(machine, self.cri_socket.as_deref(), self.deadline)?;
-            check_client_is_there(hang_up).inspect_err(|_| tokens.revoke(token.id, name))?;
-            Some(token)
-        };
+        self.check_still_wanted(answerer)?;
+        let token = match self.facts.is_dry_run {
+            true => tokens.rehearse(machine, self.deadline).map(|()| None),
+            false => tokens.issue(machine, self.facts.peer, self.cri_socket.as_deref(), self.deadline).map(Some),
+        }?;
         let provider_id = machine.kubelet_provider_id().map(str::to_owned);
         Ok(Admitted { token, taints: inventory.taints_for(name), provider_id })
     }
 
-    fn check_still_wanted(&self, hang_up: &HangUp) -> Result<(), Refusal> {
+    fn check_node(&mut self, machine: &Machine, cluster: &Cluster) -> Result<(), Refusal> {
+        let (name, key) = (machine.name(), machine.identity().key());
+        let Some(node) = cluster.node(name, self.deadline)? else { return Ok(()) };
+        admission::check_owns_node(machine, &node, cluster.features)?;
+        self.facts.is_returning = !node.is_control_plane && node.may_be_of(key);
+        admission::check_name_is_free(key, &node, cluster.features, &|| {
+            Ok(!cluster.readiness.has_just_had_an_outage()
+                && lease::has_missed_two_renewals(&cluster.api.get(), name, self.deadline)?)
+        })
+    }
+
+    fn check_still_wanted(&self, answerer: &Answerer) -> Result<(), Refusal> {
         if self.deadline.passed() {
             return Err(Reason::Unavailable.because("there was no decision within --authorization-timeout"));
         }
-        check_client_is_there(hang_up)
+        if answerer.peer_has_hung_up() {
+            return Err(Reason::Abandoned.because("the client hung up before the answer"));
+        }
+        Ok(())
     }
-}
-
-fn check_client_is_there(hang_up: &HangUp) -> Result<(), Refusal> {
-    if hang_up.has_happened() {
-        return Err(Reason::Abandoned.because("the client hung up before the answer"));
-    }
-    Ok(())
 }

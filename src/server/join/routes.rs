@@ -2,13 +2,15 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
+use rustls::ServerConfig;
 
 use super::cluster_info::ClusterInfoSource;
 use super::outcome::RequestFacts;
-use super::probes::Probes;
 use super::request::{Gate, Join, Proof};
+use crate::base::agenda::Agenda;
 use crate::base::sync::Current;
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
@@ -21,23 +23,24 @@ use crate::protocol::{
 use crate::server::sources::{RunningSource, Sources};
 use crate::server::tls::TlsSet;
 use crate::server::transport::http::{Request, Response};
-use crate::server::transport::{Handler, HangUp, Job, Peer, Step};
+use crate::server::transport::{Answerer, Handler, Peer, Step, WORKER_SLACK};
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
+/// When this many requests wait for a thread, the next one is turned away.
+const MAX_WAITING: usize = 260;
+/// This many waiting joins keep every thread busy, so more handshakes would gain nothing.
+const PLENTY_WAITING: usize = 64;
 
 pub struct Routes {
     pub gate: Arc<Gate>,
+    pub workers: Arc<Agenda>,
     pub sources: Sources,
     pub tls: Current<TlsSet>,
-    pub certificate_rule: CertificateRule,
-    pub cluster_info: Arc<ClusterInfoSource>,
-    pub probes: Probes,
-}
-
-/// Which client certificate a node must present.
-pub struct CertificateRule {
-    /// With `verify-client-cert` off, a source whose proof is fresh needs none.
-    pub is_always_needed: bool,
-    /// The common name of the certificate that all nodes share, unless each has its own.
+    /// The common name of the client certificate that all nodes share, unless each has its own.
     pub shared_name: String,
+    pub cluster_info: Arc<ClusterInfoSource>,
+    pub are_csrs_stuck: Box<dyn Fn() -> bool>,
 }
 
 impl Handler for Routes {
@@ -52,11 +55,8 @@ impl Handler for Routes {
                 return self.join(facts, request, peer);
             }
             ("POST", None) if path == CHALLENGE_PATH => return self.challenge(facts, &request, &peer),
-            ("GET", None) if path == CLUSTER_PATH => {
-                let (source, deadline) = (self.cluster_info.clone(), Deadline::after(self.gate.timeout));
-                return Step::Work(Box::new(TellCluster { source, facts, deadline }));
-            }
-            ("GET" | "HEAD", _) => self.probes.answer(facts.id, path),
+            ("GET", None) if path == CLUSTER_PATH => return self.tell_cluster(facts),
+            ("GET" | "HEAD", _) => self.probe(&facts, path),
             _ => None,
         };
         let not_found =
@@ -69,15 +69,67 @@ impl Handler for Routes {
     fn reject(&self, peer: IpAddr, refusal: &Refusal) -> Response {
         RequestFacts::new(peer).refuse_unaudited(refusal.clone())
     }
+
+    fn tls_config(&self) -> Arc<ServerConfig> {
+        self.tls.get().config.clone()
+    }
+
+    fn note_failed_handshake(&self) {
+        self.gate.reporter.metrics.failed_handshakes.add_one();
+    }
+
+    fn is_busy(&self) -> bool {
+        let load = self.workers.load();
+        load.waiting >= PLENTY_WAITING && load.since_last_start < Duration::from_secs(1)
+    }
+
+    fn timeout(&self) -> Duration {
+        self.gate.timeout
+    }
 }
 
 impl Routes {
+    /// What probes and scrapers ask, with no client certificate. `None` for any other path.
+    fn probe(&self, facts: &RequestFacts, path: &str) -> Option<Result<Response, Refusal>> {
+        let (ok, readiness) = (Response::new(facts.id, 200, TEXT, "OK\n"), self.gate.cluster.readiness.check());
+        let is_stuck = || self.workers.is_stuck_for(self.gate.timeout + WORKER_SLACK) || (self.are_csrs_stuck)();
+        Some(match path {
+            "/health" if is_stuck() => Err(Reason::Unavailable.because("the threads that decide are stuck")),
+            "/health" => Ok(ok),
+            "/ready" => readiness.map(|()| ok),
+            "/metrics" => {
+                Ok(Response::new(facts.id, 200, METRICS, self.gate.reporter.metrics.render(readiness.is_ok())))
+            }
+            _ => return None,
+        })
+    }
+
+    /// The cluster's address and CA are public, so this needs no client certificate either.
+    fn tell_cluster(&self, facts: RequestFacts) -> Step {
+        if let Err(refusal) = check_has_room(&self.cluster_info.reader) {
+            return Step::Answer(facts.refuse_unaudited(refusal));
+        }
+        let (source, tls, id) = (self.cluster_info.clone(), self.tls.get(), facts.id.to_string());
+        let tell = move |answerer: Answerer| {
+            answerer.answer(
+                match source
+                    .get(facts.received)
+                    .and_then(|info| tls.check_has_caught_up(&source.pins.get()).map(|()| info))
+                {
+                    Ok(info) => Response::new(facts.id, 200, JSON, serde_json::to_vec(&info).unwrap_or_default()),
+                    Err(refusal) => facts.refuse_unaudited(refusal),
+                },
+            );
+        };
+        work_on(&self.cluster_info.reader, id, Box::new(tell))
+    }
+
     fn challenge(&self, mut facts: RequestFacts, request: &Request, peer: &Peer) -> Step {
         facts.is_dry_run = request.header(DRY_RUN_HEADER).is_some();
         let issued = self.source_for(&mut facts, request, peer).and_then(|(running, _)| match peer.kept {
             // With one challenge after another, a peer could hold its connection for ever.
             Some(_) => Err(Reason::BadRequest.because("a connection gets one challenge")),
-            None => running.authorizer.challenge(&request.body, &self.gate.inventory.get().newest),
+            None => running.authorizer.challenge(&request.body, &self.gate.cluster.inventory.get().newest),
         });
         match issued {
             Ok(challenge) => Step::Challenge(Response::new(facts.id, 200, JSON, challenge.reply), challenge.kept),
@@ -86,12 +138,19 @@ impl Routes {
     }
 
     fn join(&self, mut facts: RequestFacts, request: Request, peer: Peer) -> Step {
-        match self.source_for(&mut facts, &request, &peer).and_then(|source| Ok((source, cri_socket(&request)?))) {
-            Ok(((running, certificate), cri_socket)) => {
-                let authorizer = running.authorizer.clone();
+        let checked = self.source_for(&mut facts, &request, &peer);
+        match checked.and_then(|source| Ok((source, cri_socket(&request)?, check_has_room(&self.workers)?))) {
+            Ok(((running, certificate), cri_socket, ())) => {
+                let (authorizer, id) = (running.authorizer.clone(), facts.id.to_string());
                 let proof = Proof { authorizer, document: request.body, challenge: peer.kept, certificate };
-                let deadline = Deadline::after(self.gate.timeout);
-                Step::Work(Box::new(Join { gate: self.gate.clone(), facts, proof, cri_socket, deadline }))
+                let join = Join {
+                    gate: self.gate.clone(),
+                    facts,
+                    proof,
+                    cri_socket,
+                    deadline: Deadline::after(self.gate.timeout),
+                };
+                work_on(&self.workers, id, Box::new(move |answerer| join.run(answerer)))
             }
             Err(refusal) => Step::Answer(self.gate.reporter.conclude(facts, Err(refusal))),
         }
@@ -107,14 +166,16 @@ impl Routes {
         let running = self.sources.choose(request.header(SOURCE_HEADER))?;
         facts.source = Some(running.source.name);
         let certificate = peer.certificate.and_then(|leaf| self.tls.get().describe_client(leaf));
-        self.certificate_rule.check(running, certificate.as_ref())?;
+        self.check_certificate(running, certificate.as_ref())?;
         Ok((running, certificate))
     }
-}
 
-impl CertificateRule {
-    fn check(&self, running: &RunningSource, certificate: Option<&ClientCertificate>) -> Result<(), Refusal> {
-        if !self.is_always_needed && running.authorizer.proof_kind() == ProofKind::Fresh {
+    fn check_certificate(
+        &self,
+        running: &RunningSource,
+        certificate: Option<&ClientCertificate>,
+    ) -> Result<(), Refusal> {
+        if !self.gate.cluster.features.verify_client_cert && running.authorizer.proof_kind() == ProofKind::Fresh {
             return Ok(());
         }
         let certificate =
@@ -139,26 +200,14 @@ fn cri_socket(request: &Request) -> Result<Option<String>, Refusal> {
     Ok(socket.map(str::to_owned))
 }
 
-/// A node's question about the cluster's address and CA. They are public, so it needs no client certificate.
-struct TellCluster {
-    source: Arc<ClusterInfoSource>,
-    facts: RequestFacts,
-    deadline: Deadline,
+fn check_has_room(agenda: &Agenda) -> Result<(), Refusal> {
+    if agenda.load().waiting >= MAX_WAITING {
+        return Err(Reason::Overloaded.because("too many requests are waiting"));
+    }
+    Ok(())
 }
 
-impl Job for TellCluster {
-    fn deadline(&self) -> Deadline {
-        self.deadline
-    }
-
-    fn run(self: Box<Self>, _: &HangUp) -> Response {
-        match self.source.get(self.facts.received, self.deadline) {
-            Ok(info) => Response::new(self.facts.id, 200, JSON, serde_json::to_vec(&info).unwrap_or_default()),
-            Err(refusal) => self.facts.refuse_unaudited(refusal),
-        }
-    }
-
-    fn turn_away(self: Box<Self>) -> Response {
-        self.facts.refuse_unaudited(Reason::Overloaded.because("too many requests are waiting"))
-    }
+fn work_on(agenda: &Arc<Agenda>, request_id: String, work: Box<dyn FnOnce(Answerer) + Send>) -> Step {
+    let agenda = agenda.clone();
+    Step::Work(Box::new(move |answerer| agenda.schedule(&request_id, Duration::ZERO, Box::new(move || work(answerer)))))
 }

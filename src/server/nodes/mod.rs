@@ -1,11 +1,9 @@
-//! What follows a Node's registration: its mark, its labels, shut-outs, and the masters' addresses.
+//! What follows a Node's registration: its marks, its labels, and shut-outs.
 
 mod index;
-mod masters;
 mod patch;
 mod registry;
-mod shut_out;
+mod shut_outs;
 
-pub use masters::Masters;
-pub use registry::{Nodes, NodesSettings};
-pub use shut_out::{Keeper, ShutOuts};
+pub use registry::Nodes;
+pub use shut_outs::ShutOuts;

@@ -1,202 +1,166 @@
 //! Watching the Nodes, and giving each its marks and labels.
+//!
+//! Another replica may have another version of the machines file. So that the two do not take turns, we set a Node's
+//! labels only when our file changes or the Node is new to us, and when somebody edits a label that our file gives.
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use log::{debug, warn};
+use serde_json::json;
 
 use super::index::{Index, LabelState};
-use super::patch::{self, Labels, Wanted};
+use super::patch::{self, Patch};
 use crate::base::agenda::Agenda;
-use crate::base::random;
 use crate::base::sync::{Alarm, Current, lock, repeat};
-use crate::base::time::Deadline;
-use crate::kube::objects::{LabelledNode, NODES};
+use crate::base::time::{Deadline, doubled, up_to};
+use crate::kube::node::{Mark, Node};
+use crate::kube::objects::NODES;
 use crate::kube::watch::{Event, Watch};
-use crate::kube::{Api, MERGE_PATCH, records};
-use crate::protocol::binding::Holder;
-use crate::protocol::{IdentityKey, NodeName};
+use crate::kube::{Api, Part, accepted};
+use crate::protocol::NodeName;
 use crate::server::inventory::Inventory;
-use crate::server::ops::{Extra, Extras};
+use crate::server::ops::Metrics;
 
-const THREADS: usize = 4;
-const TIMEOUT: Duration = Duration::from_secs(15);
-const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(300);
 /// It keeps us from racing against another program that wants the same label.
 const BEFORE_RESTORING: Duration = Duration::from_secs(1);
-/// Kubernetes takes about a minute to bring a new machines file to every replica.
-pub(super) const FILES_AGREE_WITHIN: Duration = Duration::from_secs(120);
-
-pub struct NodesSettings {
-    pub api: Current<Api>,
-    pub inventory: Current<Inventory>,
-    pub extras: Arc<Extras>,
-    /// Only serving certificates need the Nodes' addresses. Without them, only metadata is watched.
-    pub needs_addresses: bool,
-    pub on_registration: Box<dyn Fn(&NodeName) + Send + Sync>,
-}
 
 pub struct Nodes {
-    settings: NodesSettings,
+    api: Current<Api>,
+    inventory: Current<Inventory>,
+    metrics: Arc<Metrics>,
     index: Mutex<Index>,
-    /// By the Node's name. The value counts the failed tries.
-    updates: Arc<Agenda<u32>>,
+    /// By the Node's name.
+    updates: Arc<Agenda>,
+    /// The Nodes whose last update failed.
+    out_of_line: Mutex<BTreeSet<NodeName>>,
     /// Rings when who is to be shut out may have changed.
-    pub(super) bans_alarm: Arc<Alarm>,
+    pub(super) bans_alarm: Alarm,
 }
 
 impl Nodes {
-    pub fn start(settings: NodesSettings) -> Result<Arc<Self>> {
-        let part = if settings.needs_addresses { crate::kube::Part::Whole } else { crate::kube::Part::Metadata };
-        let mut watch = Watch::new(NODES.to_owned(), part);
-        let nodes =
-            Arc::new(Self { settings, index: Mutex::default(), updates: Arc::default(), bans_alarm: Arc::default() });
-        let (watcher, updater) = (nodes.clone(), nodes.clone());
-        repeat("node-watch", move || {
-            watcher.settings.extras.wait_until_on(Extra::NodeWatch);
-            watch.follow(&watcher.settings.api.get(), &mut |event| watcher.handle(event));
-        })?;
-        let update = move |name: &str, failures| updater.update_or_retry(name, failures);
-        nodes.updates.serve("node-updater", THREADS, Box::new(update)).map(|()| nodes)
+    /// Only whole Nodes have addresses.
+    pub fn start(
+        api: Current<Api>,
+        inventory: Current<Inventory>,
+        metrics: Arc<Metrics>,
+        part: Part,
+    ) -> Result<Arc<Self>> {
+        let ((index, out_of_line, bans_alarm), updates) = (Default::default(), Agenda::new("node-updater", 4));
+        let nodes = Arc::new(Self { api, inventory, metrics, index, updates, out_of_line, bans_alarm });
+        let (watcher, mut watch) = (nodes.clone(), Watch::new(NODES.to_owned(), part));
+        repeat("node-watch", move || watch.follow(&watcher.api.get(), &mut |event| watcher.handle(event)))?;
+        Ok(nodes)
+    }
+
+    pub fn index(&self) -> MutexGuard<'_, Index> {
+        lock(&self.index)
     }
 
     /// Notes that a machine may have a certificate for this name.
-    pub fn note_admission(&self, name: &NodeName, holder: Holder, cri_socket: Option<String>) {
-        let machine = holder.key;
-        if self.index().admit(name, holder, cri_socket) {
-            self.updates.schedule_within(name.as_str(), 0, Duration::ZERO);
-        }
-        if self.settings.inventory.get().bans_machine(machine) {
+    pub fn note_admission(self: &Arc<Self>, name: &NodeName, mark: Mark, cri_socket: Option<String>) {
+        let is_banned = self.inventory.get().bans_machine(mark.holder.key);
+        self.index().admit(name, mark, cri_socket);
+        self.update_if_needed(name, Duration::ZERO, 0);
+        if is_banned {
             self.bans_alarm.ring();
         }
     }
 
-    pub fn note_new_inventory(&self) {
+    pub fn note_new_inventory(self: &Arc<Self>) {
         self.bans_alarm.ring();
-        let (inventory, index) = (self.settings.inventory.get(), self.index());
-        for name in
-            index.names().filter(|name| index.label_state(name, &inventory.labels_for(name)) != LabelState::Right)
-        {
-            // In a random order, so that replicas rarely work on the same Node.
-            self.updates.schedule(name.as_str(), 0, Duration::ZERO, random::number());
-        }
+        let names: Vec<_> = self.index().names().cloned().collect();
+        // In a random order, so that replicas rarely work on the same Node.
+        names.iter().for_each(|name| self.update_if_needed(name, up_to(Duration::from_millis(100)), 0));
     }
 
-    pub fn is_complete(&self) -> bool {
-        self.index().is_complete
-    }
-
-    pub fn is_master(&self, name: &NodeName) -> bool {
-        self.index().is_master(name)
-    }
-
-    pub fn is_marked(&self, name: &NodeName, machine: IdentityKey) -> bool {
-        self.index().is_marked(name, machine)
-    }
-
-    /// The marks that the Node is still to get.
-    pub fn unmarked_holders(&self, name: &NodeName) -> Vec<Holder> {
-        self.index().unmarked(name).map(|unmarked| unmarked.holders.clone()).unwrap_or_default()
-    }
-
-    pub fn with_address(&self, address: IpAddr) -> Vec<NodeName> {
-        self.index().with_address(address).cloned().collect()
-    }
-
-    pub(super) fn index(&self) -> MutexGuard<'_, Index> {
-        lock(&self.index)
-    }
-
-    fn handle(&self, event: Event<LabelledNode>) {
+    fn handle(self: &Arc<Self>, event: Event<Node>) {
         match event {
             Event::Listing => self.index().begin_list(),
-            Event::Failed => {}
             Event::Listed => {
                 self.index().end_list();
                 self.bans_alarm.ring();
             }
-            Event::Present(node) => {
-                if let Ok(name) = node.metadata.name.parse() {
-                    self.note_node(&name, &node);
-                }
-            }
-            Event::Gone(LabelledNode { metadata, .. }) => {
-                if let Ok(name) = metadata.name.parse() {
-                    self.index().remove(&name, &records::marks(&metadata.labels, &metadata.annotations));
-                    self.updates.cancel(name.as_str());
-                }
+            Event::Failed => self.index().is_current = false,
+            Event::Present(node) => node.name.parse().iter().for_each(|name| self.note_node(name, &node)),
+            Event::Gone(node) => {
+                node.name.parse().iter().for_each(|name| self.index().remove(name, node.marks.clone()))
             }
         }
     }
 
-    fn note_node(&self, name: &NodeName, node: &LabelledNode) {
-        let (inventory, mut index) = (self.settings.inventory.get(), self.index());
-        let change = index.update(name, node);
-        let pause = match index.label_state(name, &inventory.labels_for(name)) {
-            _ if change.is_new && index.unmarked(name).is_some() => Some(Duration::ZERO),
-            LabelState::Right => None,
-            _ if change.is_new => Some(Duration::ZERO),
-            LabelState::Edited => Some(BEFORE_RESTORING),
-            // Our file may be the older one. Undoing the other replica's work at once would start a fight.
-            LabelState::FromAnotherFile => Some(FILES_AGREE_WITHIN),
-        };
-        drop(index);
-        if let Some(pause) = pause {
-            self.updates.schedule_within(name.as_str(), 0, pause);
-        }
+    fn note_node(self: &Arc<Self>, name: &NodeName, node: &Node) {
+        let (change, inventory) = (self.index().update(name, node), self.inventory.get());
         if change.is_new {
-            (self.settings.on_registration)(name);
+            self.update_if_needed(name, Duration::ZERO, 0);
+        } else if self.index().label_state(name, &inventory.newest.labels_for(name)) == LabelState::Edited {
+            self.update_if_needed(name, BEFORE_RESTORING, 0);
         }
-        if change.bears_on_bans && inventory.bans().next().is_some() {
+        if change.bears_on_bans && inventory.newest.bans().next().is_some() {
             self.bans_alarm.ring_within(Duration::from_millis(200));
         }
     }
 
-    fn update_or_retry(&self, name: &str, failures: u32) {
-        self.settings.extras.wait_until_on(Extra::NodeUpdates);
-        let Err(error) = name.parse().and_then(|name| self.update(&name)) else { return };
-        // One failure is usually a conflict with the kubelet, which is no cause for concern.
-        if failures == 2 {
-            warn!("cannot update the Node {name}, and will keep trying: {error:#}");
-        }
-        let pause = LONGEST_RETRY_PAUSE.min(FIRST_RETRY_PAUSE * 2_u32.pow(failures.min(16)));
-        self.updates.schedule_within(name, failures + 1, pause);
+    fn needs_update(&self, name: &NodeName) -> bool {
+        let inventory = self.inventory.get();
+        let (labels, index) = (inventory.newest.labels_for(name), self.index());
+        let may_set_labels = inventory.is_settled() || !labels.is_empty();
+        (may_set_labels && index.label_state(name, &labels) != LabelState::Right)
+            || (index.has(name) && index.unmarked(name).is_some())
     }
 
-    fn update(&self, name: &NodeName) -> Result<()> {
-        let (api, inventory, deadline) =
-            (self.settings.api.get(), self.settings.inventory.get(), Deadline::after(TIMEOUT));
-        let labels = inventory.labels_for(name);
-        let (unmarked, label_state) = {
-            let index = self.index();
-            (index.unmarked(name).cloned(), index.label_state(name, &labels))
-        };
-        let has_label_work = label_state != LabelState::Right && (inventory.is_settled() || !labels.is_empty());
-        if unmarked.is_none() && !has_label_work {
-            return Ok(());
+    fn update_if_needed(self: &Arc<Self>, name: &NodeName, pause: Duration, failures: u32) {
+        if failures > 0 || self.needs_update(name) {
+            let (nodes, own_name) = (self.clone(), name.clone());
+            self.updates.schedule(name.as_str(), pause, Box::new(move || nodes.update_or_retry(&own_name, failures)));
         }
-        let path = format!("{NODES}/{name}");
-        let Some(reply) = api.get(&path, deadline)? else { return Ok(()) };
-        let (node, unmarked) = (reply.json::<LabelledNode>()?.metadata, unmarked.unwrap_or_default());
-        let send = |wanted: &Wanted| match patch::for_node(&node, wanted) {
-            Some(patch) => api.send("PATCH", &path, MERGE_PATCH, &patch, deadline)?.success().map(drop),
-            None => Ok(()),
-        };
-        let (marks, cri_socket) = (&unmarked.holders[..], unmarked.cri_socket.as_deref());
-        let outcome = send(&Wanted { marks, cri_socket, labels, may_remove_labels: inventory.is_settled() });
-        if outcome.is_err() {
-            // A kubelet can make that patch fail, by filling its annotations or by changing its Node all the time.
-            // So we send the mark labels alone, which it cannot block in those ways.
-            let bare: Vec<_> = marks.iter().map(|holder| Holder::new(holder.key, None)).collect();
-            let only_marks = Wanted { marks: &bare, cri_socket: None, labels: Labels::new(), may_remove_labels: false };
-            send(&only_marks).context("cannot mark it")?;
+    }
+
+    fn update_or_retry(self: &Arc<Self>, name: &NodeName, failures: u32) {
+        // Another replica may have been first.
+        let outcome = if self.needs_update(name) { self.update(name) } else { Ok(()) };
+        let mut out_of_line = lock(&self.out_of_line);
+        if let Err(error) = outcome {
+            if out_of_line.insert(name.clone()) {
+                warn!("cannot give the Node {name} its marks and labels, and will keep trying: {error:#}");
+            }
+            self.update_if_needed(
+                name,
+                doubled(Duration::from_millis(250), failures, Duration::from_secs(60)),
+                failures + 1,
+            );
+        } else {
+            out_of_line.remove(name);
         }
-        outcome?;
+        self.metrics.nodes_out_of_line.set(out_of_line.len() as u64);
+    }
+
+    fn update(self: &Arc<Self>, name: &NodeName) -> Result<()> {
+        let (api, path, deadline) = (self.api.get(), format!("{NODES}/{name}"), Deadline::for_one_call());
+        let Some((node, _)) = api.read::<Node>(&path, Part::Metadata, deadline)? else { return Ok(()) };
+        let (inventory, unmarked) = (self.inventory.get(), self.index().unmarked(name).cloned().unwrap_or_default());
+        let mut wanted = inventory.newest.labels_for(name);
+        if !inventory.is_settled() {
+            wanted = node.recorded_labels.clone().into_iter().chain(wanted).collect();
+        }
+        let Patch { labels, annotations } = patch::for_node(&node, &wanted, &unmarked);
+        if !labels.is_empty() {
+            let reply =
+                api.patch(&path, &json!({"metadata": {"labels": labels, "annotations": annotations}}), deadline)?;
+            if let Err(error) = accepted(reply) {
+                // A kubelet can leave no room for annotations. They are only for people and for kubeadm.
+                accepted(api.patch(&path, &json!({"metadata": {"labels": labels}}), deadline)?)?;
+                warn!("the Node {name} has its marks and labels, but cannot take their annotations: {error:#}");
+            }
+            debug!("updated the Node {name}");
+        }
         self.index().note_marked(name, &unmarked);
-        debug!("updated the Node {name}");
+        // The file may have changed meanwhile, and our patch may not have reached the index yet.
+        if !Arc::ptr_eq(&inventory, &self.inventory.get()) {
+            self.update_if_needed(name, BEFORE_RESTORING, 1);
+        }
         Ok(())
     }
 }

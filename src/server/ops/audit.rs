@@ -21,8 +21,6 @@ pub struct Line<'a> {
     pub outcome: &'a str,
     pub refusal: Option<&'a Refusal>,
     pub token: Option<TokenId>,
-    /// For a line that has no refusal to explain it.
-    pub detail: Option<&'a str>,
 }
 
 impl Line<'_> {
@@ -45,7 +43,7 @@ impl fmt::Display for Line<'_> {
             ("outcome", Some(self.outcome)),
             ("reason", self.refusal.map(|refusal| refusal.reason.code())),
             ("token", token.as_deref()),
-            ("detail", self.refusal.map(|refusal| refusal.detail.as_str()).or(self.detail)),
+            ("detail", self.refusal.map(|refusal| refusal.detail.as_str())),
         ];
         formatter.write_str("audit")?;
         for (key, value) in fields {

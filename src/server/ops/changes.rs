@@ -3,8 +3,8 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-/// Files that change at every look are read after this many looks all the same.
-const MAX_LOOKS_WHILE_CHANGING: u8 = 3;
+/// We wait for files to stop changing, but read them after this many looks all the same.
+const MAX_LOOKS_BEFORE_READING: u8 = 3;
 
 /// A file's device, inode, size and change time, behind any symlinks. `None` if it is missing.
 type Stamp = Option<(u64, u64, u64, i64, i64)>;
@@ -13,7 +13,7 @@ pub struct Changes {
     pub paths: Vec<PathBuf>,
     when_read: Vec<Stamp>,
     at_last_look: Vec<Stamp>,
-    looks_while_changing: u8,
+    looks_since_change: u8,
 }
 
 #[derive(Debug, PartialEq)]
@@ -28,7 +28,7 @@ impl Changes {
     /// Call this before reading the files, so that an edit in between is noticed.
     pub fn watch(paths: Vec<PathBuf>) -> Self {
         let now = stamps(&paths);
-        Self { paths, when_read: now.clone(), at_last_look: now, looks_while_changing: 0 }
+        Self { paths, when_read: now.clone(), at_last_look: now, looks_since_change: 0 }
     }
 
     pub fn look(&mut self) -> Look {
@@ -40,12 +40,12 @@ impl Changes {
         if self.at_last_look == self.when_read {
             return Look::Unchanged;
         }
-        self.looks_while_changing += 1;
-        if !is_still && self.looks_while_changing < MAX_LOOKS_WHILE_CHANGING {
+        self.looks_since_change += 1;
+        if !is_still && self.looks_since_change < MAX_LOOKS_BEFORE_READING {
             return Look::Changing;
         }
         self.when_read.clone_from(&self.at_last_look);
-        self.looks_while_changing = 0;
+        self.looks_since_change = 0;
         Look::ReadNow
     }
 }

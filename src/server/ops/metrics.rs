@@ -4,9 +4,10 @@ use std::fmt::{Display, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::extras::{Extra, Extras};
 use super::process;
 use crate::base::logging;
+use crate::base::sync::Current;
+use crate::kube::grant::FEATURES;
 use crate::protocol::Reason;
 
 #[derive(Default)]
@@ -24,13 +25,16 @@ pub struct Metrics {
     pub shut_outs: Number,
     /// How many names should be shut out and are not.
     pub missing_shut_outs: Number,
+    pub nodes_out_of_line: Number,
+    pub unnamed_cluster_cas: Number,
     pub watch_failed: Number,
     /// These three are in seconds since 1970, and zero where there is none.
     pub serving_certificate_expires: Number,
     pub client_ca_expires: Number,
     pub started: Number,
-    /// The SHA-256 of the machines file in force.
-    pub machines_file: crate::base::sync::Current<Option<[u8; 32]>>,
+    /// The SHA-256 of the machines file, once its bans are on the shut-out list.
+    pub machines_file: Current<Option<[u8; 32]>>,
+    pub features_off: Current<Vec<&'static str>>,
     allowed: Number,
     refusals: [Number; Reason::ALL.len()],
     reloads: [Number; Reloaded::ALL.len()],
@@ -95,10 +99,10 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, is_ready: bool, extras: &Extras) -> String {
+    pub fn render(&self, is_ready: bool) -> String {
         let mut page = Page::default();
         self.render_decisions(&mut page);
-        self.render_state(&mut page, is_ready, extras);
+        self.render_state(&mut page, is_ready);
         let started =
             ("process_start_time_seconds", "gauge", "When the server started.", Some(self.started.get() as f64));
         for (name, kind, help, value) in process::samples().into_iter().chain([started]) {
@@ -147,13 +151,19 @@ impl Metrics {
         }
     }
 
-    fn render_state(&self, page: &mut Page, is_ready: bool, extras: &Extras) {
+    fn render_state(&self, page: &mut Page, is_ready: bool) {
         for (name, help, value) in [
             ("node_authorizer_ready", "Whether the server can issue tokens.", is_ready.into()),
             ("node_authorizer_watch_failed", "Whether the last watch of CSRs failed.", self.watch_failed.get()),
             ("node_authorizer_bans", "Bans in force.", self.bans.get()),
             ("node_authorizer_shut_outs", "Node names that are shut out.", self.shut_outs.get()),
             ("node_authorizer_missing_shut_outs", "Banned names that are not shut out.", self.missing_shut_outs.get()),
+            (
+                "node_authorizer_nodes_out_of_line",
+                "Nodes that cannot be marked or labelled.",
+                self.nodes_out_of_line.get(),
+            ),
+            ("node_authorizer_unnamed_cluster_cas", "CAs that our certificate lacks.", self.unnamed_cluster_cas.get()),
         ] {
             page.family(name, "gauge", help);
             page.sample("", &value);
@@ -163,8 +173,8 @@ impl Metrics {
             page.labelled("sha256", &hex::encode(digest), &1);
         }
         page.family("node_authorizer_feature_off", "gauge", "Whether the grant lacks the rights for a feature.");
-        for extra in Extra::ALL {
-            page.labelled("feature", extra.label(), &u8::from(extras.is_off(extra)));
+        for feature in FEATURES {
+            page.labelled("feature", feature.name, &u8::from(self.features_off.get().contains(&feature.name)));
         }
         page.family("node_authorizer_reloads_total", "counter", "How often changed files were loaded.");
         for what in Reloaded::ALL {

@@ -2,7 +2,7 @@
 
 pub mod audit;
 mod changes;
-mod extras;
+mod events;
 mod metrics;
 mod process;
 mod readiness;
@@ -10,8 +10,8 @@ mod reload;
 mod rights;
 pub mod supervisor;
 
-pub use extras::{Extra, Extras};
+pub use events::Events;
 pub use metrics::{Metrics, Reloaded};
 pub use readiness::Readiness;
-pub use reload::{Reloader, WatchedFiles};
-pub use rights::{Checker, Needs};
+pub use reload::WatchedFiles;
+pub use rights::Checker;

@@ -10,9 +10,12 @@ use crate::protocol::{Reason, Refusal};
 
 /// Checks that get no answer for this long make the server unready.
 const LASTING_OUTAGE: Duration = Duration::from_secs(10);
+/// After an outage, a live kubelet has renewed its Lease within this time.
+const TIME_TO_CATCH_UP: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Readiness {
+    last_outage: Current<Option<Instant>>,
     cluster: Current<State>,
     /// Set while no source at all can admit a machine.
     no_source: Current<Option<String>>,
@@ -55,8 +58,9 @@ impl Readiness {
         self.no_source.set(cause);
     }
 
-    pub(super) fn cluster_has_passed(&self) -> bool {
-        matches!(*self.cluster.get(), State::Ready | State::Unanswered(_))
+    /// No kubelet can renew its Lease while the API server is away, so just after that, a lapsed one means nothing.
+    pub fn has_just_had_an_outage(&self) -> bool {
+        self.last_outage.get().is_some_and(|time| time.elapsed() < TIME_TO_CATCH_UP)
     }
 
     pub(super) fn record(&self, finding: &Finding) {
@@ -68,7 +72,10 @@ impl Readiness {
             (State::Ready, _, Finding::NoAnswer(cause)) => warn!("a check of the cluster got no answer: {cause}"),
             _ => {}
         }
-        let has_recovered = now == State::Ready && !self.cluster_has_passed();
+        if let Finding::NoAnswer(_) = finding {
+            self.last_outage.set(Some(Instant::now()));
+        }
+        let has_recovered = now == State::Ready && matches!(*before, State::Starting | State::Blocked(_));
         self.cluster.set(now);
         if has_recovered && self.check().is_ok() {
             info!("ready");

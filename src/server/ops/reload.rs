@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,19 +9,11 @@ use log::{error, info};
 
 use super::changes::{Changes, Look};
 use super::metrics::{Metrics, Reloaded};
-use crate::base::sync::repeat;
 use crate::base::time::Deadline;
 
-const INTERVAL: Duration = Duration::from_millis(500);
 /// A load can fail for a cause that passes with no change to the files, such as a start date.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 const REMIND_AFTER: Duration = Duration::from_secs(60);
-
-/// Reloads all files on request, whether or not they have changed.
-#[derive(Default)]
-pub struct Reloader {
-    requested: AtomicBool,
-}
 
 /// Files that are loaded together. Make it before they are first read, so that no edit is missed.
 pub struct WatchedFiles {
@@ -38,20 +28,6 @@ pub struct WatchedFiles {
 struct Failure {
     retry: Deadline,
     remind: Deadline,
-}
-
-impl Reloader {
-    pub fn request(&self) {
-        self.requested.store(true, Ordering::Relaxed);
-    }
-
-    /// Calls `turn` twice a second, and tells it whether a reload was requested.
-    pub fn start(self: Arc<Self>, mut turn: impl FnMut(bool) + Send + 'static) -> Result<()> {
-        repeat("reload", move || {
-            thread::sleep(INTERVAL);
-            turn(self.requested.swap(false, Ordering::Relaxed));
-        })
-    }
 }
 
 impl WatchedFiles {

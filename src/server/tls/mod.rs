@@ -20,7 +20,7 @@ use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::files::{TIME_TO_BE_WRITTEN, is_missing};
 use crate::base::sync::Current;
 use crate::base::time::{Deadline, unix_seconds};
-use crate::pki::{Authority, Certificate, Credential, HostName, PrivateKey, Purpose};
+use crate::pki::{Authority, CaPin, Certificate, Credential, HostName, PrivateKey, Purpose};
 use files::{Files, Own};
 
 pub const MAX_NAMES: usize = 100;
@@ -31,6 +31,7 @@ const RETRY_ISSUING_AFTER: Duration = Duration::from_secs(60);
 pub struct Tls {
     pub current: Current<TlsSet>,
     maker: Maker,
+    reported_as_unnamed: Vec<CaPin>,
 }
 
 struct Maker {
@@ -38,8 +39,9 @@ struct Maker {
     /// The last good content of the files.
     files: Files,
     metrics: Arc<Metrics>,
-    /// The masters' addresses that an issued certificate has.
+    /// What an issued certificate names, beside the configured names.
     masters: BTreeSet<HostName>,
+    cluster_cas: Vec<CaPin>,
     /// The period in which an issued certificate needs no renewal. A clock that jumps out of it, forwards or back,
     /// causes a renewal too.
     keep_during: Option<Range<SystemTime>>,
@@ -82,8 +84,9 @@ impl Tls {
         if let Err(early) = files.check_started(&settings) {
             warn!("{early:#}");
         }
-        let mut maker = Maker { settings, files, metrics, masters: BTreeSet::new(), keep_during: None };
-        Ok(Self { current: Current::new(maker.make()?), maker })
+        let mut maker =
+            Maker { settings, files, metrics, masters: BTreeSet::new(), cluster_cas: Vec::new(), keep_during: None };
+        Ok(Self { current: Current::new(maker.make()?), maker, reported_as_unnamed: Vec::new() })
     }
 
     pub fn reload(&mut self, cluster_cas: &[Certificate]) -> Result<()> {
@@ -93,17 +96,26 @@ impl Tls {
         self.maker.make().map(|set| self.current.set(set))
     }
 
-    /// Does nothing if the certificate comes from a file.
-    pub fn reissue_if_due(&mut self, masters: BTreeSet<HostName>) {
-        let Some(keep_during) = &self.maker.keep_during else { return };
-        if keep_during.contains(&SystemTime::now()) && self.maker.masters == masters {
-            return;
+    /// Issues the certificate again if it is ours and due, and reports the published CAs that it does not name.
+    pub fn follow(&mut self, masters: BTreeSet<HostName>, published: &[CaPin]) {
+        let Maker { keep_during, masters: named_masters, cluster_cas, .. } = &mut self.maker;
+        let has_changed = *named_masters != masters || cluster_cas != published;
+        if keep_during.as_ref().is_some_and(|period| has_changed || !period.contains(&SystemTime::now())) {
+            (*named_masters, *cluster_cas) = (masters, published.to_vec());
+            match self.maker.make() {
+                Ok(set) => self.current.set(set),
+                Err(error) => error!("cannot issue a new serving certificate: {error:#}"),
+            }
         }
-        self.maker.masters = masters;
-        match self.maker.make() {
-            Ok(set) => self.current.set(set),
-            Err(error) => error!("cannot issue a new serving certificate: {error:#}"),
+        let unnamed = self.current.get().unnamed(published);
+        self.maker.metrics.unnamed_cluster_cas.set(unnamed.len() as u64);
+        for pin in unnamed.iter().filter(|pin| !self.reported_as_unnamed.contains(pin)) {
+            warn!(
+                "our certificate does not name the cluster CA {pin}, so a joined node that lacks it will not take it; \
+                 run `node-authorizer install`, or `certs --cluster-ca`, where the key of our CA is"
+            );
         }
+        self.reported_as_unnamed = unnamed;
     }
 }
 
@@ -115,13 +127,18 @@ impl Maker {
             Own::Authority(authority) => {
                 let now = SystemTime::now();
                 self.keep_during = Some(now..now + RETRY_ISSUING_AFTER);
-                issued = issue(authority, self.settings.issue_for.as_deref().unwrap_or_default(), &self.masters)?;
+                issued = issue(
+                    authority,
+                    self.settings.issue_for.as_deref().unwrap_or_default(),
+                    &self.masters,
+                    &self.cluster_cas,
+                )?;
                 let lifetime = issued.leaf.not_after().duration_since(now).unwrap_or_default();
                 self.keep_during = Some(issued.leaf.not_before()..now + RETRY_ISSUING_AFTER.max(lifetime / 2));
                 &issued
             }
         };
-        let set = TlsSet::new(credential, self.files.clients.clone())?;
+        let set = TlsSet::new(credential, self.files.clients.clone(), self.keep_during.is_some())?;
         self.metrics.serving_certificate_expires.set(unix_seconds(credential.leaf.not_after()));
         self.metrics.client_ca_expires.set(self.files.client_ca_expires.map_or(0, unix_seconds));
         Ok(set)
@@ -129,7 +146,12 @@ impl Maker {
 }
 
 /// Nothing that a client sends, such as its SNI or Host, has a way into these names.
-fn issue(authority: &Authority, configured: &[HostName], masters: &BTreeSet<HostName>) -> Result<Credential> {
+fn issue(
+    authority: &Authority,
+    configured: &[HostName],
+    masters: &BTreeSet<HostName>,
+    cluster_cas: &[CaPin],
+) -> Result<Credential> {
     let ca = authority.credential();
     ca.leaf.check_not_expired(SystemTime::now()).context("--tls-ca-cert")?;
     let mut names = configured.to_vec();
@@ -139,8 +161,12 @@ fn issue(authority: &Authority, configured: &[HostName], masters: &BTreeSet<Host
         names.truncate(MAX_NAMES);
     }
     let key = PrivateKey::generate()?;
-    let leaf =
-        authority.issue(crate::protocol::SERVER_COMMON_NAME, &key, &Purpose::Server(&names, &[]), ISSUED_LIFETIME)?;
+    let leaf = authority.issue(
+        crate::protocol::SERVER_COMMON_NAME,
+        &key,
+        &Purpose::Server(&names, cluster_cas),
+        ISSUED_LIFETIME,
+    )?;
     info!(
         "issued a serving certificate for [{}]",
         names.iter().map(HostName::to_string).collect::<Vec<_>>().join(", ")

@@ -9,17 +9,24 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::sign::SingleCertAndKey;
 
 use crate::identity::ClientCertificate;
-use crate::pki::{self, Certificate, Credential, HostName};
+use crate::pki::{self, CaPin, Certificate, Credential, HostName};
+use crate::protocol::{Reason, Refusal};
 
 pub struct TlsSet {
     pub config: Arc<ServerConfig>,
     common_name: Option<String>,
     public_key: Vec<u8>,
     host_names: Vec<HostName>,
+    cluster_cas: Vec<CaPin>,
+    is_self_issued: bool,
 }
 
 impl TlsSet {
-    pub(super) fn new(credential: &Credential, clients: Arc<dyn ClientCertVerifier>) -> Result<Self> {
+    pub(super) fn new(
+        credential: &Credential,
+        clients: Arc<dyn ClientCertVerifier>,
+        is_self_issued: bool,
+    ) -> Result<Self> {
         let mut config = ServerConfig::builder_with_provider(pki::provider_for_serving())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(clients)
@@ -33,7 +40,22 @@ impl TlsSet {
             common_name: leaf.common_name(),
             public_key: leaf.public_key(),
             host_names: leaf.host_names(),
+            cluster_cas: leaf.named_cluster_cas(),
+            is_self_issued,
         })
+    }
+
+    /// Those of the published CAs that the certificate does not name. A node that lacks one will not take it.
+    pub(super) fn unnamed(&self, published: &[CaPin]) -> Vec<CaPin> {
+        published.iter().filter(|pin| !self.cluster_cas.contains(pin)).copied().collect()
+    }
+
+    /// A certificate that we issue names a new CA within a moment, so the node had better ask again.
+    pub fn check_has_caught_up(&self, published: &[CaPin]) -> Result<(), Refusal> {
+        if self.is_self_issued && !self.unnamed(published).is_empty() {
+            return Err(Reason::Unavailable.because("the server is issuing a certificate that names the cluster's CAs"));
+        }
+        Ok(())
     }
 
     /// `leaf` is the one certificate whose key the peer proved to hold.

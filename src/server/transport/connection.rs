@@ -2,9 +2,11 @@
 
 use std::io::{ErrorKind, Read};
 use std::net::{IpAddr, Shutdown, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use super::handler::{HangUp, Job, Service};
+use super::handler::{Handler, Job};
 use super::http::Response;
 use super::session::{Progress, Session};
 use crate::base::time::Deadline;
@@ -52,7 +54,7 @@ enum Stage {
 pub enum Outcome {
     Waiting,
     SaidHello,
-    Work(Box<dyn Job>, HangUp),
+    Work(Job, Arc<AtomicBool>),
     HandshakeFailed(anyhow::Error),
     Closed,
 }
@@ -80,8 +82,8 @@ impl Connection {
         }
     }
 
-    pub fn start_session(&mut self, service: &Service) -> anyhow::Result<()> {
-        self.stage = Stage::Talking(Session::new(service)?);
+    pub fn start_session(&mut self, handler: &dyn Handler) -> anyhow::Result<()> {
+        self.stage = Stage::Talking(Session::new(handler)?);
         self.since = Instant::now();
         self.allow(TIME_TO_ASK);
         Ok(())
@@ -95,7 +97,7 @@ impl Connection {
     }
 
     /// Reads and writes until the socket would block, or until the listener has to act.
-    pub fn advance(&mut self, service: &Service, scratch: &mut [u8]) -> Outcome {
+    pub fn advance(&mut self, handler: &dyn Handler, scratch: &mut [u8]) -> Outcome {
         loop {
             let session = match &mut self.stage {
                 Stage::Silent => return self.peek_for_hello(scratch),
@@ -103,13 +105,13 @@ impl Connection {
                 Stage::Draining { .. } => return self.discard(scratch),
                 Stage::Talking(session) => session,
             };
-            match session.advance(&mut self.socket, self.peer, service) {
+            match session.advance(&mut self.socket, self.peer, handler) {
                 Progress::Blocked if session.is_working() => return self.wait_unless_gone(),
                 Progress::Blocked => return Outcome::Waiting,
                 Progress::Challenged => self.allow(TIME_TO_PROVE),
                 Progress::Work(..) if self.hung_up => return Outcome::Closed,
                 Progress::Work(job, hang_up) => {
-                    self.deadline = Deadline::after(job.deadline().left() + WORKER_SLACK);
+                    self.deadline = Deadline::after(handler.timeout() + WORKER_SLACK);
                     return Outcome::Work(job, hang_up);
                 }
                 Progress::Done { unread_input: false } => return Outcome::Closed,

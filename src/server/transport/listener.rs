@@ -14,13 +14,13 @@ use log::{debug, info};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
+use super::answers::{Answerer, Answers, ConnectionId};
 use super::connection::{Connection, Outcome, SCRATCH_BYTES, WORKER_SLACK};
 use super::flood_log::FloodLog;
-use super::handler::Service;
+use super::handler::Handler;
 use super::room::{self, Holdings, Stalled};
 use super::socket;
 use super::stop::Stop;
-use super::workers::{ConnectionId, Workers};
 use crate::base::sync::catch_panic;
 use crate::base::time::Deadline;
 
@@ -41,8 +41,8 @@ const STOP: u64 = 1;
 const ANSWERS: u64 = 2;
 
 pub struct Listener {
-    service: Service,
-    workers: Arc<Workers>,
+    handler: Box<dyn Handler>,
+    answers: Arc<Answers>,
     epoll: Epoll,
     /// `None` once we are stopping.
     socket: Option<TcpListener>,
@@ -67,14 +67,14 @@ struct Hello {
 }
 
 impl Listener {
-    pub fn new(socket: TcpListener, service: Service, workers: Arc<Workers>, stop: &Stop) -> Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+    pub fn new(socket: TcpListener, handler: Box<dyn Handler>, stop: &Stop) -> Result<Self> {
+        let (epoll, answers) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, Answers::new()?);
         epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, SOCKET))?;
         epoll.add(stop, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, STOP))?;
-        epoll.add(&workers.answered, EpollEvent::new(EpollFlags::EPOLLIN, ANSWERS))?;
+        epoll.add(&answers.wake_up, EpollEvent::new(EpollFlags::EPOLLIN, ANSWERS))?;
         Ok(Self {
-            service,
-            workers,
+            handler,
+            answers,
             epoll,
             socket: Some(socket),
             stop_by: None,
@@ -129,11 +129,7 @@ impl Listener {
             SOCKET => self.may_accept = self.socket.is_some(),
             STOP => self.start_stopping(),
             ANSWERS => {
-                for (id, response) in self.workers.take_answers() {
-                    let Some(response) = response else {
-                        self.close(id);
-                        continue;
-                    };
+                for (id, response) in self.answers.take() {
                     self.connections.entry(id).and_modify(|connection| connection.answer(&response));
                     self.advance(id);
                 }
@@ -150,7 +146,7 @@ impl Listener {
     fn start_stopping(&mut self) {
         info!("stopping, after the requests in flight");
         (self.socket, self.may_accept) = (None, false);
-        self.stop_by.get_or_insert(Deadline::after(self.service.job_timeout + WORKER_SLACK));
+        self.stop_by.get_or_insert(Deadline::after(self.handler.timeout() + WORKER_SLACK));
         self.close_where(Connection::is_silent);
     }
 
@@ -191,7 +187,7 @@ impl Listener {
     /// Returns whether it started any.
     fn start_sessions(&mut self) -> bool {
         let (mut started, mut evictable) = (0, None);
-        let workers_are_busy = self.workers.are_busy();
+        let workers_are_busy = self.handler.is_busy();
         while started < HANDSHAKES_PER_TURN
             && let Some(position) = self.next_hello(workers_are_busy)
         {
@@ -201,7 +197,8 @@ impl Listener {
                 break;
             }
             self.hellos.remove(position);
-            if self.connections.get_mut(&id).is_some_and(|connection| connection.start_session(&self.service).is_ok()) {
+            if self.connections.get_mut(&id).is_some_and(|connection| connection.start_session(&*self.handler).is_ok())
+            {
                 self.sessions.add(peer);
                 started += 1;
                 self.advance(id);
@@ -220,7 +217,7 @@ impl Listener {
         while let Some(connection) = self.connections.get_mut(&id) {
             let had_session = connection.has_session();
             let outcome =
-                catch_panic(|| connection.advance(&self.service, &mut self.scratch)).unwrap_or(Outcome::Closed);
+                catch_panic(|| connection.advance(&*self.handler, &mut self.scratch)).unwrap_or(Outcome::Closed);
             let peer = connection.peer;
             if had_session && !connection.has_session() {
                 self.sessions.remove(peer);
@@ -231,12 +228,11 @@ impl Listener {
                     return self.hellos.push_back(Hello { id, peer, held_until: Deadline::after(LONGEST_HOLD) });
                 }
                 Outcome::Closed => return self.close(id),
-                Outcome::Work(job, hang_up) => match self.workers.submit(id, job, hang_up) {
-                    Ok(()) => return,
-                    Err(job) => connection.answer(&job.turn_away()),
-                },
+                Outcome::Work(job, has_hung_up) => {
+                    return job(Answerer { answers: self.answers.clone(), connection: id, has_hung_up });
+                }
                 Outcome::HandshakeFailed(cause) => {
-                    (self.service.on_failed_handshake)();
+                    self.handler.note_failed_handshake();
                     self.failed_handshakes.record(format!("TLS handshake with {peer} failed: {cause:#}"));
                 }
             }

@@ -1,5 +1,6 @@
 //! Sockets, TLS sessions, HTTP and their limits. It knows a [`Handler`], and nothing of joins.
 
+mod answers;
 mod connection;
 mod flood_log;
 mod handler;
@@ -9,10 +10,10 @@ mod room;
 mod session;
 mod socket;
 mod stop;
-mod workers;
 
-pub use handler::{Handler, HangUp, Job, Peer, Service, Step};
+pub use answers::Answerer;
+pub use connection::WORKER_SLACK;
+pub use handler::{Handler, Peer, Step};
 pub use listener::Listener;
 pub use socket::bind;
 pub use stop::Stop;
-pub use workers::Workers;

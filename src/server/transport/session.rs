@@ -2,12 +2,14 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow};
 use rustls::ServerConnection;
 use zeroize::Zeroizing;
 
-use super::handler::{HangUp, Job, Peer, Service, Step};
+use super::handler::{Handler, Job, Peer, Step};
 use super::http::{self, Parsed, Response};
 use crate::pki::explain_to_server;
 
@@ -28,8 +30,8 @@ pub struct Session {
 
 enum Phase {
     Reading,
-    /// A worker has the request.
-    Working(HangUp),
+    /// Another thread has the request. The flag tells it that nobody is waiting for its answer any more.
+    Working(Arc<AtomicBool>),
     /// The last answer is on its way. The peer may still be sending.
     Ending {
         unread_input: bool,
@@ -39,7 +41,7 @@ enum Phase {
 pub enum Progress {
     Blocked,
     Challenged,
-    Work(Box<dyn Job>, HangUp),
+    Work(Job, Arc<AtomicBool>),
     /// The last answer is sent. Unread input has to be drained, because closing would reset the connection and
     /// could lose that answer.
     Done {
@@ -49,8 +51,8 @@ pub enum Progress {
 }
 
 impl Session {
-    pub fn new(service: &Service) -> Result<Box<Self>> {
-        let mut tls = ServerConnection::new((service.tls)())?;
+    pub fn new(handler: &dyn Handler) -> Result<Box<Self>> {
+        let mut tls = ServerConnection::new(handler.tls_config())?;
         // Our own answers are the only thing that is buffered, and they are small.
         tls.set_buffer_limit(None);
         let inbox = Zeroizing::default();
@@ -62,8 +64,8 @@ impl Session {
     }
 
     /// Reads and writes until the socket would block or something happens. Call it again after `Challenged`.
-    pub fn advance(&mut self, socket: &mut TcpStream, peer: IpAddr, service: &Service) -> Progress {
-        match self.exchange(socket, peer, service) {
+    pub fn advance(&mut self, socket: &mut TcpStream, peer: IpAddr, handler: &dyn Handler) -> Progress {
+        match self.exchange(socket, peer, handler) {
             Ok(progress) => progress,
             Err(error) if error.kind() == ErrorKind::WouldBlock => Progress::Blocked,
             Err(error) if self.tls.is_handshaking() => Progress::HandshakeFailed(anyhow!("{error}")),
@@ -71,7 +73,7 @@ impl Session {
         }
     }
 
-    fn exchange(&mut self, socket: &mut TcpStream, peer: IpAddr, service: &Service) -> io::Result<Progress> {
+    fn exchange(&mut self, socket: &mut TcpStream, peer: IpAddr, handler: &dyn Handler) -> io::Result<Progress> {
         loop {
             while self.tls.wants_write() {
                 self.tls.write_tls(socket)?;
@@ -85,7 +87,7 @@ impl Session {
                 Ok(Parsed::Complete { request, length }) => {
                     self.inbox = self.inbox[length..].to_vec().into();
                     self.sent_continue = false;
-                    if let Some(progress) = self.serve(request, peer, service) {
+                    if let Some(progress) = self.serve(request, peer, handler) {
                         return Ok(progress);
                     }
                 }
@@ -101,7 +103,7 @@ impl Session {
                     }
                 }
                 Err(refusal) => {
-                    self.answer(&service.handler.reject(peer, &refusal));
+                    self.answer(&handler.reject(peer, &refusal));
                     self.phase = Phase::Ending { unread_input: true };
                 }
             }
@@ -128,9 +130,9 @@ impl Session {
         self.tls.reader().read_exact(&mut self.inbox[start..]).map(Ok)
     }
 
-    fn serve(&mut self, request: http::Request, address: IpAddr, service: &Service) -> Option<Progress> {
+    fn serve(&mut self, request: http::Request, address: IpAddr, handler: &dyn Handler) -> Option<Progress> {
         let certificate = self.tls.peer_certificates().and_then(<[_]>::first).map(|leaf| &**leaf);
-        match service.handler.handle(request, Peer { address, certificate, kept: self.challenge.take() }) {
+        match handler.handle(request, Peer { address, certificate, kept: self.challenge.take() }) {
             Step::Answer(response) => {
                 self.answer(&response);
                 None
@@ -141,7 +143,7 @@ impl Session {
                 Some(Progress::Challenged)
             }
             Step::Work(job) => {
-                let hang_up = HangUp::default();
+                let hang_up = Arc::<AtomicBool>::default();
                 self.phase = Phase::Working(hang_up.clone());
                 Some(Progress::Work(job, hang_up))
             }
@@ -159,7 +161,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         if let Phase::Working(hang_up) = &self.phase {
-            hang_up.announce();
+            hang_up.store(true, Ordering::Relaxed);
         }
     }
 }

@@ -1,0 +1,99 @@
+//! Which part of the grant each thing that the server does needs.
+
+use crate::kube::objects::{CLIENT_SIGNER, SERVING_SIGNER};
+use crate::kube::shut_out;
+
+const CERTIFICATES: &str = "certificates.k8s.io";
+const RBAC: &str = "rbac.authorization.k8s.io";
+
+pub struct Needs {
+    pub name: &'static str,
+    pub rights: &'static [Right<'static>],
+    /// They confine those rights, or enforce what the server stores.
+    pub policies: &'static [&'static str],
+}
+
+/// Something that RBAC can allow. An empty namespace or name stands for all.
+#[derive(Clone, Copy)]
+pub struct Right<'a> {
+    pub verb: &'a str,
+    pub group: &'a str,
+    /// With any subresource, as in `nodes/status`.
+    pub resource: &'a str,
+    pub namespace: &'a str,
+    pub name: &'a str,
+}
+
+impl<'a> Right<'a> {
+    pub const fn to(verb: &'a str, group: &'a str, resource: &'a str) -> Self {
+        Self { verb, group, resource, namespace: "", name: "" }
+    }
+
+    const fn within(self, namespace: &'a str) -> Self {
+        Self { namespace, ..self }
+    }
+
+    pub const fn named(self, name: &'a str) -> Self {
+        Self { name, ..self }
+    }
+}
+
+pub const TO_ISSUE_TOKENS: Needs = Needs {
+    name: "tokens",
+    rights: &[Right::to("get", "", "nodes"), Right::to("create", "", "secrets").within("kube-system")],
+    policies: &[],
+};
+
+pub const TO_BIND_NAMES: Needs = Needs {
+    name: "bind-node-name",
+    rights: &[
+        Right::to("delete", "", "secrets").within("kube-system"),
+        Right::to("list", CERTIFICATES, "certificatesigningrequests"),
+        Right::to("watch", CERTIFICATES, "certificatesigningrequests"),
+        Right::to("patch", CERTIFICATES, "certificatesigningrequests/approval"),
+        Right::to("approve", CERTIFICATES, "signers").named(CLIENT_SIGNER),
+    ],
+    policies: &["node-authorizer-approval", "node-authorizer-tokens"],
+};
+
+/// What the server can do without.
+pub const FEATURES: [Needs; 7] = [
+    Needs {
+        name: "node-watch",
+        rights: &[Right::to("list", "", "nodes"), Right::to("watch", "", "nodes")],
+        policies: &[],
+    },
+    Needs {
+        name: "shut-out",
+        rights: &[
+            Right::to("patch", RBAC, "clusterroles").named(shut_out::ROLE),
+            Right::to("watch", RBAC, "clusterroles").named(shut_out::ROLE),
+        ],
+        policies: &["node-authorizer-banned", "node-authorizer-banned-deletes", "node-authorizer-banned-list"],
+    },
+    Needs {
+        name: "marks-and-labels",
+        rights: &[Right::to("patch", "", "nodes")],
+        policies: &["node-authorizer-nodes", "node-authorizer-marks"],
+    },
+    Needs {
+        name: "serving-certificates",
+        rights: &[Right::to("approve", CERTIFICATES, "signers").named(SERVING_SIGNER)],
+        policies: &[],
+    },
+    Needs {
+        name: "events",
+        rights: &[Right::to("create", "", "events").within("kube-system")],
+        policies: &["node-authorizer-events"],
+    },
+    Needs {
+        name: "cluster-info",
+        rights: &[Right::to("get", "", "configmaps").within("kube-public").named("cluster-info")],
+        policies: &[],
+    },
+    Needs {
+        name: "leases",
+        rights: &[Right::to("get", "coordination.k8s.io", "leases").within("kube-node-lease")],
+        policies: &[],
+    },
+];

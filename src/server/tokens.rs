@@ -1,0 +1,224 @@
+//! The life of a bootstrap token. It is issued to a machine, and deleted at the first of these:
+//!
+//! - the machine gets a fourth from this replica, and it is the oldest;
+//! - 30 seconds have passed since the machine got its certificate;
+//! - its CSR is denied because of a ban;
+//! - it expires;
+//! - the server stops, unless a kubelet is about to use it.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use log::{debug, warn};
+
+use super::ops::{Events, Metrics};
+use crate::base::agenda::Agenda;
+use crate::base::sync::{Current, lock};
+use crate::base::time::Deadline;
+use crate::identity::Machine;
+use crate::kube::{Api, Rejected, token};
+use crate::protocol::binding::{Binding, Holder};
+use crate::protocol::{Identity, NodeName, Reason, Refusal, Token, TokenId};
+
+const MAX_PER_MACHINE: usize = 3;
+/// How long kubelet may still need a token: to send its CSR, or to fetch the certificate after its watch broke.
+const GRACE: Duration = Duration::from_secs(30);
+const RETRY_AFTER: Duration = Duration::from_secs(5);
+const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(5);
+
+pub struct Tokens {
+    api: Current<Api>,
+    metrics: Arc<Metrics>,
+    events: Arc<Events>,
+    lifetime: Duration,
+    /// Without name binding we watch no CSRs, so we cannot tell which tokens were used.
+    binds_names: bool,
+    /// The live tokens that this replica has issued, for each name, oldest first.
+    issued: Mutex<BTreeMap<NodeName, Vec<Issued>>>,
+    /// By the token's id.
+    deletions: Arc<Agenda>,
+}
+
+#[derive(Clone)]
+struct Issued {
+    id: TokenId,
+    machine: Identity,
+    peer: IpAddr,
+    at: Instant,
+    progress: Progress,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Progress {
+    Unused,
+    HasCsr,
+    /// Its machine has a certificate, by this token or another.
+    Spent,
+}
+
+impl Tokens {
+    pub fn new(
+        api: Current<Api>,
+        metrics: Arc<Metrics>,
+        events: Arc<Events>,
+        lifetime: Duration,
+        binds_names: bool,
+    ) -> Self {
+        let (issued, deletions) = (Mutex::default(), Agenda::new("token-cleaner", 4));
+        Self { api, metrics, events, lifetime, binds_names, issued, deletions }
+    }
+
+    pub fn issue(
+        self: &Arc<Self>,
+        machine: &Machine,
+        peer: IpAddr,
+        cri_socket: Option<&str>,
+        deadline: Deadline,
+    ) -> Result<Token, Refusal> {
+        let (name, started, groups) = (machine.name(), Instant::now(), self.groups(machine, cri_socket)?);
+        let delete_on_expiry = |id| self.delete_within(self.lifetime, id, name);
+        let token = token::create(&self.api.get(), groups.as_deref(), self.lifetime, deadline, &delete_on_expiry)
+            .context("cannot create the token")?;
+        self.metrics.token_latency.observe(started.elapsed());
+
+        let new =
+            Issued { id: token.id, machine: machine.identity().clone(), peer, at: started, progress: Progress::Unused };
+        let earlier = add(lock(&self.issued).entry(name.clone()).or_insert_with(|| Vec::with_capacity(1)), new);
+        if let Some(last) = earlier.last() {
+            self.report_if_unused(last, name);
+        }
+        // The client waits for this, so that one in a crash loop cannot outrun us.
+        earlier.iter().rev().skip(MAX_PER_MACHINE - 1).for_each(|replaced| self.delete(replaced.id, name, deadline));
+        Ok(token)
+    }
+
+    /// Has the API server judge the machine's token, and stores nothing.
+    pub fn rehearse(&self, machine: &Machine, deadline: Deadline) -> Result<(), Refusal> {
+        Ok(token::rehearse(&self.api.get(), self.groups(machine, None)?.as_deref(), deadline)?)
+    }
+
+    /// Returns how far the token had come before this CSR, or `None` if another replica issued it.
+    pub fn note_csr(&self, id: TokenId, name: &NodeName) -> Option<Progress> {
+        let mut issued = lock(&self.issued);
+        let token = issued.get_mut(name)?.iter_mut().find(|token| token.id == id)?;
+        let before = token.progress;
+        token.progress = before.max(Progress::HasCsr);
+        Some(before)
+    }
+
+    /// Every replica deletes the token that was spent, because the one that issued it may have died.
+    pub fn note_certificate(self: &Arc<Self>, spent: TokenId, Binding { name, holder, .. }: &Binding) {
+        let mut needless = vec![spent];
+        let mut issued = lock(&self.issued);
+        for token in issued.get_mut(name).into_iter().flatten().filter(|token| token.machine.key() == holder.key) {
+            token.progress = Progress::Spent;
+            needless.push(token.id);
+        }
+        needless.into_iter().for_each(|id| self.delete_within(GRACE, id, name));
+    }
+
+    pub fn note_ban(self: &Arc<Self>, id: TokenId, name: &NodeName) {
+        self.delete_within(Duration::ZERO, id, name);
+    }
+
+    /// Before the server stops. A token that a kubelet is about to use stays, because another replica can serve it.
+    pub fn clean_up(self: &Arc<Self>) {
+        self.deletions.cancel_all();
+        for (name, mut tokens) in std::mem::take(&mut *lock(&self.issued)) {
+            tokens.pop_if(|newest| is_about_to_be_used(newest.progress, newest.at.elapsed()));
+            tokens.iter().for_each(|token| self.delete_within(Duration::ZERO, token.id, &name));
+        }
+        let (give_up, load) = (Deadline::after(TIME_TO_CLEAN_UP), || self.deletions.load());
+        while load().waiting + load().running > 0 && give_up.pause(Duration::from_millis(20)) {}
+    }
+
+    fn groups(&self, machine: &Machine, cri_socket: Option<&str>) -> Result<Option<String>, Refusal> {
+        let (name, holder) = (machine.name().clone(), Holder::of(machine.identity()));
+        let binding = Binding { name, holder, cri_socket: cri_socket.map(str::to_owned) };
+        self.binds_names.then(|| binding.to_groups().map_err(|error| Reason::BadName.because(error))).transpose()
+    }
+
+    /// Call this when the token ends, or its machine asks for the next. Returns whether it was unused.
+    fn report_if_unused(&self, token: &Issued, name: &NodeName) -> bool {
+        let is_unused = self.binds_names && token.progress == Progress::Unused;
+        if is_unused {
+            let refusal = Reason::TokenUnused.because("kubelet did not use the last token");
+            self.events.publish(&token.machine, Some(name.clone()), token.peer, &refusal, true);
+        }
+        is_unused
+    }
+
+    fn delete_within(self: &Arc<Self>, longest: Duration, id: TokenId, name: &NodeName) {
+        let (tokens, name) = (self.clone(), name.clone());
+        let delete = move || tokens.delete(id, &name, Deadline::for_one_call());
+        self.deletions.schedule(&id.to_string(), longest, Box::new(delete));
+    }
+
+    fn delete(self: &Arc<Self>, id: TokenId, name: &NodeName, deadline: Deadline) {
+        self.deletions.cancel(&id.to_string());
+        let forgotten = self.forget(id, name);
+        if forgotten.as_ref().is_some_and(|token| self.report_if_unused(token, name)) {
+            self.metrics.unused_tokens.add_one();
+        }
+        match token::delete(&self.api.get(), id, deadline) {
+            Ok(()) => debug!("deleted the token {id}"),
+            // The original's RBAC has no delete, and leaves expired tokens to Kubernetes' token cleaner.
+            Err(error) if error.is::<Rejected>() && !self.binds_names => {}
+            Err(error) => {
+                if forgotten.is_some() {
+                    warn!("cannot delete the token {id}, and will keep trying: {error:#}");
+                }
+                self.delete_within(RETRY_AFTER, id, name);
+            }
+        }
+    }
+
+    fn forget(&self, id: TokenId, name: &NodeName) -> Option<Issued> {
+        let mut issued = lock(&self.issued);
+        let tokens = issued.get_mut(name)?;
+        let token = tokens.remove(tokens.iter().position(|token| token.id == id)?);
+        if tokens.is_empty() {
+            issued.remove(name);
+        }
+        Some(token)
+    }
+}
+
+/// Returns the tokens that the same machine had before.
+fn add(tokens: &mut Vec<Issued>, new: Issued) -> Vec<Issued> {
+    let earlier = tokens.iter().filter(|token| token.machine == new.machine).cloned().collect();
+    tokens.push(new);
+    earlier
+}
+
+fn is_about_to_be_used(progress: Progress, age: Duration) -> bool {
+    progress == Progress::HasCsr || (progress == Progress::Unused && age < GRACE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Progress::{HasCsr, Spent, Unused};
+    use super::*;
+
+    #[test]
+    fn only_the_same_machines_tokens_count_towards_the_cap() {
+        let (mut tokens, peer) = (Vec::new(), [192, 0, 2, 1].into());
+        let earlier = ["aws:i-1", "aws:i-2", "aws:i-1", "aws:i-1"].map(|machine| {
+            let (id, machine) = (Token::generate().unwrap().id, machine.parse().unwrap());
+            add(&mut tokens, Issued { id, machine, peer, at: Instant::now(), progress: Unused }).len()
+        });
+        assert_eq!(earlier, [0, 0, 1, 2]);
+    }
+
+    #[test]
+    fn a_stop_spares_only_what_a_kubelet_still_needs() {
+        for (progress, age, expected) in
+            [(Unused, 10, true), (Unused, 40, false), (HasCsr, 40, true), (Spent, 1, false)]
+        {
+            assert_eq!(is_about_to_be_used(progress, Duration::from_secs(age)), expected, "{progress:?} {age}");
+        }
+    }
+}
