@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
 
+use crate::kube::node::MARK_LABEL;
 use crate::kube::objects::CONTROL_PLANE_LABELS;
-use crate::kube::records::MARK_LABEL;
 use crate::protocol::NodeName;
 
 const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];

@@ -1,12 +1,9 @@
 //! The parts of Kubernetes objects that we read.
 
-use std::collections::BTreeMap;
-use std::fmt;
-use std::net::IpAddr;
 use std::time::SystemTime;
 
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 pub const NODES: &str = "/api/v1/nodes";
 pub const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
@@ -34,8 +31,6 @@ pub struct Metadata {
     pub name: String,
     pub resource_version: String,
     pub creation_timestamp: Option<String>,
-    #[serde(rename = "labels", deserialize_with = "has_control_plane_label")]
-    is_control_plane: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -46,93 +41,6 @@ pub struct Condition {
     pub status: String,
     pub reason: String,
     pub message: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Node {
-    pub metadata: Metadata,
-    pub spec: NodeSpec,
-    pub status: NodeStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct NodeSpec {
-    #[serde(rename = "providerID")]
-    pub provider_id: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct NodeStatus {
-    pub conditions: Vec<Condition>,
-    pub addresses: Vec<NodeAddress>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct NodeAddress {
-    #[serde(rename = "type")]
-    pub kind: String,
-    pub address: String,
-}
-
-impl Node {
-    pub fn is_control_plane(&self) -> bool {
-        self.metadata.is_control_plane
-    }
-
-    /// `Ready=False` comes from a running kubelet too. Only `Unknown` says that it has gone.
-    pub fn has_live_kubelet(&self) -> bool {
-        self.status.conditions.iter().any(|condition| condition.kind == "Ready" && condition.status != "Unknown")
-    }
-
-    /// A minute after a Node is made without a kubelet, Kubernetes gives it a condition that says so.
-    pub fn has_ever_reported(&self) -> bool {
-        let is_reported =
-            |condition: &Condition| condition.kind == "Ready" && condition.reason != "NodeStatusNeverUpdated";
-        self.status.conditions.iter().any(is_reported)
-    }
-}
-
-impl NodeStatus {
-    pub fn ip_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.addresses
-            .iter()
-            .filter_map(|entry| entry.address.parse().ok())
-            .map(|address: IpAddr| address.to_canonical())
-    }
-}
-
-/// A Node with all of its labels and annotations. The status is empty if only metadata was asked for.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct LabelledNode {
-    pub metadata: LabelledMetadata,
-    pub status: NodeStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct LabelledMetadata {
-    pub name: String,
-    pub uid: String,
-    pub resource_version: String,
-    pub labels: BTreeMap<String, String>,
-    pub annotations: BTreeMap<String, String>,
-}
-
-impl LabelledNode {
-    pub fn is_control_plane(&self) -> bool {
-        CONTROL_PLANE_LABELS.iter().any(|label| self.metadata.labels.contains_key(*label))
-    }
-}
-
-impl Object for LabelledNode {
-    fn resource_version(&self) -> &str {
-        &self.metadata.resource_version
-    }
 }
 
 #[derive(Default, Deserialize)]
@@ -176,37 +84,8 @@ impl Csr {
     }
 }
 
-impl Object for Node {
-    fn resource_version(&self) -> &str {
-        &self.metadata.resource_version
-    }
-}
-
 impl Object for Csr {
     fn resource_version(&self) -> &str {
         &self.metadata.resource_version
     }
-}
-
-/// This keeps none of the labels, because whoever makes a CSR can give it a hundred thousand.
-fn has_control_plane_label<'de, D: Deserializer<'de>>(labels: D) -> Result<bool, D::Error> {
-    struct Labels;
-
-    impl<'de> Visitor<'de> for Labels {
-        type Value = bool;
-
-        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-            formatter.write_str("labels")
-        }
-
-        fn visit_map<A: MapAccess<'de>>(self, mut labels: A) -> Result<bool, A::Error> {
-            let mut found = false;
-            while let Some((key, IgnoredAny)) = labels.next_entry::<String, _>()? {
-                found |= CONTROL_PLANE_LABELS.contains(&key.as_str());
-            }
-            Ok(found)
-        }
-    }
-
-    labels.deserialize_map(Labels)
 }
