@@ -21,11 +21,17 @@ groups:
         annotations:
           summary: Joins keep getting 503. Look for outcome=error in the audit log.
       - alert: NodeAuthorizerRefusals
-        expr: sum by (reason) (increase(node_authorizer_refusals_total[10m])) > 0
+        expr: sum by (reason) (increase(node_authorizer_refusals_total{reason!="name-in-use"}[10m])) > 0
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: "Machines keep being refused with {{ $labels.reason }}."
+      - alert: NodeAuthorizerNameInUse
+        expr: sum(increase(node_authorizer_refusals_total{reason="name-in-use"}[2m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A machine keeps asking for the name of a live Node. One that has lost its disk waits only seconds.
       - alert: NodeAuthorizerDeniedCsr
         expr: sum(increase(node_authorizer_csrs_total{outcome="denied"}[10m])) > 0
         labels: {severity: warning}
@@ -43,6 +49,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A banned node can still write. The server's log says why.
+      - alert: NodeAuthorizerNodeOutOfLine
+        expr: max(node_authorizer_nodes_out_of_line) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A Node cannot be given its marks or labels. The server's log names it.
+      - alert: NodeAuthorizerUnnamedClusterCa
+        expr: max(node_authorizer_unnamed_cluster_cas) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The server's certificate does not name a cluster CA, so joined nodes will not take it. Run install.
       - alert: NodeAuthorizerFeatureOff
         expr: max by (feature) (node_authorizer_feature_off) == 1
         for: 15m

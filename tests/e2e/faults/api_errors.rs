@@ -6,9 +6,9 @@ use crate::support::*;
 #[ignore = "needs tests/run"]
 fn an_error_from_the_api_server_costs_only_the_join_that_met_it() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
-    let proxy = ApiProxy::to(cluster);
+    let (proxy, unlucky, lucky) = (ApiProxy::to(cluster), unique("unlucky"), unique("lucky"));
+    cluster.must("POST", "/api/v1/nodes", json!({"metadata": {"name": unlucky}}));
     let server = lab.server(cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)]);
-    let (unlucky, lucky) = (unique("unlucky"), unique("lucky"));
     proxy.fail_when(|call| call.path.contains("/nodes/unlucky"));
 
     lab.authorize(&server, &unlucky).is_refused(503, "unavailable");

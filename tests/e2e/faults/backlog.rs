@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use crate::server::alone::Alone;
 use crate::support::*;
 
 fn decisions(proxy: &ApiProxy, status: u16) -> usize {
@@ -18,7 +19,7 @@ fn is_decision(call: &ApiCall) -> bool {
 #[ignore = "needs tests/run"]
 fn a_new_node_is_decided_before_a_backlog_and_the_backlog_many_at_a_time() {
     const BACKLOG: usize = 400;
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let token = lab.authorize(&lab.server(&cluster, "alwaysallow", &[]), "old").token();
     in_parallel(BACKLOG, 4, |_| drop(cluster.submit_csr(&token, &CsrShape::kubelet("old"))));
 
@@ -48,7 +49,7 @@ fn a_new_node_is_decided_before_a_backlog_and_the_backlog_many_at_a_time() {
 #[ignore = "needs tests/run"]
 fn three_replicas_rarely_decide_the_same_csr() {
     const NODES: usize = 90;
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let proxy = ApiProxy::to(&cluster);
     let relay = Relay::delayed(&proxy.url, Duration::from_millis(50));
     let flags = ["--kubeconfig", &cluster.kubeconfig_through(&lab, &relay.url)];

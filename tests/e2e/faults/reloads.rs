@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use crate::server::alone::Alone;
 use crate::support::*;
 
 #[test]
 #[ignore = "needs tests/run"]
 fn a_file_that_is_replaced_all_the_time_is_still_loaded() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let server = lab.server(&cluster, "alwaysallow", &["--machines", &lab.write("machines", "# nobody")]);
     // The faster pace changes the file between any two looks at it.
     for (name, pace) in [("slow", 900), ("fast", 50)] {

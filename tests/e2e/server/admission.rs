@@ -6,10 +6,13 @@ use crate::support::*;
 #[ignore = "needs tests/run"]
 fn a_control_plane_name_is_refused_whatever_the_labels_value_or_the_features() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
-    let servers = [&[][..], &["--feature=verify-registration=false"]].map(|flags| lab.server(cluster, "x509", flags));
-    for (role, value) in [("control-plane", ""), ("master", "true"), ("etcd", "false")] {
+    let names = [("control-plane", ""), ("master", "true"), ("etcd", "false")].map(|(role, value)| {
         let name = unique("master");
         cluster.add_node(&name, "Unknown", json!({"labels": {format!("node-role.kubernetes.io/{role}"): value}}));
+        name
+    });
+    let servers = [&[][..], &["--feature=verify-registration=false"]].map(|flags| lab.server(cluster, "x509", flags));
+    for name in names {
         for server in &servers {
             lab.authorize_machine(server, &name).is_refused(403, "control-plane-name");
         }
@@ -21,10 +24,10 @@ fn a_control_plane_name_is_refused_whatever_the_labels_value_or_the_features() {
 #[ignore = "needs tests/run"]
 fn a_machine_gets_its_name_back_only_when_its_kubelet_is_gone() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let live = [("True", unique("live")), ("False", unique("live"))];
+    live.iter().for_each(|(ready, name)| cluster.add_node(name, ready, json!({})));
     let server = lab.server(cluster, "x509", &[]);
-    for ready in ["True", "False"] {
-        let name = unique("live");
-        cluster.add_node(&name, ready, json!({}));
+    for (_, name) in live {
         lab.authorize_machine(&server, &name).is_refused(409, "name-in-use");
     }
     let made_in_advance = unique("no-conditions");
@@ -40,8 +43,8 @@ fn a_machine_gets_its_name_back_only_when_its_kubelet_is_gone() {
 #[ignore = "needs tests/run"]
 fn a_name_that_is_not_shown_to_be_the_machines_is_free_only_once_its_node_is_deleted() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("used"));
-    let server = lab.server(cluster, "alwaysallow", &[]);
     cluster.add_node(&name, "Unknown", json!({"addresses": [{"type": "InternalIP", "address": "127.0.0.1"}]}));
+    let server = lab.server(cluster, "alwaysallow", &[]);
     let mut client = lab.client(cluster, &server.url, "alwaysallow", &["--node-name", &name]).start();
     client.logs("name-in-use");
     assert!(!lab.has("bootstrap.kubeconfig"));
@@ -53,8 +56,8 @@ fn a_name_that_is_not_shown_to_be_the_machines_is_free_only_once_its_node_is_del
 #[ignore = "needs tests/run"]
 fn a_registered_name_in_upper_case_or_encoded_is_still_in_use() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("taken"));
-    let server = lab.server(cluster, "alwaysallow", &[]);
     cluster.add_node(&name, "True", json!({}));
+    let server = lab.server(cluster, "alwaysallow", &[]);
     for spelling in [name.to_uppercase(), name.replace('-', "%2D"), format!("{name}%20"), format!("{name}?x=1")] {
         lab.authorize(&server, &spelling).is_refused(409, "name-in-use");
     }

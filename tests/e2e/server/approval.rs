@@ -1,5 +1,6 @@
 //! What a token can and cannot buy.
 
+use super::alone::Alone;
 use crate::support::csr::ORGANIZATION;
 use crate::support::*;
 
@@ -56,7 +57,7 @@ fn only_exactly_a_kubelets_request_is_approved() {
 #[test]
 #[ignore = "needs tests/run"]
 fn a_name_that_has_become_live_a_masters_or_banned_is_denied() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let server = lab.server(&cluster, "alwaysallow", &["--machines", &lab.write("machines", "# none\n")]);
     let cases = [("live", "name-in-use"), ("master", "control-plane-name"), ("outlaw", "banned"), ("by-id", "banned")];
     let tokens = cases.map(|(name, _)| lab.authorize(&server, name).token());

@@ -5,18 +5,19 @@ use std::time::Duration;
 
 use node_authorizer::kube::Api;
 
+use super::alone::Alone;
+use super::alone::LIST;
 use crate::node::rig::{Kubelet, node};
 use crate::support::*;
 
-const LIST: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/node-authorizer-shut-out";
 const NOBODY: &str = "# nobody\n";
 
 /// Whether the API server refuses this node's writes because it is shut out.
-fn is_shut_out(cluster: &Cluster, name: &str) -> bool {
+pub fn is_shut_out(cluster: &Cluster, name: &str) -> bool {
     let event = json!({"metadata": {"name": "probe"}, "involvedObject": {"kind": "Node", "name": name}});
     let (status, reply) =
         Cluster::call(&cluster.as_node(name), "POST", "/api/v1/namespaces/default/events?dryRun=All", event);
-    assert!(status == 201 || reply["message"].as_str().unwrap().contains("shut it out"), "{reply}");
+    assert!(status == 201 || reply["message"].as_str().unwrap().contains("shut-out list"), "{reply}");
     status != 201
 }
 
@@ -30,10 +31,9 @@ fn is_forbidden(api: &Api, method: &str, path: &str, body: Value, why: &str) {
     assert!(status == 403 && reply["message"].as_str().unwrap().contains(why), "{method} {path}: {status} {reply}");
 }
 
-/// The steps are those of docs/bans.md.
 #[test]
 #[ignore = "needs tests/run"]
-fn the_runbook_for_a_stolen_machine_stops_its_writes_and_closes_its_secrets() {
+fn a_ban_stops_a_stolen_machines_writes_and_deleting_its_pods_closes_its_secrets() {
     let (cluster, lab, name) = (need!(Kubelet::available()), Lab::new(), unique("stolen"));
     let machines = lab.write("machines.txt", NOBODY);
     let server = lab.server(cluster, "x509", &["--machines", &machines]);
@@ -67,6 +67,8 @@ fn the_runbook_for_a_stolen_machine_stops_its_writes_and_closes_its_secrets() {
     until("the node is shut out", || is_shut_out(cluster, &name));
     let bound = json!({"kind": "Pod", "apiVersion": "v1", "name": name, "uid": uid["metadata"]["uid"]});
     for (method, path, body) in [
+        ("DELETE", lease.clone(), Value::Null),
+        ("DELETE", pod.clone(), Value::Null),
         ("PATCH", lease, json!({"spec": {"leaseDurationSeconds": 41}})),
         ("PATCH", format!("{node_path}/status"), json!({"status": {"phase": "Running"}})),
         ("PATCH", format!("{pod}/status"), json!({"status": {"message": "mine"}})),
@@ -81,28 +83,24 @@ fn the_runbook_for_a_stolen_machine_stops_its_writes_and_closes_its_secrets() {
             json!({"spec": {"boundObjectRef": bound}}),
         ),
     ] {
-        is_forbidden(&thief, method, &path, body, "shut it out");
+        is_forbidden(&thief, method, &path, body, "shut-out list");
     }
-    kubelet.logs("node-authorizer has shut it out");
+    kubelet.logs("is on node-authorizer's shut-out list");
     assert!(can_read(&secret), "a ban alone cannot stop reads");
 
-    let page = std::fs::read_to_string(project("docs/bans.md")).unwrap();
-    let steps: Vec<_> = page.lines().filter_map(|line| line.trim().strip_prefix("kubectl ")).collect();
-    assert!(steps.len() >= 3, "{steps:?}");
-    for step in steps {
-        let words: Vec<_> = step.split(' ').map(|word| word.trim_matches('\'').replace("NAME", &name)).collect();
-        cluster.kubectl(&[]).args(words).finish().succeeds();
-    }
+    cluster.must("PATCH", &node_path, json!({"metadata": {"finalizers": null}}));
+    cluster.must("DELETE", &node_path, Value::Null);
+    cluster.must("DELETE", &pod, json!({"gracePeriodSeconds": 0}));
     assert!(cluster.node(&name).is_none() && cluster.get(&pod).is_none());
     until("the Secret is closed", || !can_read(&secret));
-    is_forbidden(&thief, "POST", "/api/v1/nodes", json!({"metadata": {"name": name}}), "shut it out");
+    is_forbidden(&thief, "POST", "/api/v1/nodes", json!({"metadata": {"name": name}}), "shut-out list");
     assert!(can_read("/api/v1/services") && can_read("/apis/certificates.k8s.io/v1/certificatesigningrequests"));
 }
 
 #[test]
 #[ignore = "needs tests/run"]
-fn a_shut_out_lasts_until_its_ban_is_removed() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+fn a_ban_reaches_every_name_of_its_machine_and_outlasts_its_line() {
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     lab.certs(&["--machine=marked,enrolled,unregistered,bystander"]);
     let [marked, enrolled, unregistered] = ["marked", "enrolled", "unregistered"].map(|name| lab.identity_of(name));
     let machines = lab.write("machines.txt", NOBODY);
@@ -156,48 +154,74 @@ fn a_shut_out_lasts_until_its_ban_is_removed() {
     assert!(!is_shut_out(&cluster, "master") && !is_shut_out(&cluster, "bystander"));
 
     lab.write("machines.txt", NOBODY);
+    replicas.iter().for_each(|replica| drop(replica.logs(&format!("the file no longer bans {marked}"))));
+    assert!(names.iter().all(|name| is_shut_out(&cluster, name)));
+    lab.authorize_machine(&replicas[0], "marked").is_refused(403, "banned");
+
+    cluster.must("PATCH", LIST, json!({"metadata": {"annotations": null}}));
     until("all are let in again", || !names.iter().any(|name| is_shut_out(&cluster, name)));
-    replicas[0].logs(&format!("the ban of {marked} is lifted"));
-    until("each lifting is audited once", || audited(&replicas, "outcome=lifted") == 4);
     until("the machine joins again", || lab.authorize_machine(&replicas[0], "marked").status == 200);
 }
 
 #[test]
 #[ignore = "needs tests/run"]
-fn neither_an_old_file_nor_half_a_file_lifts_a_ban() {
-    let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("outlaw"));
-    let whole = format!("{NOBODY}ban {name}\n");
-    let [fresh, behind] =
-        ["fresh", "behind"].map(|file| lab.server(cluster, "alwaysallow", &["--machines", &lab.write(file, &whole)]));
+fn neither_an_old_file_nor_half_a_file_lets_a_banned_machine_in() {
+    let (cluster, lab, [name, absent]) = (need!(Cluster::shared()), Lab::new(), ["outlaw", "absent"].map(unique));
+    // No name is known for the second machine, so only the file can refuse it.
+    let whole = format!("{NOBODY}ban {name}\nban alwaysallow:{absent}\n");
+    let fresh = lab.server(cluster, "alwaysallow", &["--machines", &lab.write("fresh", &whole)]);
     let never_had_it = lab.server(cluster, "alwaysallow", &["--machines", &lab.write("old", NOBODY)]);
     until("it is shut out", || is_shut_out(cluster, &name));
     until("every replica refuses it", || lab.authorize(&never_had_it, &name).status == 403);
 
-    let mut in_place = std::fs::File::create(lab.file("fresh")).unwrap();
-    in_place.write_all(NOBODY.as_bytes()).unwrap();
-    std::thread::sleep(Duration::from_secs(4));
-    in_place.write_all(&whole.as_bytes()[NOBODY.len()..]).unwrap();
+    std::fs::File::create(lab.file("fresh")).unwrap().write_all(NOBODY.as_bytes()).unwrap();
     fresh.logs("0 enrolled, 0 banned");
-    fresh.logs_times("0 enrolled, 1 banned", 2);
-    assert!(!fresh.log().contains("is lifted"));
-
-    // This replica has seen the ban go, so it proposes the lifting, and the other one objects.
-    let version = || cluster.get(LIST).unwrap()["metadata"]["resourceVersion"].clone();
-    let before = version();
-    lab.write("behind", NOBODY);
-    behind.logs("is lifted");
-    until("the proposal has come and gone", || {
-        version() != before && cluster.get(LIST).unwrap().to_string().contains(&format!("held:{name}"))
-    });
-    std::thread::sleep(Duration::from_secs(5));
+    lab.authorize(&fresh, &absent).is_refused(403, "banned");
+    fresh.logs(&format!("the file no longer bans {name}"));
     assert!(is_shut_out(cluster, &name));
-    assert!([&fresh, &behind, &never_had_it].iter().all(|replica| !replica.log().contains("outcome=lifted")));
+    lab.authorize(&fresh, &name).is_refused(403, "banned");
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_server_puts_back_what_a_restore_of_etcd_has_lost_even_if_its_file_is_restored_too() {
+    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let relay = Relay::to(&cluster.url, Flow::Open);
+    let flags =
+        ["--machines", &lab.write("machines", NOBODY), "--kubeconfig", &cluster.kubeconfig_through(&lab, &relay.url)];
+    let server = lab.server(&cluster, "x509", &flags);
+    cluster.control("snapshot");
+    cluster.redeem(&lab.authorize_machine(&server, "stolen").token(), "stolen");
+    lab.write("machines", format!("ban {}\n", lab.identity_of("stolen")));
+    until("it is shut out", || is_shut_out(&cluster, "stolen"));
+
+    // The server gets the restored file before it sees the restored list.
+    relay.set(Flow::Held);
+    cluster.control("restore");
+    assert!(!is_shut_out(&cluster, "stolen"));
+    lab.await_metric(&server, "node_authorizer_missing_shut_outs 1");
+    lab.write("machines", "ban later\n");
+    server.logs("the file no longer bans");
+    relay.set(Flow::Open);
+    until("both are shut out", || ["stolen", "later"].iter().all(|name| is_shut_out(&cluster, name)));
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn six_hundred_retired_machines_leave_room_for_the_next_ban() {
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
+    let retired = |n: usize| format!("x509:{n:064} retired-{n}.example\nban x509:{n:064}\nban retired-{n}.example\n");
+    let file: String = (0..600).map(retired).collect();
+    let server = lab.server(&cluster, "x509", &["--machines", &lab.write("machines", file + "ban the-next\n")]);
+    until("the next is shut out", || is_shut_out(&cluster, "the-next"));
+    lab.await_metric(&server, "node_authorizer_shut_outs 601");
+    lab.await_metric(&server, "node_authorizer_missing_shut_outs 0");
 }
 
 #[test]
 #[ignore = "needs tests/run"]
 fn a_machine_that_is_banned_after_its_token_gets_no_certificate_from_any_replica() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let names: Vec<_> = (0..20).map(|number| format!("node-{number}")).collect();
     lab.certs(&["--machine", &names.join(",")]);
     let relay = Relay::delayed(&cluster.url, Duration::from_millis(50));
@@ -213,21 +237,4 @@ fn a_machine_that_is_banned_after_its_token_gets_no_certificate_from_any_replica
     let csrs: Vec<_> = tokens.iter().zip(&names).map(submit).collect();
     csrs.iter().for_each(|csr| cluster.decision(csr).is_denied("banned"));
     until("their tokens are deleted", || cluster.token_count() == 0);
-}
-
-#[test]
-#[ignore = "needs tests/run"]
-fn a_ban_that_matches_nothing_is_logged_at_each_load() {
-    let (cluster, lab, known) = (need!(Cluster::shared()), Lab::new(), unique("known"));
-    cluster.add_node(&known, "True", json!({}));
-    let (hash, short) = ("ab".repeat(32), unique("abcdef"));
-    let bans = format!("ban {known}\nban tpm:{hash}\nban x509:{hash}\nban {short}\n");
-    let server = lab.server(cluster, "x509", &["--machines", &lab.write("machines.txt", &bans)]);
-    assert_has(&server.logs("the machines file"), "machines.txt: 0 enrolled, 4 banned");
-    assert_has(&server.logs(&format!("ban of tpm:{hash} matches no")), "this server has no tpm source");
-    assert_has(&server.logs(&format!("ban of x509:{hash} matches no")), "fingerprint");
-    lab.write("machines.txt", format!("{bans}# edited\n"));
-    assert_has(&server.logs_times(&format!("ban of {short} matches no"), 2), "read as a node name");
-    assert!(!server.log().contains(&format!("ban of {known} matches no")));
-    lab.server(cluster, "x509", &[]).logs("there is no machines file");
 }

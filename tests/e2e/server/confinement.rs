@@ -2,6 +2,7 @@
 
 use node_authorizer::kube::Api;
 
+use super::alone::{Alone, LIST};
 use crate::support::*;
 
 const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
@@ -27,10 +28,15 @@ fn marked_node(cluster: &Cluster) -> (String, String) {
 #[test]
 #[ignore = "needs tests/run"]
 fn the_server_can_use_its_rights_for_nothing_else() {
-    let cluster = need!(Cluster::shared());
+    let cluster = &*need!(Alone::cluster());
     let (server, (node, _)) = (cluster.as_token(&cluster.service_account_token()), marked_node(cluster));
-    let (list, events) =
-        (format!("{BINDINGS}/node-authorizer-shut-out"), "/api/v1/namespaces/kube-system/events".to_owned());
+    let (list, events) = (LIST.to_owned(), "/api/v1/namespaces/kube-system/events".to_owned());
+    let shut_out = |text: &str| json!({"metadata": {"annotations": {"node-authorizer/shut-out": text}}});
+    cluster.must("PATCH", LIST, shut_out(" stolen (name)"));
+    let with = |mut patch: Value| {
+        patch["metadata"]["annotations"]["node-authorizer/shut-out"] = json!(" stolen (name) more");
+        patch
+    };
     let subject = |kind, name| json!({"subjects": [{"kind": kind, "name": name}]});
     let owner = json!([{"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "1"}]);
     let event = |reason| {
@@ -43,23 +49,33 @@ fn the_server_can_use_its_rights_for_nothing_else() {
         ("PATCH", &node, json!({"spec": {"taints": [{"key": "a", "effect": "NoExecute"}]}})),
         ("PATCH", &node, json!({"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}})),
         ("PATCH", &node, json!({"metadata": {"labels": {"node-role.kubernetes.io/etcd": null}}})),
-        ("PATCH", &node, json!({"metadata": {"labels": {MARK: null}}})),
         ("PATCH", &node, json!({"metadata": {"annotations": {"theirs": null}}})),
         ("PATCH", &node, json!({"metadata": {"annotations": {"new": "1"}}})),
         ("PATCH", &node, json!({"metadata": {"ownerReferences": owner}})),
         ("PATCH", &node, json!({"metadata": {"finalizers": ["a.example/b"]}})),
         ("PATCH", &format!("{node}/status"), json!({"status": {"phase": "Running"}})),
         ("DELETE", &node, Value::Null),
-        ("PATCH", &list, subject("Group", "system:nodes")),
-        ("PATCH", &list, subject("User", "admin")),
-        ("PATCH", &list, json!({"metadata": {"ownerReferences": owner}})),
+        ("PATCH", &list, shut_out(" other (name)")),
+        ("PATCH", &list, shut_out(" stolen (name)x")),
+        ("PATCH", &list, json!({"metadata": {"annotations": null}})),
+        ("PATCH", &list, with(json!({"metadata": {"annotations": {"other": "1"}}}))),
+        ("PATCH", &list, with(json!({"metadata": {"ownerReferences": owner}}))),
+        (
+            "PATCH",
+            &list,
+            with(json!({"metadata": {"labels": {"rbac.authorization.k8s.io/aggregate-to-view": "true"}}})),
+        ),
+        ("PATCH", &list, with(json!({"rules": [{"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}]}))),
+        ("PATCH", &LIST.replace("node-authorizer-banned", "view"), with(json!({}))),
+        ("GET", &"/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/other".to_owned(), Value::Null),
+        ("PATCH", &"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/a".to_owned(), json!({})),
         ("DELETE", &list, Value::Null),
         ("PATCH", &format!("{BINDINGS}/cluster-admin"), subject("User", "system:node:a")),
         ("POST", &BINDINGS.to_owned(), json!({"metadata": {"name": "mine"}, "roleRef": admin})),
         ("GET", &BINDINGS.to_owned(), Value::Null),
         (
             "PATCH",
-            &"/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/node-authorizer-shut-out".to_owned(),
+            &"/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/node-authorizer-banned".to_owned(),
             json!({}),
         ),
         ("POST", &events, event("SomethingElse")),
@@ -77,7 +93,7 @@ fn the_server_can_use_its_rights_for_nothing_else() {
             &node,
             json!({"metadata": {"labels": {"site": null, "b": "1"}, "annotations": {"node-authorizer/labels": "b=1"}}}),
         ),
-        ("PATCH", &list, subject("User", "system:node:a")),
+        ("PATCH", &list, with(json!({}))),
         ("POST", &events, event("JoinRefused")),
     ] {
         assert!(status(&server, method, path, &body) < 300, "{method} {path} {body}");
@@ -94,6 +110,8 @@ fn a_kubelet_cannot_touch_what_the_server_has_noted_on_its_node() {
         for change in [
             json!({"labels": {MARK: null}}),
             json!({"labels": {MARK.replace('0', "1"): ""}}),
+            json!({"labels": {"set.node-restriction.kubernetes.io/site": "a"}}),
+            json!({"labels": {"node.kubernetes.io.set.node-restriction.kubernetes.io/site": "a"}}),
             json!({"annotations": {"node-authorizer/labels": null}}),
             json!({"annotations": {"node-authorizer/labels": "node-role.kubernetes.io/gpu="}}),
             json!({"annotations": {"node-authorizer/machine-1": "aws:i-1"}}),

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use node_authorizer::base::text::{from_base64, to_base64};
 
+use super::alone::Alone;
 use crate::support::*;
 
 /// Runs the real client and then kubelet's part for each node, `width` at a time.
@@ -48,7 +49,7 @@ fn with_the_api_server_down_the_answer_is_503_and_no_file_until_it_is_back() {
 #[test]
 #[ignore = "needs tests/run"]
 fn one_of_three_replicas_is_killed_in_a_storm() {
-    let (cluster, lab, joined) = (need!(Cluster::own()), Lab::new(), AtomicUsize::new(0));
+    let (cluster, lab, joined) = (need!(Alone::cluster()), Lab::new(), AtomicUsize::new(0));
     let replicas = [(); 3].map(|()| lab.server(&cluster, "alwaysallow", &[]));
     std::thread::scope(|scope| {
         scope.spawn(|| storm(&cluster, &lab, &replicas.each_ref().map(|it| it.url.as_str()), 90, 30, &joined));
@@ -116,7 +117,7 @@ fn a_dead_webhook_refuses_tokens_and_then_approvals_until_it_is_removed() {
 #[test]
 #[ignore = "needs tests/run"]
 fn a_watch_that_goes_silent_is_replaced() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let relay = Relay::to(&cluster.url, Flow::Open);
     let server = lab.server(&cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &relay.url)]);
     let token = lab.authorize(&server, "unheard").token();
@@ -134,7 +135,7 @@ fn a_watch_that_goes_silent_is_replaced() {
 #[test]
 #[ignore = "needs tests/run"]
 fn more_csrs_than_one_page_are_all_decided_after_a_restart() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let token = lab.authorize(&lab.server(&cluster, "alwaysallow", &[]), "own").token();
     (0..450).for_each(|_| drop(cluster.submit_csr(&token, &CsrShape::kubelet("other"))));
     let server = lab.server(&cluster, "alwaysallow", &[]);
@@ -145,7 +146,7 @@ fn more_csrs_than_one_page_are_all_decided_after_a_restart() {
 #[test]
 #[ignore = "needs tests/run"]
 fn a_watch_that_has_expired_is_listed_again() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let api = cluster.as_token(&cluster.service_account_token());
     // No watch ever shows an event, so only a new list can find the CSR.
     let forgetful = Mock::start_tls(&lab, move |request| {
@@ -173,7 +174,7 @@ fn a_watch_that_has_expired_is_listed_again() {
 #[test]
 #[ignore = "needs tests/run"]
 fn huge_csrs_stop_no_approval_and_fit_in_the_pods_memory() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let watching = lab.server(&cluster, "alwaysallow", &[]);
     let token = lab.authorize(&watching, "greedy").token();
     cluster.submit_csr(&token, &CsrShape::kubelet("other"));
@@ -197,4 +198,24 @@ fn huge_csrs_stop_no_approval_and_fit_in_the_pods_memory() {
     let listing = lab.server(&cluster, "alwaysallow", &["--verbose"]);
     listing.logs("listed /apis/certificates");
     assert!(listing.peak_mib() < 32.0, "{} MiB", listing.peak_mib());
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn an_approval_whose_answer_is_lost_is_audited_once() {
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
+    let (proxy, api) = (ApiProxy::to(&cluster), cluster.as_token(&cluster.service_account_token()));
+    let tries = AtomicUsize::new(0);
+    proxy.answer_with(move |call| {
+        if call.path.ends_with("/approval") && tries.fetch_add(1, SeqCst) == 0 {
+            assert_eq!(Cluster::call(&api, "PATCH", &call.path, serde_json::from_str(&call.body).unwrap()).0, 200);
+            std::thread::sleep(std::time::Duration::from_secs(5));
+        }
+        None
+    });
+    let server = lab.server(&cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)]);
+    cluster.redeem(&lab.authorize(&server, "unanswered").token(), "unanswered");
+    server.logs("outcome=approved");
+    assert!(proxy.calls().iter().any(|call| call.path.ends_with("/approval") && call.status == 409));
+    lab.await_metric(&server, r#"node_authorizer_csrs_total{outcome="approved"} 1"#);
 }

@@ -16,8 +16,8 @@ fn policies_come_first_a_second_run_changes_nothing_and_drift_is_undone() {
     let printed = binary(&["grant", "--print"]).finish().succeeds().stdout;
     let first = grant(&cluster, &[]).succeeds().stdout;
     let lines: Vec<_> = first.lines().collect();
-    assert!(lines[..14].iter().all(|line| line.starts_with("applied ValidatingAdmissionPolicy")), "{first}");
-    assert_eq!((lines.len(), lines[27]), (28, "27 objects applied"));
+    assert!(lines[..16].iter().all(|line| line.starts_with("applied ValidatingAdmissionPolicy")), "{first}");
+    assert_eq!((lines.len(), lines[30]), (31, "30 objects applied"));
 
     let lab = Lab::new();
     let file = lab.write("printed.yaml", printed);

@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use super::alone::Alone;
 use crate::support::*;
 
 #[test]
@@ -28,7 +29,7 @@ fn a_machine_gets_a_certificate_for_its_own_name() {
 #[test]
 #[ignore = "needs tests/run"]
 fn two_replicas_share_the_work_and_each_csr_is_decided_once() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let replicas = [(); 2].map(|()| lab.server(&cluster, "alwaysallow", &[]));
     std::thread::scope(|scope| {
         for number in 0..10 {
@@ -47,7 +48,7 @@ fn two_replicas_share_the_work_and_each_csr_is_decided_once() {
 #[test]
 #[ignore = "needs tests/run"]
 fn a_csr_that_waited_out_a_restart_is_approved() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let token = lab.authorize(&lab.server(&cluster, "alwaysallow", &[]), "patient").token();
     let csr = cluster.submit_csr(&token, &CsrShape::kubelet("patient"));
     assert!(Cluster::decision_in(&cluster.csr(&csr)).is_none());

@@ -2,16 +2,27 @@
 
 use std::time::Duration;
 
+use super::alone::Alone;
 use crate::node::rig::{Kubelet, node};
 use crate::support::*;
 
 const ROLE: &str = "node-role.kubernetes.io/gpu";
 
+/// Gives the replicas this file, and returns once it has settled for all of them.
+fn await_settled(lab: &Lab, replicas: &[Server], text: &str) {
+    let marker = format!("x509:{:064}", fastrand::u64(..));
+    let loads: Vec<_> = replicas.iter().map(|replica| replica.log().matches("1 banned").count()).collect();
+    lab.write("machines.txt", format!("{text}ban {marker}\n"));
+    replicas.iter().zip(loads).for_each(|(replica, count)| drop(replica.logs_times("1 banned", count + 1)));
+    lab.write("machines.txt", text);
+    replicas.iter().for_each(|replica| drop(replica.logs(&format!("no longer bans {marker}"))));
+}
+
 #[test]
 #[ignore = "needs tests/run"]
 fn a_node_gets_its_labels_keeps_them_as_the_file_says_and_loses_no_others() {
     need!(Kubelet::available());
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     lab.certs(&["--machine=gpu-1"]);
     let line = format!("{} gpu-1", lab.identity_of("gpu-1"));
     let machines = lab.write("machines.txt", format!("{line} site=Lyon\nnode gpu-* {ROLE}=\n"));
@@ -39,30 +50,58 @@ fn a_node_gets_its_labels_keeps_them_as_the_file_says_and_loses_no_others() {
     await_labels("gpu-1", json!(["Nice", null, "1"]));
     await_labels("gpu-joined-otherwise", json!(["theirs", null, null]));
 
-    std::thread::sleep(Duration::from_secs(1));
+    await_settled(&lab, &replicas, &format!("{line} site=Nice\n"));
     proxy.take_calls();
-    lab.write("machines.txt", format!("# a remark\n{line} site=Nice\nban settled\n"));
-    replicas.iter().for_each(|replica| drop(replica.logs("1 banned")));
-    lab.write("machines.txt", format!("{line} site=Nice\n"));
-    replicas.iter().for_each(|replica| drop(replica.logs("the ban of settled is lifted")));
+    await_settled(&lab, &replicas, &format!("# a remark\n{line} site=Nice\n"));
     assert!(!proxy.calls().iter().any(|call| call.path.starts_with("/api/v1/nodes/")), "no Node was read or written");
+}
+
+/// Fails if the Node changes within `watch_for` after one of two replicas has a new file.
+fn check_replicas_do_not_fight(cluster: &Cluster, watch_for: Duration) {
+    let lab = Lab::new();
+    let start = |file| lab.server(cluster, "x509", &["--machines", &lab.write(file, "node * site=old\n")]);
+    let behind = start("machines.txt");
+    await_settled(&lab, std::slice::from_ref(&behind), "node * site=old\n");
+    let _fresh = start("fresh");
+    cluster.add_node("a", "True", json!({}));
+    let site = || cluster.node("a").unwrap()["metadata"]["labels"]["site"].clone();
+    until("it has the old label", || site() == "old");
+    lab.write("fresh", "node * site=new\n");
+    until("it has the new label", || site() == "new");
+    let settled = cluster.node("a");
+    std::thread::sleep(watch_for);
+    assert_eq!(cluster.node("a"), settled);
 }
 
 #[test]
 #[ignore = "needs tests/run"]
 fn replicas_with_different_files_do_not_fight() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
-    let start = |file| lab.server(&cluster, "x509", &["--machines", &lab.write(file, "node * site=old\n")]);
-    let [fresh, _behind] = ["fresh", "behind"].map(start);
-    // The start counts as a change of the file, which has to settle first.
-    std::thread::sleep(Duration::from_secs(6));
-    cluster.add_node("a", "True", json!({}));
-    let site = || cluster.node("a").unwrap()["metadata"]["labels"]["site"].clone();
-    until("it has the old label", || site() == "old");
-    lab.write("fresh", "node * site=new\n");
-    fresh.logs("reloaded the machines");
-    until("it has the new label", || site() == "new");
-    let settled = cluster.node("a");
-    std::thread::sleep(Duration::from_secs(7));
-    assert_eq!(cluster.node("a"), settled);
+    check_replicas_do_not_fight(&*need!(Alone::cluster()), Duration::from_secs(7));
+}
+
+/// The longest timer near labels is the list of Nodes, every five minutes.
+#[test]
+#[ignore = "needs tests/run"]
+fn slow_replicas_with_different_files_do_not_fight_when_they_list_again() {
+    check_replicas_do_not_fight(&*need!(Alone::cluster()), Duration::from_secs(330));
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn labels_that_the_last_release_has_set_are_still_ours_to_remove() {
+    let (released, cluster, lab) = (need!(released_binary()), need!(Cluster::bare()), Lab::new());
+    cluster.grant_with(&released);
+    cluster.add_node("a", "True", json!({"labels": {"theirs": "1"}}));
+    let flags = ["--machines", &lab.write("machines", "node a kept=1 dropped=1\n")];
+    let old = Server::ready(&mut lab.server_command(&cluster, "x509", &flags).with_program(released));
+    let metadata = || cluster.node("a").unwrap()["metadata"].take();
+    until("it is labelled", || metadata()["labels"]["dropped"] == "1");
+    drop(old);
+
+    // This needs no newer right, so it works under the last release's grant.
+    lab.write("machines", "node a kept=2\n");
+    let _new = lab.server(&cluster, "x509", &flags);
+    let expected = json!({"theirs": "1", "kept": "2", "set.node-restriction.kubernetes.io/kept": "2"});
+    until("it follows the file", || metadata()["labels"] == expected);
+    assert!(metadata()["annotations"].is_null());
 }

@@ -40,20 +40,22 @@ fn lines_ban_pin_and_limit_addresses() {
 #[ignore = "needs tests/run"]
 fn a_broken_empty_or_missing_file_keeps_the_bans() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
-    let machines = lab.write("machines", "ban outlaw\n");
+    // No name is known for this machine, so the ban rests on the file alone.
+    let machines = lab.write("machines", "ban alwaysallow:unseen\n");
     let server = lab.server(cluster, "alwaysallow", &["--machines", &machines]);
     for (content, why) in [(Some("# fine\nban"), "line 2"), (Some(""), "is empty"), (None, "No such file")] {
         content
             .map_or_else(|| std::fs::remove_file(&machines).unwrap(), |content| drop(lab.write("machines", content)));
         assert_has(&server.logs(why), "ERROR");
-        lab.authorize(&server, "outlaw").is_refused(403, "banned");
+        lab.authorize(&server, "unseen").is_refused(403, "banned");
         lab.server_command(cluster, "alwaysallow", &["--machines", &machines]).finish().ends(2, why);
     }
     assert_has(&lab.get(&server, "/metrics").body, r#"node_authorizer_reload_failed{config="machines"} 1"#);
 
     let large: String = (0..100_000).map(|n| format!("tpm:{n:064x} node-{n}\n")).collect();
     lab.write("machines", large);
-    server.logs("the ban of outlaw is lifted");
-    until("the shut-out is lifted too", || lab.authorize(&server, "outlaw").status == 200);
+    server.logs("the file no longer bans alwaysallow:unseen");
+    until("the machine may join", || lab.authorize(&server, "unseen").status == 200);
     lab.authorize(&server, "node-99999").is_refused(409, "not-enrolled");
+    lab.server(cluster, "x509", &[]).logs("there is no machines file");
 }

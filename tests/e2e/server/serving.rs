@@ -4,6 +4,7 @@ use std::process::Command;
 
 use node_authorizer::pki::Certificate;
 
+use super::alone::Alone;
 use crate::support::*;
 
 fn issuing(cluster: &Cluster, lab: &Lab) -> Command {
@@ -38,7 +39,7 @@ fn add_master(cluster: &Cluster, name: &str, role: &str, all: &[&str]) {
 #[test]
 #[ignore = "needs tests/run"]
 fn its_names_follow_the_masters_and_nothing_that_a_client_sends() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     add_master(&cluster, "a", "control-plane", &["192.0.2.1", "Master-A.Example.", "not a name", "*.example"]);
     cluster.add_node("worker", "True", json!({"addresses": addresses(&["192.0.2.99"])}));
     let relay = Relay::to(&cluster.url, Flow::Held);
@@ -75,6 +76,17 @@ fn its_names_follow_the_masters_and_nothing_that_a_client_sends() {
     until("the names are capped", || names(&lab, &server).len() == 100);
     assert!(names(&lab, &server).contains(&"join.example".to_owned()));
     lab.client(&cluster, &server.url, "alwaysallow", &["--node-name=new"]).finish().succeeds();
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn it_names_the_cluster_cas_that_it_publishes() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let server = Server::ready(issuing(cluster, &lab).args(["--kubeapi-url", &cluster.url]));
+    until("it says where the cluster is", || lab.get(&server, "/cluster").status == 200);
+    let ca = node_authorizer::pki::pem::read_certificates(cluster.file("ca.pem").as_ref()).unwrap();
+    assert_eq!(lab.connect(&server, None).server_certificate().unwrap().named_cluster_cas(), [ca[0].pin()]);
+    lab.await_metric(&server, "node_authorizer_unnamed_cluster_cas 0");
 }
 
 #[test]

@@ -117,7 +117,10 @@ fn anything_else_is_left_pending_with_one_line_that_gives_the_remedy() {
 fn without_its_grant_the_feature_stays_off_and_tokens_go_on() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("node"));
     let server = lab.server(cluster, "alwaysallow", &[FEATURE]);
-    assert_has(&server.logs("these stay off: serving-certificates"), "`node-authorizer grant --serving-certificates`");
+    assert_has(
+        &server.logs("these may stay off: serving-certificates"),
+        "`node-authorizer grant --serving-certificates`",
+    );
     lab.await_metric(&server, r#"node_authorizer_feature_off{feature="serving-certificates"} 1"#);
     cluster.redeem(&lab.authorize(&server, &name).token(), &name);
 }

@@ -1,5 +1,6 @@
 //! Several sources on one server, the Events for machines that wait, and the answer to `GET /cluster`.
 
+use super::alone::Alone;
 use crate::support::*;
 use crate::tpm::swtpm::Swtpm;
 
@@ -27,29 +28,34 @@ fn each_node_is_judged_by_the_source_that_it_names() {
 #[ignore = "needs tests/run"]
 fn three_replicas_publish_one_event_for_a_machine_that_keeps_asking() {
     let (cluster, lab, [busy, last]) = (need!(Cluster::shared()), Lab::new(), ["busy", "last"].map(unique));
+    cluster.add_node(&busy, "True", json!({}));
+    (0..3).for_each(|number| cluster.add_node(&format!("{last}-{number}"), "True", json!({})));
     let replicas = [(); 3].map(|()| lab.server(cluster, "alwaysallow", &[]));
+    let period = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() / 600;
+    let first_period = period();
     let events = |name: &str| {
         let all = cluster.get("/api/v1/namespaces/kube-system/events").unwrap()["items"].take();
         let about_it = |event: &&Value| event["metadata"]["annotations"]["node-authorizer/name"] == name;
         all.as_array().unwrap().iter().filter(about_it).cloned().collect::<Vec<_>>()
     };
-    cluster.add_node(&busy, "True", json!({}));
     for (number, replica) in replicas.iter().enumerate() {
         (0..5).for_each(|_| drop(lab.authorize(replica, &busy).is_refused(409, "name-in-use")));
         // A replica publishes in order, so this one's Event shows that it has dealt with the other.
         let last = format!("{last}-{number}");
-        cluster.add_node(&last, "True", json!({}));
         lab.authorize(replica, &last).is_refused(409, "name-in-use");
         until("its Event exists", || events(&last).len() == 1);
     }
-    let [event] = &events(&busy)[..] else { panic!("{:?}", events(&busy)) };
+    let events = events(&busy);
+    assert!(events.len() as u64 <= 1 + period() - first_period, "{events:?}");
+    let event = &events[0];
+    assert_eq!(event["type"], "Warning");
     assert_has(event["message"].as_str().unwrap(), &format!("alwaysallow:{busy} at 127.0.0.1: name-in-use"));
 }
 
 #[test]
 #[ignore = "needs tests/run"]
 fn the_server_says_where_the_cluster_is_or_what_it_lacks_to_know() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let ca = std::fs::read_to_string(cluster.file("ca.pem")).unwrap();
     let server = lab.server(&cluster, "alwaysallow", &[]);
     assert_has(&lab.get(&server, "/cluster").is_refused(503, "unavailable"), "--kubeapi-url");
@@ -67,11 +73,32 @@ fn the_server_says_where_the_cluster_is_or_what_it_lacks_to_know() {
         json!({"Server": "https://api.example:6443", "CertificateAuthority": ca})
     );
 
+    // The lab's certificate names no cluster CA.
+    assert_has(&server.logs("does not name the cluster CA sha256:"), "node-authorizer install");
+    lab.await_metric(&server, "node_authorizer_unnamed_cluster_cas 1");
+
     let told = lab.server(&cluster, "alwaysallow", &["--kubeapi-url=https://balancer.example"]);
     assert_eq!(
         lab.get(&told, "/cluster").json(),
         json!({"Server": "https://balancer.example", "CertificateAuthority": ca})
     );
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn questions_about_the_cluster_that_hang_take_no_worker_from_a_join() {
+    let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("joining"));
+    let (proxy, gate) = (ApiProxy::to(cluster), std::sync::Arc::new(std::sync::RwLock::new(())));
+    let server = lab.server(cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)]);
+    let (_closed, other_side) = (gate.write().unwrap(), gate.clone());
+    proxy.answer_with(move |call| call.path.ends_with("/cluster-info").then(|| drop(other_side.read())).and(None));
+    let ask = |_| {
+        let mut wire = lab.connect(&server, None);
+        wire.send(b"GET /cluster HTTP/1.1\r\n\r\n").unwrap();
+        wire
+    };
+    let _asking: Vec<_> = (0..80).map(ask).collect();
+    lab.authorize(&server, &name).token();
 }
 
 #[test]
@@ -88,8 +115,9 @@ fn the_guard_against_the_clusters_ca_fails_closed() {
 #[ignore = "needs tests/run"]
 fn a_404_that_is_not_the_api_servers_word_on_the_node_frees_no_name() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("live"));
+    cluster.add_node(&name, "True", json!({}));
     let proxy = ApiProxy::to(cluster);
     let server = lab.server(cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)]);
     proxy.answer_with(|call| call.path.starts_with("/api/v1/nodes/live").then_some(404));
-    assert_has(&lab.authorize(&server, &name).is_refused(503, "unavailable"), "cannot read Node");
+    assert_has(&lab.authorize(&server, &name).is_refused(503, "unavailable"), "cannot read /api/v1/nodes/");
 }

@@ -2,6 +2,7 @@
 
 use nix::sys::signal::Signal;
 
+use super::alone::Alone;
 use crate::support::*;
 
 fn live(cluster: &Cluster, tokens: &[String]) -> Vec<bool> {
@@ -10,8 +11,8 @@ fn live(cluster: &Cluster, tokens: &[String]) -> Vec<bool> {
 
 #[test]
 #[ignore = "needs tests/run"]
-fn a_machine_holds_three_tokens_at_most_and_none_once_it_has_registered() {
-    let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("looping"));
+fn a_machine_holds_three_tokens_at_most_and_none_a_while_after_its_certificate_even_if_their_issuer_dies() {
+    let (cluster, lab, [name, orphan]) = (need!(Cluster::shared()), Lab::new(), ["looping", "orphan"].map(unique));
     let replicas = [(); 3].map(|()| lab.server(cluster, "alwaysallow", &[]));
     let ask = |replica| (0..6).map(|_| lab.authorize(replica, &name).token()).collect::<Vec<_>>();
     let tokens = replicas.each_ref().map(ask);
@@ -19,35 +20,46 @@ fn a_machine_holds_three_tokens_at_most_and_none_once_it_has_registered() {
         assert_eq!(live(cluster, tokens), [false, false, false, true, true, true]);
     }
     lab.await_metric(&replicas[0], "node_authorizer_unused_tokens_total 3");
+    until("an Event tells of the unused tokens", || {
+        let events = cluster.get("/api/v1/namespaces/kube-system/events").unwrap().to_string();
+        events.contains(&format!("alwaysallow:{name} at 127.0.0.1: token-unused"))
+    });
 
-    cluster.redeem(&tokens[0][5], &name);
-    for tokens in &tokens {
-        until("the older tokens are gone", || !live(cluster, &tokens[..5]).contains(&true));
-    }
-    cluster.add_node(&name, "True", json!({}));
-    until("all tokens are gone", || !live(cluster, &tokens.concat()).contains(&true));
+    let spent = [tokens[0][5].clone(), lab.authorize(&lab.server(cluster, "alwaysallow", &[]), &orphan).token()];
+    cluster.redeem(&spent[1], &orphan);
+    cluster.redeem(&spent[0], &name);
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert_eq!(live(cluster, &spent), [true; 2]);
+    until("all tokens are gone", || !live(cluster, &[&tokens.concat()[..], &spent].concat()).contains(&true));
     lab.await_metric(&replicas[0], "node_authorizer_unused_tokens_total 3");
 }
 
 #[test]
 #[ignore = "needs tests/run"]
-fn a_spent_token_outlives_its_certificate_for_a_while_even_if_its_issuer_dies() {
-    let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("slow"));
-    let [issuer, survivor] = [(); 2].map(|()| lab.server(cluster, "alwaysallow", &[]));
-    let [own, orphan] = ["own", "orphan"].map(|suffix| format!("{name}-{suffix}"));
-    let tokens = [lab.authorize(&survivor, &own).token(), lab.authorize(&issuer, &orphan).token()];
-    drop(issuer);
-    cluster.redeem(&tokens[1], &orphan);
-    cluster.redeem(&tokens[0], &own);
-    std::thread::sleep(std::time::Duration::from_secs(3));
-    assert_eq!(live(cluster, &tokens), [true; 2]);
-    until("both are deleted", || live(cluster, &tokens) == [false; 2]);
+fn a_new_name_costs_one_call_and_a_known_one_reads_its_node() {
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
+    cluster.add_node("known", "Unknown", json!({}));
+    let proxy = ApiProxy::to(&cluster);
+    let server = lab.server(&cluster, "x509", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)]);
+    until("the Nodes are watched", || {
+        proxy.calls().iter().any(|it| it.path == "/api/v1/nodes" && it.query.contains("watch"))
+    });
+    for (name, expected) in [("new", &["POST"][..]), ("known", &["GET", "POST"])] {
+        proxy.take_calls();
+        lab.authorize_machine(&server, name).token();
+        let is_of_the_join =
+            |call: &ApiCall| call.path.ends_with(name) || (call.is_write() && call.path.ends_with("/secrets"));
+        assert_eq!(
+            proxy.calls().into_iter().filter(is_of_the_join).map(|call| call.method).collect::<Vec<_>>(),
+            expected
+        );
+    }
 }
 
 #[test]
 #[ignore = "needs tests/run"]
 fn a_stop_leaves_only_what_a_kubelet_is_about_to_use_and_a_start_deletes_nothing() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let mut server = lab.server(&cluster, "alwaysallow", &[]);
     for name in (0..10).map(|number| format!("joined-{number}")) {
         cluster.redeem(&lab.authorize(&server, &name).token(), &name);
@@ -58,21 +70,17 @@ fn a_stop_leaves_only_what_a_kubelet_is_about_to_use_and_a_start_deletes_nothing
     assert_eq!((cluster.token_count(), live(&cluster, &waiting)), (1, vec![false, false, true]));
 
     let proxy = ApiProxy::to(&cluster);
-    let mut restarted = lab.server(
+    let restarted = lab.server(
         &cluster,
         "alwaysallow",
         &["--verbose", "--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)],
     );
     restarted.logs("listed /apis/certificates");
     cluster.redeem(&waiting[2], "waiting");
-    // A stop sends every delete that was planned.
-    restarted.signal(Signal::SIGTERM);
-    restarted.wait().succeeds();
-    let deletes = proxy.calls().into_iter().filter(|call| call.method == "DELETE");
-    assert!(
-        deletes.clone().count() <= 2 && deletes.clone().all(|call| call.status == 200),
-        "only the trial and the spent token"
-    );
+    let deletes = || proxy.calls().into_iter().filter(|call| call.method == "DELETE").collect::<Vec<_>>();
+    until("the spent token is deleted", || deletes().iter().any(|call| call.path.ends_with(&waiting[2][..6])));
+    let statuses: Vec<_> = deletes().iter().map(|call| call.status).collect();
+    assert_eq!((statuses, cluster.token_count()), (vec![200; 2], 0), "only the trial and the spent token");
 }
 
 #[test]
