@@ -26,6 +26,7 @@ pub use source::{
 };
 
 use crate::base::text::excerpt;
+use crate::inventory::is_key_hash;
 use crate::protocol::Identity;
 
 pub const SOURCES: &[&Source] =
@@ -36,8 +37,7 @@ pub fn check_identity(identity: &Identity) -> Result<()> {
     let (shown, id) = (|| excerpt(identity.as_str()), identity.id());
     let source = identity.source().parse::<&Source>().ok();
     let source = source.with_context(|| format!("{:?} is not an identity such as tpm:HASH or aws:i-0abc", shown()))?;
-    let is_hash = id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
-    ensure!(is_hash || !source.id_is_key_hash, "{:?} must have 64 hex digits after the colon", shown());
+    ensure!(!source.id_is_key_hash || is_key_hash(id), "{:?} must have 64 hex digits after the colon", shown());
     Ok(())
 }
 

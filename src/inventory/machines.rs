@@ -9,10 +9,11 @@ use anyhow::{Context, Result, anyhow};
 use ring::digest::{SHA256, digest};
 
 use super::enrolments::{Enrolled, Enrolments};
-use super::node_rules::{NodeRules, StoredTexts};
-use super::rows::rows;
+use super::node_rules::NodeRules;
+use super::rows::{rows, skipped_rows};
 use super::statement::{IdentityCheck, Statement};
 use crate::base::files;
+use crate::base::text::{excerpt, printable};
 use crate::protocol::{Ban, Identity, IdentityKey, NodeName};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -25,7 +26,14 @@ pub struct Machines {
     node_rules: NodeRules,
     banned_identities: BTreeMap<IdentityKey, Identity>,
     banned_names: BTreeSet<NodeName>,
+    skipped_lines: Vec<SkippedLine>,
     digest: [u8; 32],
+}
+
+/// A spreadsheet's header row, or a title above it.
+pub struct SkippedLine {
+    pub line: u32,
+    pub text: String,
 }
 
 pub struct BadLine {
@@ -57,36 +65,36 @@ impl Machines {
         machines.ok_or_else(|| anyhow!(shown.join(". ")))
     }
 
-    /// Reports every bad line, with duplicates last. There is a result only if no line was bad.
+    /// Reports every bad line. There is a result only if no line was bad.
     pub fn parse_reporting(text: &str, check: IdentityCheck, report: &mut dyn FnMut(BadLine)) -> Option<Self> {
-        let mut is_valid = true;
-        let mut report = |line, problem| {
-            is_valid = false;
-            report(BadLine { line, problem });
-        };
-        let (mut machines, mut stored) = (Self::default(), StoredTexts::new());
+        let (mut machines, mut is_valid) = (Self::default(), true);
         for row in rows(text) {
-            match Statement::parse(row, check) {
-                Ok(statement) => machines.add(statement, row.line, &mut stored),
-                Err(error) => report(row.line, format!("{error:#}")),
+            if let Err(error) = Statement::parse(row, check).and_then(|statement| machines.add(statement, row.line)) {
+                is_valid = false;
+                report(BadLine { line: row.line, problem: format!("{error:#}") });
             }
         }
-        machines.enrolments.finish(&mut report);
-        machines.node_rules.finish();
+        machines.skipped_lines =
+            skipped_rows(text).map(|row| SkippedLine { line: row.line, text: excerpt(row.content) }).collect();
         machines.digest.copy_from_slice(digest(&SHA256, text.as_bytes()).as_ref());
         is_valid.then_some(machines)
     }
 
-    fn add<'a>(&mut self, statement: Statement<'a>, line: u32, stored: &mut StoredTexts<'a>) {
+    fn add(&mut self, statement: Statement, line: u32) -> Result<()> {
         match statement {
             Statement::Enrol(enrolment, properties) => {
-                self.node_rules.add(enrolment.name.as_str(), &properties, stored);
-                self.enrolments.add(enrolment, line);
+                self.node_rules.add(enrolment.name.as_str(), &properties);
+                self.enrolments.add(enrolment, line)?;
             }
-            Statement::Node(pattern, properties) => self.node_rules.add(pattern.as_str(), &properties, stored),
+            Statement::Node(pattern, properties) => self.node_rules.add(pattern.as_str(), &properties),
             Statement::Ban(Ban::Machine(identity)) => drop(self.banned_identities.insert(identity.key(), identity)),
             Statement::Ban(Ban::Name(name)) => drop(self.banned_names.insert(name)),
         }
+        Ok(())
+    }
+
+    pub fn skipped_lines(&self) -> &[SkippedLine] {
+        &self.skipped_lines
     }
 
     /// The SHA-256 of the text, without a byte-order mark if it came from a file.
@@ -112,11 +120,7 @@ impl Machines {
 
     /// The names whose line has this address. Machines behind one NAT may share it.
     pub fn names_with_address(&self, address: IpAddr) -> impl Iterator<Item = NodeName> {
-        self.enrolments.with_address(address.to_canonical()).map(|enrolled| enrolled.name)
-    }
-
-    pub fn has_labels_or_taints(&self) -> bool {
-        !self.node_rules.is_empty()
+        self.enrolments.names_with_address(address.to_canonical())
     }
 
     pub fn labels_for(&self, name: &NodeName) -> BTreeMap<String, String> {
@@ -160,5 +164,11 @@ impl Machines {
 impl fmt::Display for BadLine {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "line {}: {}", self.line, self.problem)
+    }
+}
+
+impl fmt::Display for SkippedLine {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "line {}: skipped as a title or header: {}", self.line, printable(&self.text))
     }
 }

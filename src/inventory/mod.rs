@@ -9,11 +9,11 @@ mod pattern;
 mod property;
 mod rows;
 mod statement;
-mod text_pool;
 
 pub use enrolments::Enrolled;
-pub use machines::{BadLine, Machines, read_text};
-pub use property::Taint;
+pub use machines::{BadLine, Machines, SkippedLine, read_text};
+pub use property::{Taint, check_key_and_value};
+pub use rows::is_key_hash;
 pub use statement::{Enrolment, IdentityCheck, enrolments};
 
 #[cfg(test)]

@@ -42,11 +42,7 @@ impl<'a> Property<'a> {
             None => ensure!(!CONTROL_PLANE_LABELS.contains(&key), "this label would make the node a master"),
         }
         ensure!(!key.starts_with(MARK_LABEL), "the server keeps this prefix for marking Nodes with their machine");
-        let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
-        let is_lower_case_domain = |prefix: &str| prefix.parse::<NodeName>().is_ok_and(|name| name.as_str() == prefix);
-        ensure!(prefix.is_none_or(is_lower_case_domain), "a key's prefix must be a DNS name in lower case");
-        ensure!(is_word(name), "a key must have {WORD_RULE}");
-        ensure!(value.is_empty() || is_word(value), "a value must have {WORD_RULE}");
+        check_key_and_value(key, value)?;
         Ok(property)
     }
 
@@ -73,6 +69,16 @@ impl fmt::Display for Taint {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.0)
     }
+}
+
+/// Kubernetes' rules for the key and the value of a label or a taint.
+pub fn check_key_and_value(key: &str, value: &str) -> Result<()> {
+    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    let is_lower_case_domain = |prefix: &str| prefix.parse::<NodeName>().is_ok_and(|name| name.as_str() == prefix);
+    ensure!(prefix.is_none_or(is_lower_case_domain), "a key's prefix must be a DNS name in lower case");
+    ensure!(is_word(name), "a key must have {WORD_RULE}");
+    ensure!(value.is_empty() || is_word(value), "a value must have {WORD_RULE}");
+    Ok(())
 }
 
 pub fn check_distinct(properties: &[Property]) -> Result<()> {

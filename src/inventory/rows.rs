@@ -3,26 +3,29 @@
 //! No valid word holds a space, comma, semicolon or quote. So all of them simply separate words, and there is no need
 //! to find out which dialect of CSV a file is in.
 
-use crate::protocol::Identity;
-
 /// Words by which a header row is known.
-const COLUMN_NAMES: &str =
-    "identity id tpm key hash machine node name nodename host hostname address addresses ip label labels taint taints";
+const COLUMN_NAMES: &str = "identity id tpm ek endorsement public key hash fingerprint machine instance vm device \
+    hardware type kind node name nodename host hostname address addresses ip label labels taint taints";
 
 /// A line that has at least one word.
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
     pub line: u32,
     /// The line without its remark.
-    content: &'a str,
+    pub content: &'a str,
     has_remark: bool,
 }
 
-/// The rows that must each be a statement: all but a spreadsheet's header, and the title above it.
+/// The rows that must each be a statement.
 pub fn rows(text: &str) -> impl Iterator<Item = Row<'_>> {
+    all_rows(text).skip(skipped_rows(text).count())
+}
+
+/// A header row and the titles above it, unless one of them may be meant as a statement.
+pub fn skipped_rows(text: &str) -> impl Iterator<Item = Row<'_>> {
     let above_statements = all_rows(text).take_while(|row| !row.may_be_meant_as_statement());
     let header_line = above_statements.filter(Row::is_header).last().map_or(0, |header| header.line);
-    all_rows(text).filter(move |row| row.line > header_line)
+    all_rows(text).take_while(move |row| row.line <= header_line)
 }
 
 fn all_rows(text: &str) -> impl Iterator<Item = Row<'_>> {
@@ -46,23 +49,40 @@ impl<'a> Row<'a> {
         !self.has_remark && self.content.matches('"').count() % 2 == 1
     }
 
-    /// Two column names are needed, because a mistyped ban of a node called `host-1` already has one.
+    /// It starts with a column's name, and has another.
     fn is_header(&self) -> bool {
-        let is_column_name = |part: &str| COLUMN_NAMES.split(' ').any(|name| name.eq_ignore_ascii_case(part));
-        let names_column = |word: &&str| word.split(|letter: char| !letter.is_alphanumeric()).any(is_column_name);
-        self.words().filter(names_column).count() >= 2
+        let is_known = |part: &str| COLUMN_NAMES.split(' ').any(|name| name.eq_ignore_ascii_case(part));
+        let mut names_column = self.words().map(|word| word.split(['_', '-', '/']).all(is_known));
+        names_column.next() == Some(true) && names_column.any(|is_named| is_named)
     }
 
     /// Such a row is never passed over as a title or a header, even if it is wrong.
     fn may_be_meant_as_statement(&self) -> bool {
         let first = self.words().next().unwrap_or_default().to_ascii_lowercase();
-        // A time of day has the form of an identity too, but a source's name starts with a letter.
-        let is_identity = |word: &str| word.starts_with(char::is_alphabetic) && word.parse::<Identity>().is_ok();
-        first == "ban"
+        // The first word is left out for Excel's `sep=,`, and brackets for a header's `Labels (KEY=VALUE)`.
+        let is_label = |word: &str| word.starts_with(char::is_alphanumeric) && word.contains('=');
+        first.split(|letter: char| !letter.is_alphabetic()).any(|part| part == "ban")
             || (is_one_slip_from_ban(first.as_bytes()) && self.words().count() == 2)
-            || (first == "node" && self.content.contains(['=', '*']))
-            || self.words().any(is_identity)
+            || self.words().skip(1).any(is_label)
+            || self.words().any(|word| is_like_identity_or_taint(word) || is_numbered_name(word) || is_key_hash(word))
     }
+}
+
+/// A time of day and a URL have a colon too, but are neither.
+fn is_like_identity_or_taint(word: &str) -> bool {
+    let (before, after) = word.split_once(':').unwrap_or_default();
+    let is_named = [before, after].iter().any(|part| part.starts_with(char::is_alphabetic));
+    is_named && before.starts_with(char::is_alphanumeric) && !after.is_empty() && !after.starts_with('/')
+}
+
+/// Such as `node-7` or `gpu-*`.
+fn is_numbered_name(word: &str) -> bool {
+    let is_number = |character: char| character.is_ascii_digit() || character == '*';
+    word.starts_with(char::is_alphabetic) && word.contains('-') && word.contains(is_number)
+}
+
+pub fn is_key_hash(word: &str) -> bool {
+    word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// One letter is swapped with its neighbour, missing, wrong or extra.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::pattern::NamePattern;
 use super::property::{self, Property};
-use super::rows::{Row, rows};
+use super::rows::{Row, is_key_hash, rows};
 use crate::base::text::excerpt;
 use crate::protocol::{Ban, Identity, NodeName};
 
@@ -72,8 +72,7 @@ fn parse_ban(target: &str, check: IdentityCheck) -> Result<Ban> {
     if target.contains(':') {
         return parse_identity(target, check).map(Ban::Machine);
     }
-    let is_hash = target.len() == 64 && target.bytes().all(|byte| byte.is_ascii_hexdigit());
-    ensure!(!is_hash, "a key hash needs its source in front, as in tpm:{target}");
+    ensure!(!is_key_hash(target), "a key hash needs its source in front, as in tpm:{target}");
     target.parse().map(Ban::Name)
 }
 

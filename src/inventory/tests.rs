@@ -48,6 +48,8 @@ fn every_way_to_save_a_file_gives_the_same_result() {
         &format!("\u{feff}Identity,Node name,Addresses,Labels (KEY=VALUE)\n{csv}"),
         &format!("sep=,\nLab machines,,,\nExported 2026-01-01 10:30\n,,,\nTPM hash,node_name,IP,Site\n{csv}"),
         &format!("Node inventory\n\"identity\";\"name\"\n{csv}"),
+        &format!("Bangalore edge fleet, DC1\nAs of: 2027-01-02\nTPM hash;Node name;IP address;Labels\n{csv}"),
+        &format!("machine-id,hostname,IPv4,Rack,Owner\n{csv}"),
     ] {
         let machines = parse(text);
         let enrolled = machines.enrolled(&"tpm:ab".parse().unwrap()).unwrap();
@@ -63,6 +65,42 @@ fn a_statement_is_never_taken_for_a_header() {
     let machines = parse("ban name\naws:id hostname\nban ab12cd34\nnode node label=name");
     assert_eq!(machines.summary(), "1 enrolled, 2 banned");
     assert_eq!(properties(&machines, "node"), "label=name");
+}
+
+#[test]
+fn a_first_line_is_obeyed_or_refused_also_above_a_header() {
+    let machines = parse("node node-1 nvidia.com/gpu:NoSchedule");
+    assert_eq!(properties(&machines, "node-1"), "nvidia.com/gpu:NoSchedule");
+    for line in [
+        "ban-node node-7",
+        "Ban: node-7, node-8",
+        "Ban: old",
+        "revoke machine node-7",
+        "block ip-10-0-0-1 ip-10-0-0-2",
+        &format!("tpm {} node-1", "0f".repeat(32)),
+        &format!("tpm {} host", "0f".repeat(32)),
+        "node host nvidia.com/gpu:NoShedule",
+        "nodes host site=Lyon",
+    ] {
+        for rest in ["", "identity,name\naws:i-1,a"] {
+            let found = errors(&format!("{line}\n{rest}"));
+            assert!(found.first().is_some_and(|error| error.starts_with("line 1: ")), "{line}: {found:?}");
+        }
+    }
+    assert_eq!(errors("revoke machine name old").len(), 1);
+}
+
+#[test]
+fn skipped_lines_are_listed() {
+    let machines = parse("# ours\nLab \u{1b}machines\n\nTPM hash;Node name\ntpm:ab;a");
+    assert_eq!(
+        machines.skipped_lines().iter().map(ToString::to_string).collect::<Vec<_>>(),
+        [
+            "line 2: skipped as a title or header: Lab \\u{1b}machines",
+            "line 4: skipped as a title or header: TPM hash;Node name"
+        ]
+    );
+    assert!(parse("tpm:ab a").skipped_lines().is_empty());
 }
 
 #[test]
@@ -152,9 +190,9 @@ fn a_bad_line_is_named() {
 fn every_bad_line_is_reported_and_an_error_names_the_first_few() {
     let text = format!("aws:i-1 a\naws:i-2 a\n{}", "ban\n".repeat(7));
     let lines: Vec<_> = errors(&text).iter().map(|error| error[5..6].to_owned()).collect();
-    assert_eq!(lines.concat(), "34567892");
+    assert_eq!(lines.concat(), "23456789");
     let error = Machines::parse(&text, known_source).err().unwrap().to_string();
-    assert!(error.contains("line 7:") && !error.contains("line 8:") && error.ends_with("all 8 errors"), "{error}");
+    assert!(error.contains("line 6:") && !error.contains("line 7:") && error.ends_with("all 8 errors"), "{error}");
 }
 
 #[test]

@@ -3,12 +3,14 @@ use std::path::Path;
 use node_authorizer::base::text::{from_base64, printable};
 use node_authorizer::base::time::parse_duration;
 use node_authorizer::identity::azure::issuers::{DEFAULT_FOLDERS, Issuers};
+use node_authorizer::identity::check_identity;
 use node_authorizer::identity::cloud::Nonce;
 use node_authorizer::identity::gcp::token::{IdentityToken, KeySet};
 use node_authorizer::identity::tpm::credential::Credential;
 use node_authorizer::identity::tpm::messages::{Proof, PublicAreas};
 use node_authorizer::identity::tpm::public::Template;
 use node_authorizer::identity::tpm::wire::sized;
+use node_authorizer::inventory::Machines;
 use node_authorizer::kube::grant::{BUILT_IN, Grant};
 use node_authorizer::kube::kubeconfig::Access;
 use node_authorizer::net::BaseUrl;
@@ -95,6 +97,33 @@ fn machines_files() {
     let examples =
         [format!("# a\r\ntpm:{} a 192.0.2.1,::1\nban b # c\n\nBAN aws:i-1\naws:i-2\tB.c\n", "aB".repeat(32))];
     vary_and_keep("machines", &examples, invariants::machines);
+}
+
+#[test]
+fn no_line_that_is_a_statement_further_down_is_skipped_at_the_top() {
+    let firsts = ["node", "NODE", "ban", "Ban", "aws:id", "aws:i-1", "gcp:1", "alwaysallow:name"];
+    let names = ["node", "name", "host", "id", "ip", "node-1", "ip-10-0-0-1", "host_name", "7", "*", "aws:id"];
+    let details = ["label=name", "1=", "ip=", "key:NoSchedule", "1:NoExecute", "1.io/ip:NoSchedule", "::1", "10.0.0.1"];
+    let parse = |text: String| Machines::parse(&text, check_identity);
+    let (mut rng, mut statements) = (rng(), 0);
+    for round in 0..20_000 {
+        let mut words = vec![rng.choice(firsts).unwrap(), rng.choice(names).unwrap()];
+        words.extend((0..rng.usize(..3)).map(|_| rng.choice(details).unwrap()));
+        let mut line = words.join(rng.choice([" ", ",", ";", "\t"]).unwrap());
+        if round % 2 == 1 {
+            line = String::from_utf8_lossy(&mutate(&mut rng, line.as_bytes())).into_owned();
+        }
+        if parse(format!("ban first\n{line}")).is_err() {
+            continue;
+        }
+        statements += 1;
+        assert!(parse(line.clone()).unwrap().skipped_lines().is_empty(), "{line:?}");
+        // Above a header, it makes the header an error. Only a line with no words can stand there.
+        if let Ok(machines) = parse(format!("{line}\nidentity,name")) {
+            assert_eq!(machines.skipped_lines().len(), 1, "{line:?}");
+        }
+    }
+    assert!(statements > 5000, "{statements}");
 }
 
 #[test]

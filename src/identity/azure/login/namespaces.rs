@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::base::text::from_value;
+use crate::inventory::check_key_and_value;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -87,28 +88,11 @@ fn requirements(selector: Selector) -> Result<Vec<Requirement>> {
         found.push(Requirement { key, values, is_negated });
     }
     for Requirement { key, values, .. } in &found {
-        ensure!(is_label_key(key), "{key:?} is not a label's name");
-        ensure!(values.iter().all(|value| value.is_empty() || is_label_word(value)), "{key} has an invalid value");
+        for value in values.iter().map(String::as_str).chain([""]) {
+            check_key_and_value(key, value).with_context(|| format!("the label {key:?}"))?;
+        }
     }
     Ok(found)
-}
-
-fn is_label_key(key: &str) -> bool {
-    let is_dns_label = |part: &str| is_word(part, "-") && !part.bytes().any(|byte| byte.is_ascii_uppercase());
-    match key.split_once('/') {
-        Some((prefix, name)) => prefix.len() <= 253 && prefix.split('.').all(is_dns_label) && is_label_word(name),
-        None => is_label_word(key),
-    }
-}
-
-fn is_label_word(text: &str) -> bool {
-    text.len() <= 63 && is_word(text, "-_.")
-}
-
-/// Letters and digits, with `inner` characters between them.
-fn is_word(text: &str, inner: &str) -> bool {
-    let is_plain = |character: char| character.is_ascii_alphanumeric();
-    text.starts_with(is_plain) && text.ends_with(is_plain) && text.chars().all(|it| is_plain(it) || inner.contains(it))
 }
 
 #[cfg(test)]
