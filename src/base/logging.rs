@@ -2,9 +2,10 @@
 //!
 //! A write to standard error blocks for as long as nobody reads it, which happens when the journal or the
 //! container runtime is stuck. So only one thread writes, and the others hand it their lines through a bounded queue.
+//! They never wait: a line that does not fit is dropped and counted.
 
 use std::io::{self, Write};
-use std::sync::{Condvar, Mutex, MutexGuard};
+use std::sync::{Condvar, Mutex};
 use std::time::{Duration, SystemTime};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -18,17 +19,12 @@ use super::time::{Deadline, rfc3339};
 const OWN_TARGET: &str = "node_authorizer";
 /// Room for about a thousand audit lines.
 const MAX_QUEUED_BYTES: usize = 256 << 10;
-/// A caller waits this long for its line to be written, so that a decision is normally on record before it takes effect.
-const LONGEST_WAIT_FOR_A_LINE: Duration = Duration::from_millis(250);
-const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_secs(1);
+const LONGEST_FLUSH: Duration = Duration::from_secs(1);
 
-static LOGGER: Logger = Logger { queue: Mutex::new(Queue::new()), queued: Condvar::new(), written: Condvar::new() };
+static QUEUE: Mutex<Queue> = Mutex::new(Queue::new());
+static QUEUE_CHANGED: Condvar = Condvar::new();
 
-struct Logger {
-    queue: Mutex<Queue>,
-    queued: Condvar,
-    written: Condvar,
-}
+struct Logger;
 
 struct Line {
     time: SystemTime,
@@ -39,20 +35,17 @@ struct Line {
 struct Queue {
     lines: Vec<Line>,
     bytes: usize,
-    /// How many lines have been queued, and how many of those have been written, since the start.
-    lines_queued: u64,
-    lines_written: u64,
     dropped: u64,
     /// The dropped lines that the log itself has not mentioned yet.
     unreported: u64,
-    /// Set when a caller has waited in vain. Nobody waits again until the writer has caught up.
-    is_stalled: bool,
+    /// Whether the writer has taken lines that it has not written yet.
+    is_writing: bool,
     has_writer: bool,
 }
 
 /// Starts the log, and sends the messages of panics to it. A second call changes nothing.
 pub fn start(verbose: bool) {
-    if log::set_logger(&LOGGER).is_err() {
+    if log::set_logger(&Logger).is_err() {
         return;
     }
     log::set_max_level(if verbose { LevelFilter::Debug } else { LevelFilter::Info });
@@ -60,19 +53,39 @@ pub fn start(verbose: bool) {
 
     // The thread inherits a mask that blocks every signal, so that it never takes one which the server waits for.
     let former_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
-    let has_writer = spawn("log", Box::new(|| LOGGER.write_forever())).is_ok();
+    let has_writer = spawn("log", Box::new(write_forever)).is_ok();
     let _ = former_mask.and_then(|mask| mask.thread_set_mask());
-    lock(&LOGGER.queue).has_writer = has_writer;
+    lock(&QUEUE).has_writer = has_writer;
 }
 
-/// Gives a slow reader a last moment to take what is queued. Call it before the process exits.
+/// Gives a slow reader a moment to take what is queued. Call it before the process exits.
 pub fn flush() {
-    LOGGER.flush();
+    let (mut queue, deadline) = (lock(&QUEUE), Deadline::after(LONGEST_FLUSH));
+    while (queue.is_writing || !queue.lines.is_empty()) && !deadline.passed() {
+        queue = wait(&QUEUE_CHANGED, queue, deadline.left());
+    }
 }
 
 /// How many lines were lost because standard error did not take them.
 pub fn dropped_lines() -> u64 {
-    lock(&LOGGER.queue).dropped
+    lock(&QUEUE).dropped
+}
+
+fn write_forever() {
+    let mut queue = lock(&QUEUE);
+    loop {
+        while queue.lines.is_empty() {
+            queue = wait(&QUEUE_CHANGED, queue, Duration::MAX);
+        }
+        let lines = queue.take();
+        queue.is_writing = true;
+        drop(queue);
+        let failed = lines.into_iter().filter(|line| !line.write()).count() as u64;
+        queue = lock(&QUEUE);
+        queue.count_dropped(failed);
+        queue.is_writing = false;
+        QUEUE_CHANGED.notify_all();
+    }
 }
 
 impl Line {
@@ -104,7 +117,7 @@ impl Log for Logger {
             return;
         }
         let line = Line::new(record.level(), &record.args().to_string());
-        let mut queue = lock(&self.queue);
+        let mut queue = lock(&QUEUE);
         if !queue.has_writer {
             // The writer thread could not be started. We write directly, so that such errors are still reported.
             drop(queue);
@@ -112,60 +125,17 @@ impl Log for Logger {
             return;
         }
         queue.push(line);
-        self.queued.notify_one();
-        if !queue.is_stalled {
-            self.await_writer(queue, LONGEST_WAIT_FOR_A_LINE);
-        }
+        QUEUE_CHANGED.notify_all();
     }
 
     fn flush(&self) {
-        self.await_writer(lock(&self.queue), LONGEST_WAIT_AT_EXIT);
-    }
-}
-
-impl Logger {
-    /// Waits until all that is queued now has been written.
-    fn await_writer(&self, mut queue: MutexGuard<Queue>, longest: Duration) {
-        let (last_line, deadline) = (queue.lines_queued, Deadline::after(longest));
-        while queue.lines_written < last_line {
-            if deadline.passed() {
-                queue.is_stalled = true;
-                return;
-            }
-            queue = wait(&self.written, queue, deadline.left());
-        }
-    }
-
-    fn write_forever(&self) {
-        let mut queue = lock(&self.queue);
-        loop {
-            while queue.lines.is_empty() {
-                queue.is_stalled = false;
-                queue = wait(&self.queued, queue, Duration::MAX);
-            }
-            let (lines, last_line) = (queue.take(), queue.lines_queued);
-            drop(queue);
-            let failed = lines.into_iter().filter(|line| !line.write()).count() as u64;
-            queue = lock(&self.queue);
-            queue.count_dropped(failed);
-            queue.lines_written = last_line;
-            self.written.notify_all();
-        }
+        flush();
     }
 }
 
 impl Queue {
     const fn new() -> Self {
-        Self {
-            lines: Vec::new(),
-            bytes: 0,
-            lines_queued: 0,
-            lines_written: 0,
-            dropped: 0,
-            unreported: 0,
-            is_stalled: false,
-            has_writer: false,
-        }
+        Self { lines: Vec::new(), bytes: 0, dropped: 0, unreported: 0, is_writing: false, has_writer: false }
     }
 
     fn push(&mut self, line: Line) {
@@ -174,7 +144,6 @@ impl Queue {
         }
         self.bytes += line.message.len();
         self.lines.push(line);
-        self.lines_queued += 1;
     }
 
     fn count_dropped(&mut self, lines: u64) {

@@ -1,5 +1,8 @@
 //! A log that nobody reads.
 
+use std::io::Read;
+use std::time::{Duration, Instant};
+
 use nix::sys::signal::Signal;
 
 use crate::support::*;
@@ -29,6 +32,36 @@ fn joins_go_on_and_every_line_is_either_written_or_counted() {
 
     lab.authorize(&server, "heard-again").token();
     log.read_until("heard-again");
+}
+
+/// A reader that takes a little now and then never looks stuck, so whoever waited for it would wait for every line.
+#[test]
+#[ignore = "needs tests/run"]
+fn a_slow_reader_does_not_hold_up_the_listener() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let mut log = UnreadLog::new(&lab);
+    let server = log.server(&mut lab.server_command(cluster, "alwaysallow", &["--verbose"]));
+    let mut pipe = std::fs::File::open(format!("/proc/{}/fd/2", server.id())).unwrap();
+    let (refusals, path) = (200, format!("/{}", "_".repeat(380)));
+    let (started, mut read) = (Instant::now(), Vec::new());
+    std::thread::scope(|scope| {
+        let asker = scope.spawn(|| {
+            // The listener itself logs each of these.
+            let method = "A".repeat(380);
+            (0..refusals).for_each(|_| assert_eq!(lab.connect(&server, None).request(&method, &path, b"").status, 404));
+            assert_eq!(lab.get(&server, "/health").status, 200);
+        });
+        // This is 20 KiB a second. The pipe is full, so there is always something to read.
+        while !asker.is_finished() && started.elapsed() < Duration::from_secs(60) {
+            let mut part = [0; 1024];
+            let length = pipe.read(&mut part).unwrap();
+            read.extend(&part[..length]);
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    });
+    let count = |text: &[u8]| String::from_utf8_lossy(text).matches(&path).count();
+    assert!(count(&read) < refusals / 2, "/health waited for {} lines, and {:?}", count(&read), started.elapsed());
+    until("every line has come", || count(&[&read, log.text().as_bytes()].concat()) == refusals);
 }
 
 #[test]
