@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::kube::node::MARK_LABEL;
+use crate::kube::node::{MARK_LABEL, check_can_record};
 use crate::kube::objects::CONTROL_PLANE_LABELS;
 use crate::protocol::NodeName;
 
@@ -43,6 +43,9 @@ impl<'a> Property<'a> {
         }
         ensure!(!key.starts_with(MARK_LABEL), "the server keeps this prefix for marking Nodes with their machine");
         check_key_and_value(key, value)?;
+        if effect.is_none() {
+            check_can_record(key)?;
+        }
         Ok(property)
     }
 
