@@ -22,6 +22,8 @@ pub const DAEMON_SET_PATH: &str = "/apis/apps/v1/namespaces/kube-system/daemonse
 pub const NAME: &str = "node-authorizer";
 pub const MACHINES_CONFIG_MAP: &str = "node-authorizer-machines";
 pub const MACHINES_KEY: &str = "machines";
+/// What `install` has decided, on the machines file's ConfigMap. The DaemonSet gets the same once it is applied.
+pub const SETUP_ANNOTATION: &str = "node-authorizer/setup";
 /// The files of the Secret. The CA's key is not among them.
 pub const SECRET_FILES: [&str; 3] = ["ca.pem", "server.pem", "server-key.pem"];
 
@@ -40,21 +42,18 @@ pub struct Workload<'a> {
     pub cluster_name: &'a str,
     pub port: u16,
     pub variables: &'a Variables,
-    pub machines: &'a str,
+    pub setup: &'a str,
 }
 
 impl Workload<'_> {
-    /// All but the Secret, in the order of applying them.
+    /// The settings and the DaemonSet, in the order of applying them.
     pub fn objects(&self) -> Result<Vec<Object>> {
-        Ok(vec![
-            with_data("ConfigMap", NAME, json!(self.variables))?,
-            with_data("ConfigMap", MACHINES_CONFIG_MAP, json!({MACHINES_KEY: self.machines}))?,
-            self.daemon_set()?,
-        ])
+        Ok(vec![with_data("ConfigMap", NAME, json!(self.variables))?, self.daemon_set()?])
     }
 
     fn daemon_set(&self) -> Result<Object> {
         let mut body = documents(DAEMON_SET_YAML)?.pop().context("the built-in DaemonSet is empty")?;
+        body["metadata"]["annotations"][SETUP_ANNOTATION] = self.setup.into();
         let pod = &mut body["spec"]["template"];
         let annotations = &mut pod["metadata"]["annotations"];
         annotations["dns.alpha.kubernetes.io/internal"] = format!("{NAME}-internal.{}", self.cluster_name).into();
@@ -90,14 +89,17 @@ pub fn read_data(api: &Api, resource: &str, name: &str) -> Result<Option<BTreeMa
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct DaemonSet {
-    pub metadata: Generation,
+    pub metadata: Metadata,
     spec: DaemonSetSpec,
     pub status: DaemonSetStatus,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Generation {
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub uid: String,
+    pub resource_version: String,
+    pub annotations: BTreeMap<String, String>,
     pub generation: u64,
 }
 
@@ -147,6 +149,12 @@ struct VariableSource {
 #[serde(default)]
 pub struct Named {
     pub name: String,
+}
+
+impl Metadata {
+    pub fn setup(&self) -> Option<&str> {
+        self.annotations.get(SETUP_ANNOTATION).map(String::as_str)
+    }
 }
 
 impl DaemonSet {

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use argh::{ArgsInfo, FromArgs};
 
 use super::certs::{machine_names, server_names};
@@ -24,7 +24,7 @@ pub struct Flags {
     /// a name or address under which nodes reach the control-plane machines; repeatable
     #[argh(option, arg_name = "name")]
     san: Vec<String>,
-    /// the server's container image, with its tag
+    /// the server's container image, with its tag or digest
     #[argh(option, arg_name = "image")]
     image: Option<String>,
     /// how machines prove who they are, as for the server; the node image's files are for the first
@@ -39,9 +39,18 @@ pub struct Flags {
     /// a variable of the server; repeatable; an empty value restores the default
     #[argh(option, arg_name = "name=value")]
     set: Vec<String>,
-    /// how long to wait for the servers to be ready, or 0s not to wait; default: 5m
+    /// how long to wait for the servers, or 0s not to wait and to lift no ban yet; default: 5m
     #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(300)")]
     timeout: Duration,
+    /// say what would change, and change nothing
+    #[argh(switch)]
+    dry_run: bool,
+    /// apply the folder even where that undoes changes in the cluster that it has not seen
+    #[argh(switch)]
+    force: bool,
+    /// this cluster replaces the one that the folder belongs to
+    #[argh(switch)]
+    rebuilt: bool,
     /// fill the folder and print the objects, but for the Secret; ask no cluster, and apply nothing
     #[argh(switch)]
     print: bool,
@@ -64,6 +73,7 @@ impl Flags {
     }
 
     fn to_install(&self) -> Result<Install> {
+        ensure!(!(self.print && self.dry_run), "--print fills the folder, so it cannot be a --dry-run");
         let mut variables = Vec::new();
         for setting in &self.set {
             let (name, value) = setting.split_once('=').context("--set takes NAME=VALUE")?;
@@ -74,7 +84,19 @@ impl Flags {
         }
         variables.extend(self.cluster_name.clone().map(|name| ("CLUSTER_NAME".to_owned(), name)));
         let (server_names, image) = (server_names(&self.san)?, self.image.clone());
-        let changes = Changes { server_names, image, variables, check_server: server::check };
-        Ok(Install { folder: self.dir.clone(), changes, machines: machine_names(&self.machine)? })
+        let changes = Changes {
+            server_names,
+            image,
+            variables,
+            check_server: server::check,
+            rebuilt: self.rebuilt,
+            force: self.force,
+        };
+        Ok(Install {
+            folder: self.dir.clone(),
+            changes,
+            dry_run: self.dry_run,
+            machines: machine_names(&self.machine)?,
+        })
     }
 }

@@ -10,6 +10,7 @@ mod azure;
 mod clouds;
 mod faults;
 mod gcp;
+mod install;
 mod kubeadm;
 mod node;
 mod server;

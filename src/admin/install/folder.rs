@@ -1,4 +1,5 @@
-//! The administrator's folder: `settings.json`, `machines`, the certificates in `pki/`, and the image's files in `node/`.
+//! The administrator's folder: `settings.json`, `machines`, `seen.json`, the certificates in `pki/`, and the image's
+//! files in `node/`.
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -6,11 +7,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Map;
 
+use super::found::Found;
+use super::record::Seen;
 use super::settings::Settings;
 use crate::admin::Say;
 use crate::admin::workload::{self, SECRET_FILES};
 use crate::base::files::{self, PRIVATE, PUBLIC};
-use crate::base::text::{from_json, to_base64};
+use crate::base::text::{from_base64, from_json, to_base64};
 use crate::identity::Source;
 use crate::kube::manifest::Object;
 use crate::pki::{Certificate, HostName, pem};
@@ -78,16 +81,56 @@ impl<'a> Folder<'a> {
         path.exists().then(read).transpose()
     }
 
+    pub fn read_seen(&self) -> Result<Option<Seen>> {
+        let path = self.0.join("seen.json");
+        let remedy = || format!("{} is damaged; if a merge has left two versions, keep the older", path.display());
+        path.exists().then(|| from_json(&files::read(&path)?).with_context(remedy)).transpose()
+    }
+
+    /// It is one line, so that no merge can mix two of them.
+    pub fn write_seen(&self, seen: &Seen) -> Result<()> {
+        files::update(&self.0.join("seen.json"), (serde_json::to_string(seen)? + "\n").as_bytes(), PUBLIC).map(drop)
+    }
+
+    pub fn has_in_pki(&self, name: &str) -> bool {
+        self.pki().join(name).exists()
+    }
+
+    /// Copies what a lost folder lacks, and a certificate that somebody else has had issued again.
+    pub fn take_from_secret(&self, found: &Found, say: Say) -> Result<()> {
+        let Some(running) = found.server_certificates.first() else { return Ok(()) };
+        let is_lost = !self.has_in_pki("ca.pem");
+        let own = self.read_certificates("server.pem")?.into_iter().find(|own| own.pin() == running.pin());
+        let can_issue = own.is_some() && self.has_in_pki("ca-key.pem");
+        for (name, is_wanted, mode) in [
+            ("server-key.pem", (is_lost || can_issue) && !self.has_in_pki("server-key.pem"), PRIVATE),
+            ("server.pem", own.map_or(is_lost, |own| own.not_before() < running.not_before()), PUBLIC),
+            ("ca.pem", is_lost, PUBLIC),
+        ] {
+            if let Some(content) = found.secret.get(name).filter(|_| is_wanted) {
+                write(&self.pki().join(name), &from_base64(content.expose())?, mode, say)?;
+            }
+        }
+        Ok(())
+    }
+
     /// The certificates of a file in `pki/`, or none if it does not exist yet.
     pub fn read_certificates(&self, name: &str) -> Result<Vec<Certificate>> {
         let path = self.pki().join(name);
         if path.exists() { pem::read_certificates(&path) } else { Ok(Vec::new()) }
     }
 
-    pub fn secret(&self) -> Result<Object> {
+    /// A clone of the folder has no keys, and leaves the server the one that it has.
+    pub fn secret(&self, found: &Found) -> Result<Object> {
+        let pin = |certificates: &[Certificate]| certificates.first().map(Certificate::pin);
+        let keeps_key = pin(&self.read_certificates("server.pem")?) == pin(&found.server_certificates);
         let mut data = Map::new();
         for name in SECRET_FILES {
-            data.insert(name.to_owned(), to_base64(self.read_without_other_keys(name)?).into());
+            let content = match found.secret.get(name).filter(|_| keeps_key && !self.has_in_pki(name)) {
+                Some(running) => running.expose().to_owned(),
+                None => to_base64(self.read_without_other_keys(name)?),
+            };
+            data.insert(name.to_owned(), content.into());
         }
         workload::with_data("Secret", workload::NAME, data.into())
     }
@@ -101,10 +144,10 @@ impl<'a> Folder<'a> {
         Ok(pem::encode_certificates(&pem::read_certificates(&path)?)?.into_bytes().into())
     }
 
-    /// A machines file that exists is the administrator's, and is never written.
-    pub fn save(&self, settings: &Settings, machines: &str, say: Say) -> Result<()> {
-        if !self.machines().exists() {
-            write(&self.machines(), machines.as_bytes(), PUBLIC, say)?;
+    /// `machines` is given only where it replaces the administrator's file, which may be a symbolic link.
+    pub fn save(&self, settings: &Settings, machines: Option<&str>, say: Say) -> Result<()> {
+        if let Some(text) = machines {
+            write(&self.machines().canonicalize().unwrap_or_else(|_| self.machines()), text.as_bytes(), PUBLIC, say)?;
         }
         let ignore = self.0.join(".gitignore");
         if !ignore.exists() {
@@ -120,7 +163,11 @@ impl<'a> Folder<'a> {
         write(&path, (image.client_env() + &lines_of_the_operator(&earlier)).as_bytes(), PUBLIC, say)?;
         copy("ca.pem", PUBLIC)?;
         CLIENT_FILES.into_iter().try_for_each(|name| match image.certificate {
-            ClientCertificate::Shared => copy(name, PRIVATE),
+            ClientCertificate::Shared if self.has_in_pki(name) => copy(name, PRIVATE),
+            ClientCertificate::Shared => {
+                say(&format!("note: {} has no {name}, which a new node image needs", self.pki().display()));
+                Ok(())
+            }
             _ => files::remove(&self.node().join(name)),
         })
     }

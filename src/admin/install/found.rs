@@ -1,31 +1,34 @@
 //! What a cluster already has, from an earlier `install` or from a set-up by hand.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
-use serde_json::json;
 
+use super::compare;
+use super::record::{Record, Setup};
 use super::settings::Settings;
 use crate::admin::calls;
-use crate::admin::workload::{DaemonSet, MACHINES_CONFIG_MAP, MACHINES_KEY, NAME, read_data};
-use crate::base::text::{documents, from_base64, from_value};
-use crate::kube::Api;
-use crate::kube::grant::SERVICE_ACCOUNT_USER;
-use crate::kube::objects::SERVING_SIGNER;
+use crate::admin::workload::{DaemonSet, Metadata, NAME, NAMESPACE_PATH, read_data};
+use crate::base::secret::Secret;
+use crate::base::text::{documents, from_base64, from_json, from_value};
 use crate::kube::records::BINDINGS;
+use crate::kube::{Api, cluster_info};
 use crate::pki::{Certificate, pem};
 
 /// The default is a cluster that has nothing.
 #[derive(Default)]
 pub struct Found {
-    /// Those of the running DaemonSet, without the server's names.
-    pub settings: Option<Settings>,
-    pub machines: Option<String>,
+    pub uid: String,
+    pub record: Record,
+    /// What runs, or what a run that has not finished is putting in its place.
+    pub setup: Option<Setup>,
+    /// Its values are in base64.
+    pub secret: BTreeMap<String, Secret>,
     pub authorities: Vec<Certificate>,
     pub server_certificates: Vec<Certificate>,
     /// The users that `grant --user` has named. Their servers run outside the DaemonSet.
     pub users: Vec<String>,
-    pub grants_serving_certificates: bool,
-    pub has_cluster_info: bool,
     /// Only a cluster that kubeadm made has one.
     pub kubelet_config: Option<KubeletConfig>,
 }
@@ -49,8 +52,15 @@ struct Subject {
     name: String,
 }
 
+#[derive(Deserialize)]
+struct Namespace {
+    metadata: Metadata,
+}
+
 impl Found {
     pub fn read(api: &Api) -> Result<Self> {
+        // The record is read first, so that a run which changes any of the rest meanwhile also changes that.
+        let record = Record::read(api)?;
         let secret = read_data(api, "secrets", NAME)?.unwrap_or_default();
         let certificates = |file: &str| match secret.get(file) {
             Some(text) => from_base64(text.expose())
@@ -60,28 +70,44 @@ impl Found {
         };
         let binding: Option<Binding> = calls::get(api, &format!("{BINDINGS}/{NAME}"))?;
         let subjects = binding.unwrap_or_default().subjects.into_iter();
-        let approve_serving = json!({
-            "verb": "approve", "group": "certificates.k8s.io", "resource": "signers",
-            "name": SERVING_SIGNER,
-        });
+        let namespace: Namespace = calls::get(api, NAMESPACE_PATH)?.context("there is no namespace kube-system")?;
+        let (authorities, server_certificates) = (certificates("ca.pem")?, certificates("server.pem")?);
+
+        let daemon_set = DaemonSet::read(api)?.unwrap_or_default();
+        let decided = record.metadata.setup().map(|setup| from_json::<Setup>(setup.as_bytes())).transpose();
+        let mut setup = decided.context("the set-up that is recorded in the cluster")?;
+        let running = running_settings(api, &daemon_set)?;
+        // Once a run has finished, what runs is the truth, for it may have been edited by hand.
+        if setup.is_none() || record.metadata.setup() == daemon_set.metadata.setup() {
+            let san = setup.map(|setup| setup.settings.san).unwrap_or_default();
+            let public_keys = compare::public_keys(&authorities, &server_certificates);
+            setup = running.map(|running| Setup { settings: Settings { san, ..running }, public_keys });
+        }
         Ok(Self {
-            settings: running_settings(api)?,
-            machines: config_map_value(api, MACHINES_CONFIG_MAP, MACHINES_KEY)?,
-            authorities: certificates("ca.pem")?,
-            server_certificates: certificates("server.pem")?,
+            uid: namespace.metadata.uid,
             users: subjects.filter(|subject| subject.kind == "User").map(|subject| subject.name).collect(),
-            grants_serving_certificates: calls::user_may(api, SERVICE_ACCOUNT_USER, &[], approve_serving)?,
-            has_cluster_info: api
-                .get("/api/v1/namespaces/kube-public/configmaps/cluster-info", calls::deadline())?
-                .is_some(),
             kubelet_config: kubelet_config(api).context("the ConfigMap kube-system/kubelet-config")?,
+            record,
+            setup,
+            secret,
+            authorities,
+            server_certificates,
         })
     }
 }
 
-fn running_settings(api: &Api) -> Result<Option<Settings>> {
-    let daemon_set = DaemonSet::read(api)?;
-    let Some(container) = daemon_set.as_ref().and_then(DaemonSet::server) else { return Ok(None) };
+/// The cluster's CAs, as a server in a pod will publish them. `None` if it has no way to.
+pub fn published_cas(api: &Api, has_own_url: bool) -> Result<Option<Vec<Certificate>>> {
+    if !has_own_url {
+        let published = cluster_info::read(api, calls::deadline()).context("kube-public/cluster-info")?;
+        return Ok(published.map(|published| published.authorities));
+    }
+    let of_pods = config_map_value(api, "kube-root-ca.crt", "ca.crt")?;
+    Ok(Some(of_pods.map_or_else(|| Ok(api.roots.clone()), |text| pem::certificates(text.as_bytes()))?))
+}
+
+fn running_settings(api: &Api, daemon_set: &DaemonSet) -> Result<Option<Settings>> {
+    let Some(container) = daemon_set.server() else { return Ok(None) };
     if let Some(addition) = container.addition_by_hand() {
         bail!(
             "the DaemonSet has {addition:?}, which install would drop; move it to the container's env, and try again"

@@ -2,83 +2,117 @@
 
 use anyhow::{Context, Result, ensure};
 
+use super::compare;
 use super::folder::{ClientCertificate, Folder, NodeImage};
-use super::found::Found;
-use super::settings::{self, ServerCheck, Settings};
-use crate::admin::workload::{NAME, Workload};
-use crate::admin::{Say, machines};
-use crate::identity::{Naming, ProofKind, check_identity};
-use crate::inventory::{self, Machines};
+use super::found::{self, Found};
+use super::record::{Seen, Setup};
+use super::settings::{self, Changes, Settings};
+use super::sides::Sides;
+use crate::admin::Say;
+use crate::admin::connection::Connection;
+use crate::admin::workload::Workload;
+use crate::identity::{Naming, ProofKind};
+use crate::inventory;
 use crate::kube::grant::{Grant, Options};
 use crate::kube::manifest::Object;
-use crate::net::BaseUrl;
-use crate::pki::{Certificate, HostName};
+use crate::pki::{CaPin, Certificate, HostName};
 use crate::server::Config;
 
-const EMPTY_MACHINES_FILE: &str = include_str!("../../../packaging/kubernetes/machines");
-const MAX_CONFIG_MAP_BYTES: usize = 1 << 20;
-
-/// What the command line changes in the folder's settings.
-pub struct Changes {
-    pub server_names: Vec<HostName>,
-    pub image: Option<String>,
-    pub variables: Vec<(String, String)>,
-    pub check_server: ServerCheck,
-}
-
 pub struct Plan {
+    pub seen: Option<Seen>,
     pub settings: Settings,
     pub config: Config,
     pub server_names: Vec<HostName>,
+    /// What the server's certificate must name. With none, it stays as it is.
+    pub cluster_cas: Vec<CaPin>,
     pub machines: String,
+    /// Whether `machines` is to replace the folder's file.
+    pub replaces_own_machines: bool,
+    pub bans_to_lift: Vec<String>,
     users: Vec<String>,
 }
 
 impl Plan {
-    /// `api_url` is where the administrator reaches the API server. It is `None` if no cluster was asked.
+    /// `connection` is `None` if no cluster was asked.
     pub fn make(
         changes: &Changes,
         folder: &Folder,
         found: &Found,
-        api_url: Option<&BaseUrl>,
+        connection: Option<&Connection>,
         say: Say,
     ) -> Result<Self> {
-        ensure!(
-            keeps_authority(&folder.read_certificates("ca.pem")?, &found.authorities),
-            "the CA would be replaced, because the cluster's nodes trust one that is not in {}; use the folder that it \
-             was set up from, or to start afresh and rebuild every image, first delete the Secret kube-system/{NAME}",
-            folder.pki().display()
-        );
-        let mut settings = choose_settings(changes, folder, found, say)?;
-        if let Some(api_url) = api_url {
-            adapt_to_cluster(&mut settings, found, api_url, say)?;
+        let seen = folder.read_seen()?;
+        let has_moved_on = seen.as_ref().is_some_and(|seen| found.record.runs().any(|run| run == seen.run));
+        let sides = Sides { folder, found, seen: seen.as_ref(), has_moved_on };
+        if let Some(connection) = connection.filter(|_| !changes.rebuilt) {
+            sides.check_same_cluster(&connection.server.to_string())?;
         }
+        let mut undone = sides.compare_keys()?;
+        let mut settings = sides.choose_settings(changes, &mut undone, say)?;
+        let own_machines = folder.machines().symlink_metadata().ok().map(|_| inventory::read_text(&folder.machines()));
+        let own_machines = own_machines.transpose()?;
+        let machines = sides.choose_machines(own_machines.as_deref(), &mut undone, say)?;
+        undone.iter().for_each(|line| say(line));
+        ensure!(
+            undone.is_empty() || changes.force,
+            "this would undo what the folder has not seen, as listed; bring the folder up to date, with git or by \
+             hand, or let --force replace the cluster's version, as after a restore of etcd"
+        );
+        let mut cluster_cas = Vec::new();
+        if let Some(connection) = connection {
+            cluster_cas = sides.choose_cluster_cas(&adapt_to_cluster(&mut settings, found, connection, say)?, say)?;
+        }
+        let is_up_to_date = undone.is_empty();
         Ok(Self {
             config: settings.check(changes.check_server)?,
             server_names: settings.san.iter().map(|name| name.parse()).collect::<Result<_>>()?,
-            machines: choose_machines(folder, found, say)?,
+            bans_to_lift: own_machines
+                .iter()
+                .filter(|_| is_up_to_date)
+                .flat_map(|own| sides.dropped_bans(own, &machines))
+                .collect(),
+            replaces_own_machines: own_machines.is_none_or(|own| !own.lines().eq(machines.lines())),
             users: found.users.clone(),
+            cluster_cas,
+            machines,
             settings,
+            seen,
         })
     }
 
-    pub fn grant_options(&self) -> Options {
-        Options { serving_certificates: self.config.features.serving_certificates }
+    /// What it changes in the cluster, in the operator's words.
+    pub fn describe(&self, found: &Found) -> Vec<String> {
+        let mut changes = compare::describe(found.record.machines().unwrap_or_default(), &self.machines);
+        let (old, new) = (found.setup.clone().unwrap_or_default().settings.values(), self.settings.values());
+        for (name, value) in new.iter().filter(|(name, value)| old.get(*name) != Some(value)) {
+            let earlier = old.get(name).map(|earlier| format!(", from {earlier}")).unwrap_or_default();
+            changes.push(format!("sets {name} to {value}{earlier}"));
+        }
+        changes.extend(old.keys().filter(|name| !new.contains_key(*name)).map(|name| format!("unsets {name}")));
+        let named = found.server_certificates.first().map(Certificate::named_cluster_cas).unwrap_or_default();
+        let added = self.cluster_cas.iter().filter(|pin| !named.contains(pin));
+        changes.extend(added.map(|pin| format!("lets the server introduce the cluster CA {pin}")));
+        changes
     }
 
-    pub fn grant(&self, options: Options) -> Result<Vec<Object>> {
-        let mut grant = Grant::built_in(options)?;
+    pub fn setup(&self, folder: &Folder) -> Result<Setup> {
+        let (authorities, server) = (folder.read_certificates("ca.pem")?, folder.read_certificates("server.pem")?);
+        Ok(Setup { settings: self.settings.clone(), public_keys: compare::public_keys(&authorities, &server) })
+    }
+
+    pub fn grant(&self) -> Result<Vec<Object>> {
+        let mut grant = Grant::built_in(Options { serving_certificates: self.config.features.serving_certificates })?;
         grant.add_users(&self.users);
         Ok(grant.0)
     }
 
-    pub fn workload(&self) -> Result<Vec<Object>> {
+    pub fn workload(&self, setup: &str) -> Result<Vec<Object>> {
         let workload = Workload {
             image: &self.settings.image,
             cluster_name: &self.config.identity.cluster_name,
             port: settings::port(&self.config)?,
             variables: &self.settings.server,
-            machines: &self.machines,
+            setup,
         };
         workload.objects()
     }
@@ -97,39 +131,14 @@ impl Plan {
     }
 }
 
-/// One CA in common is enough, so that a rotation can add the new one and later remove the old one.
-fn keeps_authority(ours: &[Certificate], running: &[Certificate]) -> bool {
-    let is_running = |ours: &Certificate| running.iter().any(|it| it.public_key() == ours.public_key());
-    running.is_empty() || ours.iter().any(is_running)
-}
-
-fn choose_settings(changes: &Changes, folder: &Folder, found: &Found, say: Say) -> Result<Settings> {
-    let earlier = folder.read_settings()?.or_else(|| {
-        found.settings.clone().inspect(|_| say("taking over the image and the settings of the running DaemonSet"))
-    });
-    let is_new = earlier.is_none();
-    let mut settings = earlier.unwrap_or_default();
-    if !changes.server_names.is_empty() {
-        let names = changes.server_names.iter().map(HostName::to_string).collect();
-        for dropped in std::mem::replace(&mut settings.san, names).iter().filter(|name| !settings.san.contains(name)) {
-            say(&format!("warning: --san replaces the list, so images that use {dropped} may no longer join"));
-        }
-    } else if settings.san.is_empty() {
-        let certificates = [folder.read_certificates("server.pem")?, found.server_certificates.clone()].concat();
-        let names = certificates.iter().map(Certificate::host_names).find(|names| !names.is_empty());
-        settings.san = names.iter().flatten().map(HostName::to_string).collect();
-    }
-    if let Some(image) = &changes.image {
-        settings.image.clone_from(image);
-    }
-    changes.variables.iter().for_each(|(name, value)| settings.set(name, value));
-    if is_new && settings.prefer_images_without_secret(&settings.check(changes.check_server)?)? {
-        say("images will hold no secret; --set FEATURES=verify-client-cert also asks for a shared certificate");
-    }
-    Ok(settings)
-}
-
-fn adapt_to_cluster(settings: &mut Settings, found: &Found, api_url: &BaseUrl, say: Say) -> Result<()> {
+/// Gives the cluster CAs that the server will publish.
+fn adapt_to_cluster(
+    settings: &mut Settings,
+    found: &Found,
+    connection: &Connection,
+    say: Say,
+) -> Result<Vec<Certificate>> {
+    let Connection { api, server: api_url, .. } = connection;
     settings.kubeadm = Some(found.kubelet_config.is_some());
     match &found.kubelet_config {
         Some(config) if config.rotate_certificates => say("ok: rotateCertificates"),
@@ -137,31 +146,14 @@ fn adapt_to_cluster(settings: &mut Settings, found: &Found, api_url: &BaseUrl, s
                         ConfigMap kube-system/kubelet-config"),
         None => say("not checked: rotateCertificates; this is no kubeadm cluster, so the image must configure kubelet"),
     }
-    if !found.has_cluster_info && !settings.server.contains_key("KUBEAPI_URL") {
-        ensure!(
-            !api_url.is_loopback(),
-            "the cluster has no kube-public/cluster-info; tell nodes where its API server is with --set KUBEAPI_URL=URL"
-        );
-        say(&format!("nodes will use {api_url}, as you do; --set KUBEAPI_URL=URL gives them another address"));
-        settings.set("KUBEAPI_URL", &api_url.to_string());
+    if let Some(published) = found::published_cas(api, settings.server.contains_key("KUBEAPI_URL"))? {
+        return Ok(published);
     }
-    Ok(())
-}
-
-/// A folder without a machines file gets the cluster's, so that no enrolment and no ban is lost.
-fn choose_machines(folder: &Folder, found: &Found, say: Say) -> Result<String> {
-    let path = folder.machines();
-    let running = found.machines.as_deref().filter(|text| !text.trim().is_empty());
-    let text = match path.symlink_metadata() {
-        Ok(_) => inventory::read_text(&path)?,
-        Err(_) => running.unwrap_or(EMPTY_MACHINES_FILE).to_owned(),
-    };
-    ensure!(text.len() <= MAX_CONFIG_MAP_BYTES, "{} is over the 1 MiB that a ConfigMap holds", path.display());
-    let machines = machines::check(&text, &path, say)?;
-    let running = running.and_then(|text| Machines::parse(text, check_identity).ok()).unwrap_or_default();
-    let kept: Vec<_> = machines.bans().collect();
-    for ban in running.bans().filter(|ban| !kept.contains(ban)) {
-        say(&format!("{} lifts the ban on {ban}", path.display()));
-    }
-    Ok(text)
+    ensure!(
+        !api_url.is_loopback(),
+        "the cluster has no kube-public/cluster-info; tell nodes where its API server is with --set KUBEAPI_URL=URL"
+    );
+    say(&format!("nodes will use {api_url}, as you do; --set KUBEAPI_URL=URL gives them another address"));
+    settings.set("KUBEAPI_URL", &api_url.to_string());
+    Ok(found::published_cas(api, true)?.unwrap_or_default())
 }

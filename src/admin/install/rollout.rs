@@ -15,16 +15,15 @@ use crate::net::encode;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-pub struct Progress {
-    pub is_complete: bool,
+struct Progress {
+    is_complete: bool,
     summary: String,
     /// Why pods are missing or not ready.
     reasons: Vec<String>,
 }
 
 /// Shows the progress whenever it changes. `api` is replaced if its credential expires meanwhile.
-pub fn wait(api: &mut Api, kubeconfig: &Kubeconfig, timeout: Duration, say: Say) -> Result<(), Failure> {
-    let deadline = Deadline::after(timeout);
+pub fn wait(api: &mut Api, kubeconfig: &Kubeconfig, deadline: Deadline, say: Say) -> Result<(), Failure> {
     let (mut shown_summary, mut shown_reasons) = (String::new(), Vec::<String>::new());
     loop {
         let progress = match Progress::read(api) {
@@ -51,7 +50,7 @@ pub fn wait(api: &mut Api, kubeconfig: &Kubeconfig, timeout: Duration, say: Say)
 }
 
 impl Progress {
-    pub fn read(api: &Api) -> Result<Self> {
+    fn read(api: &Api) -> Result<Self> {
         let DaemonSet { metadata, status, .. } = DaemonSet::read(api)?.context("the DaemonSet has been deleted")?;
         let (wanted, updated, ready) =
             (status.desired_number_scheduled, status.updated_number_scheduled, status.number_available);

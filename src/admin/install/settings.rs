@@ -3,8 +3,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::compare::Facts;
 use crate::admin::workload::{FIXED_VARIABLES, Variables};
-use crate::identity::ProofKind;
+use crate::pki::HostName;
 use crate::server::Config;
 
 /// Parses the server's variables as the `server` command would. That command is a layer above, so it is passed in.
@@ -35,6 +36,29 @@ pub struct Settings {
     pub server: Variables,
 }
 
+/// What the command line changes in the folder's settings.
+pub struct Changes {
+    pub server_names: Vec<HostName>,
+    pub image: Option<String>,
+    pub variables: Vec<(String, String)>,
+    pub check_server: ServerCheck,
+    /// This cluster replaces the folder's.
+    pub rebuilt: bool,
+    /// What the folder has not seen may be undone.
+    pub force: bool,
+}
+
+impl Changes {
+    pub fn applied_to(&self, mut settings: Settings) -> Settings {
+        if !self.server_names.is_empty() {
+            settings.san = self.server_names.iter().map(HostName::to_string).collect();
+        }
+        settings.image = self.image.clone().unwrap_or(settings.image);
+        self.variables.iter().for_each(|(name, value)| settings.set(name, value));
+        settings
+    }
+}
+
 impl Settings {
     /// An empty value restores the default.
     pub fn set(&mut self, name: &str, value: &str) {
@@ -60,18 +84,14 @@ impl Settings {
         features(self.server.get(FEATURES).map_or("", String::as_str))
     }
 
-    /// For a new cluster: a source with a fresh proof needs no client certificate, so its images hold no secret.
-    /// Says whether it changed the setting.
-    pub fn prefer_images_without_secret(&mut self, config: &Config) -> Result<bool> {
-        let is_chosen = self.features().any(|feature| feature_name(feature) == VERIFY_CLIENT_CERT);
-        let mut has_fresh_proof = false;
-        for source in &config.sources {
-            has_fresh_proof |= (source.check)(&config.identity)? == ProofKind::Fresh;
-        }
-        if has_fresh_proof && !is_chosen {
-            self.set(FEATURES, "verify-client-cert=false");
-        }
-        Ok(has_fresh_proof && !is_chosen)
+    /// What the operator has chosen, each with its name.
+    pub fn values(&self) -> Variables {
+        let own = [("image".to_owned(), self.image.clone()), ("san".to_owned(), self.san.join(","))];
+        own.into_iter().filter(|(_, value)| !value.is_empty()).chain(self.server.clone()).collect()
+    }
+
+    pub fn facts(&self) -> Facts {
+        self.values().iter().map(|(name, value)| format!("{name}={value}")).collect()
     }
 
     /// The configuration that the server in the DaemonSet would have.
@@ -85,6 +105,9 @@ impl Settings {
         let missing: Vec<_> = required.iter().filter(|(_, is_missing)| *is_missing).map(|(flag, _)| *flag).collect();
         ensure!(missing.is_empty(), "the first run needs {}", missing.join(", "));
         ensure!(self.image.bytes().all(|byte| byte.is_ascii_graphic()), "--image {:?} is not an image", self.image);
+        // A colon before the last slash is that of a registry's port.
+        let version = self.image.rsplit('/').next().and_then(|name| name.split_once(':'));
+        ensure!(version.is_some_and(|(_, it)| !it.is_empty()), "--image {} needs a tag or a digest", self.image);
 
         let mut variables = Variables::new();
         for (name, value) in &self.server {

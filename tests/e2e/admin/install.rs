@@ -69,11 +69,19 @@ fn one_command_leads_to_a_join_and_later_runs_change_only_what_is_new() {
     }
     let said = run(&["--san=new.example"]).ends(2, "not valid for new.example").stdout;
     assert_has(&said, "images that use 127.0.0.1 may no longer join");
-    install(&cluster, &Lab::new(), &FIRST_RUN).arg("--authorizer=x509").finish().ends(2, "the CA would be replaced");
+    for image in ["ours", "registry.test:5000/ours", "ours:"] {
+        run(&["--image", image]).ends(2, "needs a tag or a digest");
+    }
+    binary(&["certs", "--dir", &lab.file("other/pki")]).finish().succeeds();
+    install_from(&cluster, &lab.file("other"), &FIRST_RUN)
+        .arg("--authorizer=x509")
+        .finish()
+        .ends(2, "the CA would be replaced");
     assert_eq!(objects(), before);
 
     let changed = |said: &str| said.lines().filter_map(|it| it.strip_prefix("changed ")).collect::<Vec<_>>().join(", ");
-    assert_eq!(changed(&run(&[]).succeeds().stdout), "ConfigMap kube-system/node-authorizer-machines");
+    let said = run(&[]).succeeds().stdout;
+    assert!(said.contains("bans a\n") && changed(&said).is_empty(), "{said}");
     assert_eq!(data(&cluster, "configmaps/node-authorizer-machines")["machines"], "ban a\n");
     assert_eq!(
         changed(&run(&["--image=registry.test/ours:2"]).succeeds().stdout),
@@ -83,10 +91,11 @@ fn one_command_leads_to_a_join_and_later_runs_change_only_what_is_new() {
         changed(&run(&["--set=TOKEN_TTL=2m", "--set=no_proxy=a,b"]).succeeds().stdout),
         "ConfigMap kube-system/node-authorizer, DaemonSet kube-system/node-authorizer"
     );
-    lab.write("setup/machines", "# none\n");
+    lab.write("setup/machines", "TPM hash;Node name\n");
     let by_hand = "# CRI-O\nCRI_SOCKET=/run/crio.sock\n";
     lab.write("setup/node/client.env", lab.read("setup/node/client.env") + by_hand);
-    assert_has(&run(&["--set=LISTEN=:11443"]).succeeds().stdout, "lifts the ban on a");
+    let said = run(&["--set=LISTEN=:11443"]).succeeds().stdout;
+    ["lifts the ban on a", "skipped"].iter().for_each(|part| assert_has(&said, part));
     let container = container(&cluster);
     assert_eq!(
         (&container["image"], &container["ports"][0]["containerPort"]),
@@ -98,7 +107,7 @@ fn one_command_leads_to_a_join_and_later_runs_change_only_what_is_new() {
 
 #[test]
 #[ignore = "needs tests/run"]
-fn a_set_up_by_hand_is_taken_over_and_its_servers_are_replaced_before_the_grant() {
+fn a_set_up_by_hand_is_taken_over_and_a_stuck_rollout_is_explained() {
     let (cluster, lab) = (need!(Cluster::bare()), Lab::new());
     as_if_made_by_kubeadm(&cluster);
     let kubectl = |arguments: &[&str]| cluster.kubectl(arguments).arg("-n=kube-system").finish().succeeds().stdout;
@@ -114,7 +123,7 @@ fn a_set_up_by_hand_is_taken_over_and_its_servers_are_replaced_before_the_grant(
     let by_hand = container(&cluster);
 
     admin(&cluster, &["install", "--dir", &lab.file("setup/pki")]).finish().ends(2, "under the name pki");
-    assert_has(&install(&cluster, &lab, &[]).finish().succeeds().stdout, "taking over");
+    assert_has(&install(&cluster, &lab, &[]).finish().succeeds().stdout, "takes the cluster's settings");
     assert_eq!(lab.read("setup/machines"), "ban stolen\n");
     assert_has(&lab.read("setup/node/client.env"), "URL=https://a.test:10443\n");
     let mut taken_over = container(&cluster);
@@ -130,8 +139,9 @@ fn a_set_up_by_hand_is_taken_over_and_its_servers_are_replaced_before_the_grant(
             .any(|role| kubectl(&["get", role, "-o=yaml"]).contains("kubelet-serving"))
     };
     let upgrade = ["--image=registry.test/ours:2", "--set=FEATURES=serving-certificates"];
-    assert_has(&install(&cluster, &lab, &upgrade).finish().succeeds().stdout, "not granted yet");
     assert!(!serving_is_granted());
+    install(&cluster, &lab, &upgrade).finish().succeeds();
+    assert!(serving_is_granted());
 
     // No controller runs here, so the test reports what the DaemonSet's controller and a kubelet would.
     let report = |wanted: u32, ready: u32| {
@@ -169,10 +179,8 @@ fn a_set_up_by_hand_is_taken_over_and_its_servers_are_replaced_before_the_grant(
     }
     let mut waiting = install(&cluster, &lab, &["--timeout=2m"]).start();
     waiting.logs("1 are up to date and 0 are ready");
-    assert!(!serving_is_granted());
     report(1, 1);
     waiting.wait().succeeds();
-    assert!(serving_is_granted());
     start_pod(&cluster, &lab);
     admin(&cluster, &["grant"]).finish().succeeds();
     assert!(!serving_is_granted());
@@ -219,6 +227,8 @@ fn print_needs_no_cluster_and_shows_no_key() {
     assert_eq!(objects.last().unwrap()["spec"]["template"]["spec"]["containers"][0]["image"], "i:1");
     assert_eq!(print(&[]).succeeds().stdout, printed);
 
+    assert_eq!(node_files(&lab), ["ca.pem", "client-key.pem", "client.env", "client.pem"]);
+    print(&["--set=FEATURES=verify-client-cert=false"]).succeeds();
     assert_eq!(node_files(&lab), ["ca.pem", "client.env"]);
     assert_eq!(
         lab.read("setup/node/client.env").lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>(),

@@ -5,5 +5,5 @@ mod install;
 mod kubeconfigs;
 mod like_kubectl;
 mod machines;
-mod setup;
+pub mod setup;
 mod uninstall;

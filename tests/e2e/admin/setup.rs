@@ -20,7 +20,12 @@ pub fn admin(cluster: &Cluster, arguments: &[&str]) -> Command {
 
 /// With the folder `setup` in the lab.
 pub fn install(cluster: &Cluster, lab: &Lab, arguments: &[&str]) -> Command {
-    let mut command = admin(cluster, &["install", "--dir", &lab.file("setup")]);
+    install_from(cluster, &lab.file("setup"), arguments)
+}
+
+/// It does not wait for pods, unless the arguments have a timeout.
+pub fn install_from(cluster: &Cluster, folder: &str, arguments: &[&str]) -> Command {
+    let mut command = admin(cluster, &["install", "--dir", folder]);
     command.args(arguments);
     if !arguments.iter().any(|argument| argument.starts_with("--timeout")) {
         command.arg("--timeout=0s");

@@ -1,0 +1,119 @@
+//! `install` as a team uses it: with copies of the folder, at the same time, after losses, and from the last release.
+
+mod client_certificates;
+mod losses;
+mod team;
+mod upgrade;
+
+use std::process::Command;
+
+use node_authorizer::pki::{CaPin, pem};
+
+use crate::admin::setup::*;
+use crate::support::*;
+
+/// A cluster, and a lab with the administrators' folders.
+struct Site {
+    cluster: Cluster,
+    lab: Lab,
+}
+
+impl Site {
+    fn bare() -> Result<Self, String> {
+        let cluster = Cluster::bare()?;
+        as_if_made_by_kubeadm(&cluster);
+        Ok(Self { cluster, lab: Lab::new() })
+    }
+
+    /// Installed from the folder `a`.
+    fn new() -> Result<Self, String> {
+        let site = Self::bare()?;
+        site.command("a", &FIRST_RUN).arg("--authorizer=tpm").finish().succeeds();
+        Ok(site)
+    }
+
+    fn command(&self, folder: &str, arguments: &[&str]) -> Command {
+        install_from(&self.cluster, &self.lab.file(folder), arguments)
+    }
+
+    fn install(&self, folder: &str, arguments: &[&str]) -> Finished {
+        self.command(folder, arguments).finish()
+    }
+
+    fn admin(&self, arguments: &[&str]) -> Finished {
+        admin(&self.cluster, arguments).finish()
+    }
+
+    fn copy(&self, from: &str, to: &str) {
+        let _ = std::fs::remove_dir_all(self.lab.file(to));
+        tool("cp", &["-r", &self.lab.file(from), &self.lab.file(to)]).finish().succeeds();
+    }
+
+    /// What git would give: a copy without the keys.
+    fn clone_folder(&self, from: &str, to: &str) {
+        self.copy(from, to);
+        tool("find", &[&self.lab.file(to), "-name", "*-key.pem", "-delete"]).finish().succeeds();
+    }
+
+    fn machines(&self, folder: &str) -> String {
+        self.lab.read(&format!("{folder}/machines"))
+    }
+
+    fn add_line(&self, folder: &str, line: &str) {
+        self.lab.write(&format!("{folder}/machines"), format!("{}{line}\n", self.machines(folder)));
+    }
+
+    fn remove_line(&self, folder: &str, start: &str) {
+        let text = self.machines(folder);
+        let kept: String = text.split_inclusive('\n').filter(|line| !line.starts_with(start)).collect();
+        assert_ne!(kept, text);
+        self.lab.write(&format!("{folder}/machines"), kept);
+    }
+
+    fn cluster_machines(&self) -> String {
+        data(&self.cluster, "configmaps/node-authorizer-machines")["machines"].as_str().unwrap().to_owned()
+    }
+
+    fn image(&self) -> String {
+        container(&self.cluster)["image"].as_str().unwrap().to_owned()
+    }
+
+    fn is_shut_out(&self, name: &str) -> bool {
+        let path = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases?dryRun=All";
+        let (status, reply) =
+            Cluster::call(&self.cluster.as_node(name), "POST", path, json!({"metadata": {"name": name}}));
+        assert!(status == 201 || reply.to_string().contains("this node is banned"), "{reply}");
+        status != 201
+    }
+
+    /// The cluster CAs that the running server's certificate names.
+    fn named_cas(&self) -> Vec<CaPin> {
+        let text = data(&self.cluster, "secrets/node-authorizer")["server.pem"].as_str().unwrap().to_owned();
+        pem::certificates(&node_authorizer::base::text::from_base64(&text).unwrap()).unwrap()[0].named_cluster_cas()
+    }
+
+    /// The command must exit with 2, and change neither the cluster nor the folder. Gives what it said.
+    #[track_caller]
+    fn refuses(&self, folder: &str, arguments: &[&str], why: &str) -> String {
+        let before = self.state(folder);
+        let said = self.install(folder, arguments).ends(2, why).stdout;
+        assert_eq!(self.state(folder), before);
+        said
+    }
+
+    fn state(&self, folder: &str) -> (Vec<String>, String) {
+        let files =
+            tool("find", &[&self.lab.file(folder), "-type", "f", "-exec", "sha256sum", "{}", "+"]).finish().stdout;
+        // A running pod's kubelet keeps writing the DaemonSet's status.
+        let objects = our_objects(&self.cluster).into_iter().filter(|object| !object.starts_with("DaemonSet"));
+        (objects.chain([self.cluster.get(DAEMON_SET).unwrap_or_default()["spec"].to_string()]).collect(), files)
+    }
+}
+
+fn enrolment(number: u8) -> String {
+    format!("tpm:{number:064x} edge-{number}")
+}
+
+fn pin(file: &str) -> CaPin {
+    pem::read_certificates(file.as_ref()).unwrap()[0].pin()
+}
