@@ -36,7 +36,7 @@ impl OldList {
     }
 
     /// A note, `node-authorizer:STATE:NAME:BAN`, says why a node is listed. A node without one was added by hand.
-    fn entries(&self) -> Vec<ShutOut> {
+    pub fn entries(&self) -> Vec<ShutOut> {
         let note = |subject: &Value| {
             let (_state, rest) = subject["name"].as_str()?.strip_prefix("node-authorizer:")?.split_once(':')?;
             let (name, ban) = rest.split_once(':')?;

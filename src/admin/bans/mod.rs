@@ -14,6 +14,7 @@ use log::warn;
 
 use self::plan::{Change, Facts};
 use super::cluster_file::{self, ClusterFile, TITLE};
+use super::old_list::OldList;
 use super::{Kubeconfig, Say, calls, shut_outs};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::Deadline;
@@ -56,6 +57,11 @@ fn confirm_ban(api: &Api, change: &Change, has_file: bool, say: Say) -> Result<(
 
 pub fn unban(targets: &[String], timeout: Duration, kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
     let (api, targets, facts) = prepare(targets, kubeconfig, say)?;
+    // Applying the output of `--print` leaves the old list in force.
+    if !OldList::read(&api).or_give_up()?.unwrap_or_default().entries().is_empty() {
+        let remedy = "run `node-authorizer install` or `grant`, to carry over the shut-outs of version 0.2";
+        return Err(anyhow!("{UNCHANGED}; first {remedy}")).or_misconfigured();
+    }
     let change = facts.plan_unban(&targets).context(UNCHANGED).or_misconfigured()?;
     lift(&api, &change, timeout, say).or_give_up()
 }

@@ -106,15 +106,18 @@ fn add_bans(rows: &mut Vec<Row>, machines: &Machines, Cluster { nodes, shut_out,
         true => State::Banned,
         false => State::UnmatchedBan,
     };
+    let mut banned_machines = BTreeMap::new();
+    for ban in machines.bans() {
+        if let Ban::Machine(identity) = ban {
+            banned_machines.insert(Cause::Machine(identity.key()), identity);
+        }
+    }
     for name in &shut_out.names() {
         if !rows.iter().any(|row| row.name.as_ref() == Some(name)) {
-            let machine = machines.bans().find_map(|ban| match ban {
-                Ban::Machine(it) if shut_out.causes_of(name).any(|cause| cause == Cause::Machine(it.key())) => Some(it),
-                _ => None,
-            });
+            let machine = shut_out.causes_of(name).find_map(|cause| banned_machines.get(&cause));
             let is_banned = machine.is_some() || machines.bans_name(name);
             let state = if is_banned { state_of(&Ban::Name(name.clone())) } else { State::ShutOut };
-            rows.push(Row::new(Some(name), machine.as_ref(), state));
+            rows.push(Row::new(Some(name), machine, state));
         }
     }
     for ban in machines.bans() {

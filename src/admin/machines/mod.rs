@@ -18,13 +18,14 @@ use crate::inventory::{self, Machines};
 use crate::kube::records::{EVENT_PERIOD, EVENTS, MAX_EVENTS_PER_PERIOD, REFUSALS_QUERY, Refused};
 use crate::kube::{Api, Part};
 
-/// Parses the text as the server would, and shows every bad line.
+/// Parses the text as the server would, and shows every bad line, or else every skipped one.
 pub fn check(text: &str, path: &Path, say: Say) -> Result<Machines> {
     let mut count = 0;
     let machines = Machines::parse_reporting(text, check_identity, &mut |bad_line| {
         count += 1;
         say(&format!("{}: {bad_line}", path.display()));
     });
+    machines.iter().flat_map(Machines::skipped_lines).for_each(|line| say(&format!("{}: {line}", path.display())));
     machines.with_context(|| format!("{} has {count} error{}", path.display(), if count == 1 { "" } else { "s" }))
 }
 

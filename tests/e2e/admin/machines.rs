@@ -1,5 +1,8 @@
 //! The `machines` command.
 
+use node_authorizer::kube::records::{EVENTS, MAX_EVENTS_PER_PERIOD, Refused};
+use node_authorizer::protocol::Reason;
+
 use super::setup::admin;
 use crate::support::*;
 
@@ -9,7 +12,10 @@ fn check_lists_every_bad_line_without_a_cluster() {
     let check = |text: &str| binary(&["machines", "--check", &lab.write("fleet.csv", text)]).finish();
     let good =
         format!("\u{feff}Our fleet;;\r\nIdentity;Name;Labels\r\n\"tpm:{:064}\";a;site=Lyon\r\n;;\r\nban;b;\r\n", 1);
-    assert_eq!(check(&good).succeeds().stdout, "1 enrolled, 1 banned\n");
+    let said = check(&good).succeeds().stdout;
+    assert_has(&said, "line 1: skipped as a title or header: Our fleet;;\n");
+    assert!(said.ends_with("line 2: skipped as a title or header: Identity;Name;Labels\n1 enrolled, 1 banned\n"));
+    binary(&["machines", "--check"]).finish().ends(2, "needs a file");
 
     let listed = check(&format!("{good}{}tpm:abc \u{1b}[2J\n", "bna c\n".repeat(20))).ends(2, "has 21 errors").stdout;
     let numbers: Vec<u32> = listed.lines().map(|line| line.split(": ").nth(1).unwrap()[5..].parse().unwrap()).collect();
@@ -27,7 +33,6 @@ fn the_table_shows_the_fleet_and_its_line_enrols_a_waiting_machine() {
     for (name, ready) in [("up", "True"), ("down", "Unknown"), ("stolen", "True")] {
         cluster.add_node(name, ready, json!({}));
     }
-    // More than one page of a list.
     (0..110).for_each(|number| cluster.add_node(&format!("other-{number}"), "True", json!({})));
     let server = lab.server(&cluster, "tpm", &["--machines", &file]);
     let mut client = lab.client(&cluster, &server.url, "tpm", &["--tpm", &tpm.socket]).start();
@@ -52,4 +57,30 @@ fn the_table_shows_the_fleet_and_its_line_enrols_a_waiting_machine() {
     client.wait().succeeds();
     cluster.redeem(&lab.token(), to_paste.split(' ').nth(1).unwrap());
     assert!(!show(&[]).contains("waiting"));
+
+    drop(server);
+    nothing_that_a_node_writes_hides_the_fleet(&cluster, &lab);
+}
+
+fn nothing_that_a_node_writes_hides_the_fleet(cluster: &Cluster, lab: &Lab) {
+    let file = lab.write("fleet", "aws:i-1 up site=Lyon\naws:i-3 absent\n");
+    let huge = "<".repeat(1_400_000);
+    let status = json!({"status": {"conditions": [{"type": "Ready", "status": "True", "message": huge}]}});
+    assert_eq!(Cluster::call(&cluster.as_node("up"), "PATCH", "/api/v1/nodes/up/status", status).0, 200);
+    let publish = |machine: String, reason: Reason, message: &str| {
+        let (machine, address, time) = (machine.parse().unwrap(), [192, 0, 2, 7].into(), "2027-01-01T00:00:00Z".into());
+        let refused = Refused { machine, name: None, address, reason, message: message.into(), time };
+        cluster.must("POST", EVENTS, refused.to_event(&unique("event")));
+    };
+    publish("aws:i-3".into(), Reason::TokenUnused, &huge);
+    let show = || admin(cluster, &["machines", &file, "--json"]).finish().succeeds();
+    let shown = show();
+    let rows: Vec<Value> = serde_json::from_str(&shown.stdout).unwrap();
+    let row = |name: &str| rows.iter().find(|row| row["name"] == name).unwrap();
+    assert_eq!((&row("up")["state"], &row("up")["hasLabels"]), (&json!("joined"), &json!(false)));
+    assert_eq!((&row("down")["hasLabels"], &row("absent")["state"]), (&json!(true), &json!("token-unused")));
+
+    assert!(!shown.stderr.contains("may be more"));
+    (0..MAX_EVENTS_PER_PERIOD).for_each(|number| publish(format!("tpm:{number:064}"), Reason::NotEnrolled, ""));
+    assert_has(&show().stderr, "there may be more waiting");
 }

@@ -1,5 +1,6 @@
 //! What an administrator runs.
 
+mod ban;
 mod certs;
 mod install;
 mod kubeconfigs;

@@ -1,5 +1,7 @@
 //! `uninstall`, against a real API server.
 
+use std::fs::File;
+
 use node_authorizer::kube::objects::CSRS;
 
 use super::setup::*;
@@ -21,14 +23,21 @@ fn no_token_outlives_its_policy_and_a_shut_out_is_not_lifted_by_accident() {
     }
     let server = start_pod(&cluster, &lab);
     let token = lab.authorize(&server, "late").token();
-    let shut_out = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/node-authorizer-shut-out";
-    until("the ban is a shut-out", || cluster.get(shut_out).unwrap().to_string().contains("system:node:stolen"));
+    admin(&cluster, &["ban", "--force", "stolen"]).finish().succeeds();
     drop(server);
     cluster.approve_every_bootstrapper();
     let request = cluster.submit_csr(&token, &CsrShape::kubelet("somebody-else"));
 
     let before = our_objects(&cluster);
     admin(&cluster, &["uninstall"]).finish().ends(2, "would get back in: stolen");
+    let refusal = || admin(&cluster, &["uninstall"]).finish().ends(2, "nothing was removed").stderr;
+    assert!(!refusal().contains("serving certificates"));
+    let kubelet_config = json!({"data": {"kubelet": "serverTLSBootstrap: true"}});
+    cluster.must("PATCH", &format!("{KUBE_SYSTEM}/configmaps/kubelet-config"), kubelet_config);
+    assert_has(&refusal(), "would get no more serving certificates");
+    let (status, shown) = uninstall_on_a_terminal(&cluster, &lab, "--force", "\n");
+    assert!(status == Some(1) && shown.contains("[y/N]"), "{shown}");
+    assert_has(&shown, &format!("uninstalling from example at {}", cluster.url));
     assert_eq!(our_objects(&cluster), before);
 
     let mut uninstall = admin(&cluster, &["uninstall", "--force"]).start();
@@ -39,7 +48,10 @@ fn no_token_outlives_its_policy_and_a_shut_out_is_not_lifted_by_accident() {
     assert_has(&said, "stolen is no longer shut out");
     assert_has(&said, "left: the ClusterRoleBinding node-authorizer-renewal");
     let left = our_objects(&cluster);
-    assert!(left.len() == 1 && left[0].starts_with("ClusterRoleBinding node-authorizer-renewal "), "{left:?}");
+    let left: Vec<_> = left.iter().map(|object| object.rsplit_once(' ').unwrap().0).collect();
+    assert_eq!(left, ["ConfigMap node-authorizer-machines", "ClusterRoleBinding node-authorizer-renewal"]);
+    assert_has(&said, "left: the machines file");
+    assert_eq!(data(&cluster, "configmaps/node-authorizer-machines")["machines"], "ban stolen\n");
 
     // A joined node's renewal is still approved.
     let renewal = json!({
@@ -54,4 +66,17 @@ fn no_token_outlives_its_policy_and_a_shut_out_is_not_lifted_by_accident() {
         .succeeds();
     cluster.decision("renewal").is_issued_to("joined");
     assert!(!admin(&cluster, &["uninstall"]).finish().succeeds().stdout.contains("removed"));
+
+    let remarks = json!({"data": {"machines": "# ban stolen\r\n\r\n"}});
+    cluster.must("PATCH", &format!("{KUBE_SYSTEM}/configmaps/node-authorizer-machines"), remarks);
+    assert_eq!(uninstall_on_a_terminal(&cluster, &lab, "", "Yes\n").0, Some(0));
+    assert_eq!(our_objects(&cluster).len(), 1);
+}
+
+/// The exit status, and all that the terminal showed.
+fn uninstall_on_a_terminal(cluster: &Cluster, lab: &Lab, flags: &str, typed: &str) -> (Option<i32>, String) {
+    let line = format!("'{}' uninstall {flags}", binary_path().display());
+    let mut script = admin(cluster, &["-qec", &line, "/dev/null"]).with_program(program("script").unwrap());
+    let output = script.stdin(File::open(lab.write("typed", typed)).unwrap()).output().unwrap();
+    (output.status.code(), String::from_utf8(output.stdout).unwrap())
 }

@@ -1,0 +1,258 @@
+//! `ban` and `unban`, and the move from the shut-out list of 0.2.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use node_authorizer::kube::node::{MARK_ANNOTATION, MARK_LABEL};
+use node_authorizer::kube::shut_out::{ANNOTATION, CLUSTER_ROLES, MAX_BYTES, ROLE};
+use node_authorizer::protocol::Identity;
+
+use super::setup::*;
+use crate::support::*;
+
+const FILE: &str = "configmaps/node-authorizer-machines";
+const OLD_LIST: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/node-authorizer-shut-out";
+
+/// A real write, and of another kind than the one that the commands try.
+fn can_write(cluster: &Cluster, name: &str) -> bool {
+    let event = json!({"metadata": {"name": unique(name)}, "involvedObject": {"kind": "Node", "name": name}});
+    let (status, reply) = Cluster::call(&cluster.as_node(name), "POST", "/api/v1/namespaces/default/events", event);
+    assert!(status == 201 || reply.to_string().contains("this node is banned"), "{reply}");
+    status == 201
+}
+
+fn run(cluster: &Cluster, arguments: &str) -> Finished {
+    admin(cluster, &arguments.split(' ').collect::<Vec<_>>()).finish()
+}
+
+fn file(cluster: &Cluster) -> String {
+    data(cluster, FILE)["machines"].as_str().unwrap().to_owned()
+}
+
+fn set_file(cluster: &Cluster, text: &str) {
+    cluster.must("PATCH", &format!("{KUBE_SYSTEM}/{FILE}"), json!({"data": {"machines": text}}));
+}
+
+fn list(cluster: &Cluster) -> String {
+    let role = cluster.get(&format!("{CLUSTER_ROLES}/{ROLE}")).unwrap();
+    role["metadata"]["annotations"][ANNOTATION].as_str().unwrap_or_default().trim().to_owned()
+}
+
+fn set_list(cluster: &Cluster, text: &str) {
+    cluster.must("PATCH", &format!("{CLUSTER_ROLES}/{ROLE}"), json!({"metadata": {"annotations": {ANNOTATION: text}}}));
+}
+
+/// The machines were admitted in this order.
+fn add_marked_node(cluster: &Cluster, name: &str, machines: &[&str], has_annotations: bool) {
+    let mut node = json!({"metadata": {"name": name}});
+    for (machine, since) in machines.iter().zip(1..) {
+        let key = machine.parse::<Identity>().unwrap().key();
+        node["metadata"]["labels"][format!("{MARK_LABEL}{key}")] = format!("{since}").into();
+        if has_annotations {
+            node["metadata"]["annotations"][format!("{MARK_ANNOTATION}{key}")] = json!(machine);
+        }
+    }
+    cluster.must("POST", "/api/v1/nodes", node);
+}
+
+fn installed(lab: &Lab) -> Result<Cluster, String> {
+    let cluster = Cluster::bare()?;
+    as_if_made_by_kubeadm(&cluster);
+    install(&cluster, lab, &FIRST_RUN).arg("--authorizer=alwaysallow").finish().succeeds();
+    Ok(cluster)
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn with_no_server_running() {
+    let cluster = &need!(installed(&Lab::new()));
+    a_ban_holds_at_once_and_unban_undoes_it(cluster);
+    a_doubtful_ban_changes_nothing(cluster);
+    administrators_at_once_all_get_their_way(cluster);
+    a_broken_file_does_not_stop_a_ban_but_a_full_list_does(cluster);
+}
+
+fn a_ban_holds_at_once_and_unban_undoes_it(cluster: &Cluster) {
+    set_file(cluster, "\u{feff}Identity;Name\r\naws:i-1;absent");
+    add_marked_node(cluster, "stolen", &["aws:i-2", "aws:i-3"], true);
+    add_marked_node(cluster, "hashed", &["aws:i-4"], false);
+    let container = json!({
+        "name": "a", "image": "a", "envFrom": [{"secretRef": {"name": "from"}}],
+        "env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "key", "key": "a"}}}],
+    });
+    let volumes = json!([
+        {"name": "a", "secret": {"secretName": "volume"}},
+        {"name": "b", "projected": {"sources": [{"secret": {"name": "projected"}}]}},
+    ]);
+    let spec = json!({
+        "nodeName": "stolen", "containers": [container], "volumes": volumes, "imagePullSecrets": [{"name": "pull"}],
+    });
+    cluster.must("POST", "/api/v1/namespaces/default/pods", json!({"metadata": {"name": "a"}, "spec": spec}));
+
+    let said = run(cluster, "ban Stolen aws:i-1 hashed").succeeds().stdout;
+    let names = ["stolen", "absent", "hashed"];
+    assert_eq!(names.map(|name| can_write(cluster, name)), [false; 3]);
+    assert!(can_write(cluster, "stole"));
+    let banned =
+        "Identity;Name\r\naws:i-1;absent\r\nban stolen\r\nban aws:i-3\r\nban absent\r\nban aws:i-1\r\nban hashed\r\n";
+    assert_eq!(file(cluster), banned);
+    assert_has(&list(cluster), &format!("hashed ({})", Identity::new("aws", "i-4").key()));
+    let secrets = ["from", "key", "projected", "pull", "volume"].map(|name| format!("  Secret default/{name}\n"));
+    assert_has(&said, &format!("accounts:\n{}  ServiceAccount default/default\n", secrets.concat()));
+    assert_has(&said, "kubectl delete node stolen");
+
+    // The list remembers the machine.
+    cluster.must("DELETE", "/api/v1/nodes/stolen", Value::Null);
+    run(cluster, "ban stolen aws:i-3").succeeds();
+    assert_eq!(file(cluster), banned);
+    run(cluster, "unban aws:i-3 absent hashed").succeeds();
+    assert_eq!(names.map(|name| can_write(cluster, name)), [true; 3]);
+    assert_eq!((file(cluster).as_str(), list(cluster).as_str()), ("Identity;Name\r\naws:i-1;absent\r\n", ""));
+}
+
+fn a_doubtful_ban_changes_nothing(cluster: &Cluster) {
+    add_marked_node(cluster, "reused", &["aws:i-5", "aws:i-6"], true);
+    cluster.add_node("master", "True", json!({"labels": {"node-role.kubernetes.io/control-plane": ""}}));
+    let before = our_objects(cluster);
+    for (arguments, because) in [
+        ("ban reused e22", "e22 matches no Node"),
+        ("ban aws:i-5", "another machine"),
+        ("ban --force reused master", "master is a master"),
+        ("ban --force 192.0.2.1", "not the address"),
+        ("ban --force a\nb", "not a valid node name"),
+        ("ban", "at least one"),
+        ("unban e22", "not banned"),
+    ] {
+        run(cluster, arguments).ends(2, because);
+    }
+    assert_eq!(our_objects(cluster), before);
+
+    run(cluster, "ban --force aws:i-5 e22").succeeds();
+    assert!(!can_write(cluster, "reused") && !can_write(cluster, "e22"));
+    let row = |name: &str| {
+        let rows: Vec<Value> = serde_json::from_str(&run(cluster, "machines --json").succeeds().stdout).unwrap();
+        rows.iter().find(|row| row["name"] == name).map(|row| json!([row["state"], row["shutOut"]])).unwrap()
+    };
+    assert_eq!([row("e22"), row("reused")], [json!(["unmatched-ban", null]), json!(["banned", true])]);
+    set_file(cluster, "# The lines were taken out by hand.\n");
+    assert_eq!([row("e22"), row("reused")], [json!(["shut-out", true]), json!(["shut-out", true])]);
+    run(cluster, "unban e22 reused").succeeds();
+    assert_eq!(list(cluster), "");
+}
+
+fn administrators_at_once_all_get_their_way(cluster: &Cluster) {
+    let at_once = |commands: &[[&str; 2]]| {
+        let mut running: Vec<_> = commands.iter().map(|command| admin(cluster, command).start()).collect();
+        running.iter_mut().map(|command| command.wait().code.unwrap()).collect::<Vec<_>>()
+    };
+    let names = ["a", "b", "c", "d", "e"];
+    names.iter().for_each(|name| cluster.add_node(name, "True", json!({})));
+    assert_eq!(at_once(&[["ban", "a"], ["ban", "b"], ["ban", "c"]]), [0; 3]);
+    assert_eq!(at_once(&[["unban", "a"], ["ban", "d"], ["unban", "b"], ["ban", "e"]]), [0; 4]);
+    assert_eq!(names.map(|name| can_write(cluster, name)), [true, true, false, false, false]);
+    assert_eq!(names.map(|name| file(cluster).contains(&format!("ban {name}\n"))), [false, false, true, true, true]);
+}
+
+fn a_broken_file_does_not_stop_a_ban_but_a_full_list_does(cluster: &Cluster) {
+    set_file(cluster, "aws:i-7 enrolled\nbna typo\n");
+    assert_has(&run(cluster, "ban aws:i-7").succeeds().stdout, "until you correct");
+    assert!(!can_write(cluster, "enrolled"));
+    run(cluster, "unban enrolled").ends(2, "line 2");
+
+    set_list(cluster, &"x".repeat(MAX_BYTES - 1));
+    let before = our_objects(cluster);
+    run(cluster, "ban a").ends(1, "the shut-out list is full");
+    assert!(our_objects(cluster) == before && can_write(cluster, "a"));
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn with_servers_in_pods_and_outside() {
+    let lab = Lab::new();
+    let cluster = &need!(installed(&lab));
+    let (first, mut second) = (Pod::start(cluster), Pod::start(cluster));
+    cluster.add_node("edge", "True", json!({}));
+    let ban = || {
+        run(cluster, "ban edge").succeeds();
+        // Without the annotation on the pods, this would take a minute.
+        let started = std::time::Instant::now();
+        until("the pod has the line", || first.machines_file().contains("ban edge"));
+        assert!(started.elapsed().as_secs() < 20);
+    };
+    ban();
+    second.logs("1 banned");
+
+    // A server that still has the ban would put the name back, so nothing is lifted.
+    second.hold_volumes(true);
+    run(cluster, "unban edge --timeout=2s").ends(1, &format!("pod {} has another", second.name()));
+    assert!(!can_write(cluster, "edge"));
+
+    // A ban that comes while unban waits is the later of the two, and wins.
+    let mut unban = admin(cluster, &["unban", "edge"]).start();
+    unban.logs("no longer in");
+    ban();
+    unban.wait().ends(1, "shut out again");
+    assert!(!can_write(cluster, "edge") && file(cluster).contains("ban edge"));
+
+    second.kill();
+    assert_has(&run(cluster, "unban edge").succeeds().stdout, &format!("not waiting for pod {}", second.name()));
+    assert!(can_write(cluster, "edge"));
+
+    drop((first, second));
+    cluster.must("DELETE", &format!("{KUBE_SYSTEM}/{FILE}"), Value::Null);
+    run(cluster, "machines").ends(2, "no machines file");
+    assert_has(&run(cluster, "ban edge").succeeds().stdout, "add this to each server's machines file: ban edge");
+    assert!(!can_write(cluster, "edge"));
+    cluster.write_server_kubeconfig();
+    let server = lab.server(cluster, "alwaysallow", &["--machines", &lab.write("own", "ban edge\n")]);
+    run(cluster, "unban edge").ends(1, "whose own machines file");
+    lab.write("own", "# No bans.\n");
+    server.logs("0 banned");
+    run(cluster, "unban edge").succeeds();
+    assert!(can_write(cluster, "edge"));
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn grant_carries_the_released_list_over_and_lets_nobody_in_meanwhile() {
+    let (released, cluster, lab) = (need!(released_binary()), &need!(Cluster::bare()), Lab::new());
+    cluster.grant_with(&released);
+    let users = [
+        "system:node:held",
+        "node-authorizer:held:held:held",
+        "system:node:lifting",
+        "node-authorizer:lifting:lifting:aws:i-1",
+        "system:node:by-hand",
+        "node-authorizer:held:only-a-note:only-a-note",
+    ];
+    let mut subjects = users.map(|name| json!({"kind": "User", "name": name})).to_vec();
+    subjects.push(json!({"kind": "Group", "name": "rack-7"}));
+    cluster.must("PATCH", OLD_LIST, json!({"subjects": subjects}));
+    let names = ["held", "lifting", "by-hand"];
+    until("the old policy holds", || !can_write(cluster, "held"));
+    run(cluster, "ban --force e22").ends(2, "run `node-authorizer install`");
+    run(cluster, "uninstall").ends(2, "back in: by-hand, held, lifting, the group \"rack-7\"");
+
+    // Without its binding the new policy refuses nothing. The old one's refusal must not pass for it.
+    let printed = run(cluster, "grant --print").succeeds().stdout;
+    let unbound = printed.split("---\n").filter(|object| !object.contains("policyName: node-authorizer-banned\n"));
+    let unbound = lab.write("unbound.yaml", unbound.collect::<Vec<_>>().join("---\n"));
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            until("the grants have ended", || {
+                assert_eq!(names.map(|name| can_write(cluster, name)), [false; 3]);
+                is_done.load(SeqCst)
+            });
+        });
+        run(cluster, &format!("grant --file {unbound}")).ends(1, "still hold, but are not carried over");
+        run(cluster, "unban held").ends(2, "to carry over the shut-outs");
+        assert_has(&run(cluster, "grant").succeeds().stdout, "stays, because it shuts out the group \"rack-7\"");
+        assert_eq!(cluster.get(OLD_LIST).unwrap()["subjects"].as_array().unwrap().len(), 1);
+        cluster.must("PATCH", OLD_LIST, json!({"subjects": []}));
+        run(cluster, "grant").succeeds();
+        is_done.store(true, SeqCst);
+    });
+    assert_eq!(list(cluster), format!("held (name) lifting ({}) by-hand", Identity::new("aws", "i-1").key()));
+    assert!(our_objects(cluster).iter().all(|object| !object.contains("node-authorizer-shut-out")));
+    assert!(can_write(cluster, "only-a-note"));
+}
