@@ -53,16 +53,8 @@ pub fn until_stored(what: &str, attempt: &mut dyn FnMut() -> Result<bool>) -> Re
 
 /// A POST that stores nothing, made as this node's kubelet with these further groups.
 pub fn ask_as_node(api: &Api, name: &str, groups: &[&str], path: &str, question: &Value) -> Result<Reply> {
-    let user = format!("system:node:{name}");
-    let post = |path: &str, body: &str| {
-        let call = api.call("POST", path).header("Impersonate-User", &user).header("Impersonate-Group", "system:nodes");
-        let call = groups.iter().fold(call, |call, group| call.header("Impersonate-Group", group));
-        call.body(JSON, body.as_bytes()).send(deadline())
-    };
-    // If the kubeconfig impersonates somebody too, the API server may take us for that user.
-    let review = post("/apis/authentication.k8s.io/v1/selfsubjectreviews", "{}")?.success()?;
-    ensure!(review.text()?.contains(&user), "this kubeconfig cannot act as a node");
-    post(path, &question.to_string())
+    let (user, groups) = (format!("system:node:{name}"), [&["system:nodes"], groups].concat());
+    api.call_as(&user, &groups, "POST", path).body(JSON, question.to_string().as_bytes()).send(deadline())
 }
 
 /// Says whether the object existed.

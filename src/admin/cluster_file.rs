@@ -1,20 +1,17 @@
 //! The machines file that a cluster keeps in a ConfigMap, and getting it to the servers.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::workload::{MACHINES_CONFIG_MAP, MACHINES_KEY, NAME, NAMESPACE_PATH, Named};
+use super::workload::{MACHINES_CONFIG_MAP, MACHINES_KEY, NAME, NAMESPACE_PATH};
 use super::{Say, calls};
 use crate::base::random;
 use crate::base::time::Deadline;
 use crate::identity::check_identity;
 use crate::inventory::Machines;
 use crate::kube::Api;
-use crate::kube::objects::{Condition, Metadata};
 use crate::net::{encode, form};
 use crate::pki::sha256_hex;
 
@@ -28,13 +25,6 @@ pub struct ClusterFile {
     version: String,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ConfigMap {
-    metadata: Metadata,
-    data: BTreeMap<String, String>,
-}
-
 pub fn path() -> String {
     format!("{NAMESPACE_PATH}/configmaps/{MACHINES_CONFIG_MAP}")
 }
@@ -42,10 +32,10 @@ pub fn path() -> String {
 impl ClusterFile {
     /// `None` if there is no ConfigMap, as when every server runs outside a pod.
     pub fn read(api: &Api) -> Result<Option<Self>> {
-        Ok(calls::get(api, &path())?.map(|ConfigMap { metadata, data }| {
-            let text = data.get(MACHINES_KEY).map_or("", |text| text.strip_prefix('\u{feff}').unwrap_or(text));
-            Self { text: text.to_owned(), version: metadata.resource_version }
-        }))
+        let Some(object) = calls::get::<Value>(api, &path())? else { return Ok(None) };
+        let text = object["data"][MACHINES_KEY].as_str().unwrap_or_default();
+        let version = object["metadata"]["resourceVersion"].as_str().context("the ConfigMap has no version")?;
+        Ok(Some(Self { text: text.strip_prefix('\u{feff}').unwrap_or(text).to_owned(), version: version.to_owned() }))
     }
 
     pub fn parse(&self) -> Result<Machines> {
@@ -76,12 +66,12 @@ pub fn wait_for_servers(api: &Api, deadline: Deadline, say: Say) -> Result<()> {
         let wanted = format!("node_authorizer_machines_file_info{{sha256=\"{}\"}} 1", sha256_hex(file.text.as_bytes()));
         let (mut behind, mut down) = (Vec::new(), Vec::new());
         for pod in running_servers(api)? {
-            let name = &pod.metadata.name;
+            let name = pod.name();
             match pod.metrics(api) {
                 Ok(metrics) if metrics.lines().any(|line| line == wanted) => continue,
                 Ok(_) => behind.push(format!("pod {name} has another, or is of an earlier release")),
                 // The pod of a master that is down still counts as running.
-                Err(_) if !pod.is_ready() => down.push(name.clone()),
+                Err(_) if !pod.is_ready() => down.push(name.to_owned()),
                 Err(error) => behind.push(format!("cannot ask pod {name}: {error:#}")),
             }
             pod.nudge(api)?;
@@ -99,31 +89,25 @@ pub fn wait_for_servers(api: &Api, deadline: Deadline, say: Say) -> Result<()> {
 fn running_servers(api: &Api) -> Result<Vec<Pod>> {
     let fields = format!("spec.serviceAccountName={NAME},status.phase=Running");
     let query = form(&[("labelSelector", &format!("k8s-app={NAME}")), ("fieldSelector", &fields)]);
-    calls::list(api, &format!("{NAMESPACE_PATH}/pods?{query}"))
+    Ok(calls::list(api, &format!("{NAMESPACE_PATH}/pods?{query}"))?.into_iter().map(Pod).collect())
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Pod {
-    metadata: Named,
-    spec: serde_json::Value,
-    status: PodStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct PodStatus {
-    conditions: Vec<Condition>,
-}
+struct Pod(Value);
 
 impl Pod {
+    fn name(&self) -> &str {
+        self.0["metadata"]["name"].as_str().unwrap_or_default()
+    }
+
     fn is_ready(&self) -> bool {
-        self.status.conditions.iter().any(|condition| condition.kind == "Ready" && condition.status == "True")
+        let mut conditions = self.0["status"]["conditions"].as_array().into_iter().flatten();
+        conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
     }
 
     fn nudge(&self, api: &Api) -> Result<()> {
-        let path = format!("{NAMESPACE_PATH}/pods/{}", encode(&self.metadata.name));
+        let path = format!("{NAMESPACE_PATH}/pods/{}", encode(self.name()));
         let patch = json!({"metadata": {"annotations": {"node-authorizer/refresh": random::number().to_string()}}});
+        // A pod that has gone since we listed it is no cause for concern.
         match calls::patch(api, &path, &patch) {
             Err(error) if api.get(&path, calls::deadline())?.is_some() => Err(error),
             _ => Ok(()),
@@ -131,8 +115,8 @@ impl Pod {
     }
 
     fn metrics(&self, api: &Api) -> Result<String> {
-        let port = self.spec["containers"][0]["ports"][0]["containerPort"].as_u64().context("it has no port")?;
-        let path = format!("{NAMESPACE_PATH}/pods/https:{}:{port}/proxy/metrics", encode(&self.metadata.name));
+        let port = self.0["spec"]["containers"][0]["ports"][0]["containerPort"].as_u64().context("it has no port")?;
+        let path = format!("{NAMESPACE_PATH}/pods/https:{}:{port}/proxy/metrics", encode(self.name()));
         Ok(api.call("GET", &path).once(Deadline::after(METRICS_TIMEOUT))?.success()?.text()?.to_owned())
     }
 }

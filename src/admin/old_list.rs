@@ -4,13 +4,11 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Say, calls, shut_outs};
 use crate::kube::Api;
 use crate::kube::manifest::ADMISSION;
-use crate::kube::objects::Metadata;
 use crate::kube::shut_out::{Cause, ShutOut, ShutOutList};
 use crate::protocol::{Ban, NodeName};
 
@@ -19,10 +17,9 @@ const RBAC: &str = "rbac.authorization.k8s.io/v1";
 /// We see only one API server. Each of the others loads new policies once a second.
 const TIME_FOR_OTHER_API_SERVERS: Duration = Duration::from_secs(2);
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Default)]
 pub struct OldList {
-    metadata: Metadata,
+    version: Value,
     subjects: Vec<Value>,
 }
 
@@ -32,7 +29,10 @@ fn path() -> String {
 
 impl OldList {
     pub fn read(api: &Api) -> Result<Option<Self>> {
-        calls::get(api, &path())
+        Ok(calls::get(api, &path())?.map(|binding: Value| Self {
+            version: binding["metadata"]["resourceVersion"].clone(),
+            subjects: binding["subjects"].as_array().cloned().unwrap_or_default(),
+        }))
     }
 
     /// A note, `node-authorizer:STATE:NAME:BAN`, says why a node is listed. A node without one was added by hand.
@@ -84,7 +84,7 @@ pub fn carry_over(api: &Api, say: Say) -> Result<()> {
             sleep(TIME_FOR_OTHER_API_SERVERS);
         }
         // This fails if a server has added a name since we read the list.
-        let rest = json!({"metadata": {"resourceVersion": old.metadata.resource_version}, "subjects": groups});
+        let rest = json!({"metadata": {"resourceVersion": old.version}, "subjects": groups});
         if !calls::patch(api, &path(), &rest)? {
             return Ok(false);
         }

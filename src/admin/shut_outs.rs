@@ -1,6 +1,5 @@
 //! Changing the shut-out list, and seeing that the API server acts on it.
 
-use std::collections::BTreeSet;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -113,9 +112,7 @@ pub fn confirm_lifted(api: &Api, lifted: &[ShutOut]) -> Result<()> {
              still bans it; take the ban out of every server's file, and run `node-authorizer unban {name}`"
         );
     }
-    let mut freed = BTreeSet::new();
-    freed.extend(lifted.iter().map(|entry| &entry.name).filter(|name| !list.has(name)));
-    freed.into_iter().try_for_each(|name| wait_until_allowed(api, name))
+    lifted.iter().filter(|entry| !list.has(&entry.name)).try_for_each(|entry| wait_until_allowed(api, &entry.name))
 }
 
 pub fn wait_until_allowed(api: &Api, name: &NodeName) -> Result<()> {

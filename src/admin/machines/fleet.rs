@@ -106,15 +106,16 @@ fn add_bans(rows: &mut Vec<Row>, machines: &Machines, Cluster { nodes, shut_out,
         true => State::Banned,
         false => State::UnmatchedBan,
     };
-    let mut banned_machines = BTreeMap::new();
+    let mut banned_machines = Vec::new();
     for ban in machines.bans() {
         if let Ban::Machine(identity) = ban {
-            banned_machines.insert(Cause::Machine(identity.key()), identity);
+            banned_machines.push((Cause::Machine(identity.key()), identity));
         }
     }
     for name in &shut_out.names() {
         if !rows.iter().any(|row| row.name.as_ref() == Some(name)) {
-            let machine = shut_out.causes_of(name).find_map(|cause| banned_machines.get(&cause));
+            let machine_behind = |cause| banned_machines.iter().find(|it| it.0 == cause).map(|it| &it.1);
+            let machine = shut_out.causes_of(name).find_map(machine_behind);
             let is_banned = machine.is_some() || machines.bans_name(name);
             let state = if is_banned { state_of(&Ban::Name(name.clone())) } else { State::ShutOut };
             rows.push(Row::new(Some(name), machine, state));

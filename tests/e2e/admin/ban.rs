@@ -135,6 +135,13 @@ fn a_doubtful_ban_changes_nothing(cluster: &Cluster) {
     assert_eq!([row("e22"), row("reused")], [json!(["unmatched-ban", null]), json!(["banned", true])]);
     set_file(cluster, "# The lines were taken out by hand.\n");
     assert_eq!([row("e22"), row("reused")], [json!(["shut-out", true]), json!(["shut-out", true])]);
+    // A kubeconfig that impersonates somebody must not make the dry run that user's.
+    let config = cluster.kubeconfig(json!({
+        "client-certificate": cluster.file("admin.pem"), "client-key": cluster.file("admin-key.pem"),
+        "as": "deputy", "as-groups": ["system:masters"],
+    }));
+    let lab = Lab::new();
+    run(cluster, &format!("ban reused --kubeconfig {}", lab.write("deputy", config.to_string()))).succeeds();
     run(cluster, "unban e22 reused").succeeds();
     assert_eq!(list(cluster), "");
 }
