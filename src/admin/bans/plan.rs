@@ -111,14 +111,17 @@ impl Facts {
                 if let Some(other) = behind.iter().find(|ban| !is_plain && !targets.contains(ban)) {
                     bail!("{name} is also shut out for {other}; name each machine that you mean to let in");
                 }
+                let is_unnamed = |cause| matches!(cause, Cause::Machine(key) if !bans_key(targets, key));
+                ensure!(
+                    matches!(target, Ban::Name(_)) || !self.list.causes_of(&name).any(is_unnamed),
+                    "{name} is also shut out for a machine that has no line; `unban {name}` lets both in"
+                );
                 behind.into_iter().chain([Ban::Name(name.clone())]).for_each(|ban| change.add_line(ban));
                 change.names.insert(name);
             }
         }
-        let is_unbanned = |key| change.lines.iter().any(|ban| matches!(ban, Ban::Machine(it) if it.key() == key));
-        entries.retain(|it| {
-            change.names.contains(&it.name) || matches!(it.cause, Cause::Machine(key) if is_unbanned(key))
-        });
+        let loses_its_line = |cause| matches!(cause, Cause::Machine(key) if bans_key(&change.lines, key));
+        entries.retain(|entry| change.names.contains(&entry.name) || loses_its_line(entry.cause));
         change.entries.extend(entries);
         Ok(change)
     }
@@ -155,6 +158,10 @@ impl Facts {
         let is_newest = |holder: &Holder| newest.is_empty() || newest.iter().any(|mark| mark.holder.key == holder.key);
         enrolled.filter(is_newest).or(if let [only] = newest[..] { Some(only.holder.clone()) } else { None })
     }
+}
+
+fn bans_key(bans: &[Ban], key: IdentityKey) -> bool {
+    bans.iter().any(|ban| matches!(ban, Ban::Machine(identity) if identity.key() == key))
 }
 
 #[cfg(test)]
@@ -216,7 +223,11 @@ mod tests {
 
     #[test]
     fn an_unban_undoes_both_parts_and_frees_no_second_machine() {
-        let facts = facts("ban edge\nban t:e\nban t:old\nban t:new\nban t:gone", "by-hand edge");
+        let lineless = crate::protocol::Identity::new("t", "y").key();
+        let facts = facts(
+            "ban edge\nban t:e\nban t:old\nban t:new\nban t:gone\nban t:x",
+            &format!("by-hand edge undated ({lineless})"),
+        );
         for (target, expected) in [
             ("edge", "edge t:e: 3"),
             ("t:e", "t:e edge: 3"),
@@ -225,6 +236,7 @@ mod tests {
             ("reused", "reused is also shut out for t:"),
             ("t:new", "reused is also shut out for t:old;"),
             ("t:new t:old", "t:new t:old reused: 2"),
+            ("t:x", "undated is also shut out for a machine that has no line"),
             ("e22", "e22 is not banned"),
         ] {
             let shown = shown(facts.plan_unban(&targets(target)));
