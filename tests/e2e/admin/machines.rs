@@ -70,7 +70,7 @@ fn nothing_that_a_node_writes_hides_the_fleet(cluster: &Cluster, lab: &Lab) {
     let publish = |machine: String, reason: Reason, message: &str| {
         let (machine, address, time) = (machine.parse().unwrap(), [192, 0, 2, 7].into(), "2027-01-01T00:00:00Z".into());
         let refused = Refused { machine, name: None, address, reason, message: message.into(), time };
-        cluster.must("POST", EVENTS, refused.to_event(&unique("event")));
+        cluster.must("POST", EVENTS, refused.to_event(&unique("event"), true));
     };
     publish("aws:i-3".into(), Reason::TokenUnused, &huge);
     let show = || admin(cluster, &["machines", &file, "--json"]).finish().succeeds();
