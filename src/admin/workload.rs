@@ -97,7 +97,6 @@ pub struct DaemonSet {
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
-    pub uid: String,
     pub resource_version: String,
     pub annotations: BTreeMap<String, String>,
     pub generation: u64,

@@ -83,7 +83,7 @@ impl<'a> Folder<'a> {
 
     pub fn read_seen(&self) -> Result<Option<Seen>> {
         let path = self.0.join("seen.json");
-        let remedy = || format!("{} is damaged; if a merge has left two versions, keep the older", path.display());
+        let remedy = || format!("{} is damaged; if a merge has left two versions, keep your own", path.display());
         path.exists().then(|| from_json(&files::read(&path)?).with_context(remedy)).transpose()
     }
 

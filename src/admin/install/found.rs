@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
-use serde::Deserialize;
+use serde_json::Value;
 
 use super::compare;
 use super::record::{Record, Setup};
 use super::settings::Settings;
 use crate::admin::calls;
-use crate::admin::workload::{DaemonSet, Metadata, NAME, NAMESPACE_PATH, read_data};
+use crate::admin::workload::{DaemonSet, NAME, NAMESPACE_PATH, read_data};
 use crate::base::secret::Secret;
-use crate::base::text::{documents, from_base64, from_json, from_value};
+use crate::base::text::{documents, from_base64, from_json};
 use crate::kube::records::BINDINGS;
 use crate::kube::{Api, cluster_info};
 use crate::pki::{Certificate, pem};
@@ -30,31 +30,9 @@ pub struct Found {
     /// The users that `grant --user` has named. Their servers run outside the DaemonSet.
     pub users: Vec<String>,
     /// Only a cluster that kubeadm made has one.
-    pub kubelet_config: Option<KubeletConfig>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct KubeletConfig {
-    pub rotate_certificates: bool,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Binding {
-    subjects: Vec<Subject>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Subject {
-    kind: String,
-    name: String,
-}
-
-#[derive(Deserialize)]
-struct Namespace {
-    metadata: Metadata,
+    pub kubelet_config: Option<Value>,
+    /// Something else has applied the DaemonSet, such as version 0.2, which replaces the machines file unseen.
+    pub is_applied_by_other: bool,
 }
 
 impl Found {
@@ -68,9 +46,9 @@ impl Found {
                 .with_context(|| format!("{file} in the Secret kube-system/{NAME}")),
             None => Ok(Vec::new()),
         };
-        let binding: Option<Binding> = calls::get(api, &format!("{BINDINGS}/{NAME}"))?;
-        let subjects = binding.unwrap_or_default().subjects.into_iter();
-        let namespace: Namespace = calls::get(api, NAMESPACE_PATH)?.context("there is no namespace kube-system")?;
+        let binding: Value = calls::get(api, &format!("{BINDINGS}/{NAME}"))?.unwrap_or_default();
+        let users = binding["subjects"].as_array().into_iter().flatten().filter(|subject| subject["kind"] == "User");
+        let namespace: Value = calls::get(api, NAMESPACE_PATH)?.unwrap_or_default();
         let (authorities, server_certificates) = (certificates("ca.pem")?, certificates("server.pem")?);
 
         let daemon_set = DaemonSet::read(api)?.unwrap_or_default();
@@ -84,8 +62,9 @@ impl Found {
             setup = running.map(|running| Setup { settings: Settings { san, ..running }, public_keys });
         }
         Ok(Self {
-            uid: namespace.metadata.uid,
-            users: subjects.filter(|subject| subject.kind == "User").map(|subject| subject.name).collect(),
+            uid: namespace["metadata"]["uid"].as_str().context("there is no namespace kube-system")?.to_owned(),
+            users: users.filter_map(|user| user["name"].as_str()).map(str::to_owned).collect(),
+            is_applied_by_other: daemon_set.server().is_some() && daemon_set.metadata.setup().is_none(),
             kubelet_config: kubelet_config(api).context("the ConfigMap kube-system/kubelet-config")?,
             record,
             setup,
@@ -122,9 +101,9 @@ fn running_settings(api: &Api, daemon_set: &DaemonSet) -> Result<Option<Settings
     Ok(Some(settings))
 }
 
-fn kubelet_config(api: &Api) -> Result<Option<KubeletConfig>> {
+fn kubelet_config(api: &Api) -> Result<Option<Value>> {
     let Some(text) = config_map_value(api, "kubelet-config", "kubelet")? else { return Ok(None) };
-    documents(&text)?.pop().map(from_value).transpose()
+    Ok(documents(&text)?.pop())
 }
 
 fn config_map_value(api: &Api, name: &str, key: &str) -> Result<Option<String>> {

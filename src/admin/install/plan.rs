@@ -42,7 +42,8 @@ impl Plan {
         say: Say,
     ) -> Result<Self> {
         let seen = folder.read_seen()?;
-        let has_moved_on = seen.as_ref().is_some_and(|seen| found.record.runs().any(|run| run == seen.run));
+        let is_in_history = |seen: &Seen| found.record.runs().any(|run| run == seen.run);
+        let has_moved_on = seen.as_ref().is_some_and(is_in_history) && !found.is_applied_by_other;
         let sides = Sides { folder, found, seen: seen.as_ref(), has_moved_on };
         if let Some(connection) = connection.filter(|_| !changes.rebuilt) {
             sides.check_same_cluster(&connection.server.to_string())?;
@@ -141,7 +142,7 @@ fn adapt_to_cluster(
     let Connection { api, server: api_url, .. } = connection;
     settings.kubeadm = Some(found.kubelet_config.is_some());
     match &found.kubelet_config {
-        Some(config) if config.rotate_certificates => say("ok: rotateCertificates"),
+        Some(config) if config["rotateCertificates"] == true => say("ok: rotateCertificates"),
         Some(_) => say("warning: kubelets will not renew their certificates; set rotateCertificates: true in the \
                         ConfigMap kube-system/kubelet-config"),
         None => say("not checked: rotateCertificates; this is no kubeadm cluster, so the image must configure kubelet"),

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use serde::Deserialize;
+use serde_json::Value;
 
-use crate::admin::workload::{DaemonSet, NAME, NAMESPACE_PATH, Named};
+use crate::admin::workload::{DaemonSet, NAME, NAMESPACE_PATH};
 use crate::admin::{Kubeconfig, Say, calls};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::text::{excerpt, is_repetition};
@@ -72,17 +72,16 @@ impl Progress {
 }
 
 fn reasons(api: &Api) -> Result<Vec<String>> {
-    let pods: Vec<Pod> = calls::list(api, &format!("{NAMESPACE_PATH}/pods?labelSelector=k8s-app%3D{NAME}"))?;
+    let pods: Vec<Value> = calls::list(api, &format!("{NAMESPACE_PATH}/pods?labelSelector=k8s-app%3D{NAME}"))?;
     if pods.is_empty() {
         return Ok(last_warning(api, "DaemonSet", NAME).into_iter().collect());
     }
-    let explain = |pod: &Pod| {
-        let name = &pod.metadata.name;
-        let reason =
-            pod.status.own_reason().or_else(|| last_log_line(api, name)).or_else(|| last_warning(api, "Pod", name));
-        Some(format!("pod {name}: {}", reason?))
+    let explain = |pod: &Value| {
+        let name = pod["metadata"]["name"].as_str()?;
+        let reason = reason_in_status(&pod["status"]).or_else(|| last_log_line(api, name));
+        Some(format!("pod {name}: {}", reason.or_else(|| last_warning(api, "Pod", name))?))
     };
-    Ok(pods.iter().filter(|pod| !pod.status.is_ready()).filter_map(explain).collect())
+    Ok(pods.iter().filter(|pod| !is_ready(pod)).filter_map(explain).collect())
 }
 
 /// A server that runs and is not ready says why in its log. Without a running container, there is no log.
@@ -96,71 +95,36 @@ fn last_log_line(api: &Api, pod: &str) -> Option<String> {
 fn last_warning(api: &Api, kind: &str, name: &str) -> Option<String> {
     let selector = format!("type=Warning,involvedObject.kind={kind},involvedObject.name={name}");
     let path = format!("{NAMESPACE_PATH}/events?fieldSelector={}", encode(&selector));
-    calls::list::<Explanation>(api, &path).ok()?.last().map(Explanation::text)
+    calls::list::<Value>(api, &path).ok()?.last().and_then(explanation)
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Pod {
-    metadata: Named,
-    status: PodStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PodStatus {
-    conditions: Vec<Explanation>,
-    container_statuses: Vec<ContainerStatus>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ContainerStatus {
-    ready: bool,
-    state: ContainerState,
-    last_state: ContainerState,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ContainerState {
-    waiting: Option<Explanation>,
-    terminated: Option<Explanation>,
-}
-
-/// The two fields that a condition, a container's state and an Event have in common.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Explanation {
-    reason: String,
-    message: String,
-}
-
-impl PodStatus {
-    fn is_ready(&self) -> bool {
-        !self.container_statuses.is_empty() && self.container_statuses.iter().all(|container| container.ready)
-    }
-
-    fn own_reason(&self) -> Option<String> {
-        let Some(container) = self.container_statuses.iter().find(|container| !container.ready) else {
-            return self.conditions.iter().find(|condition| !condition.message.is_empty()).map(Explanation::text);
-        };
-        let explanation = match &container.state.waiting {
-            // The back-off itself explains nothing. The run before it has the server's last words.
-            Some(waiting) if waiting.reason == "CrashLoopBackOff" => container.last_state.terminated.as_ref(),
-            Some(waiting) => Some(waiting).filter(|waiting| !waiting.message.is_empty()),
-            None => container.state.terminated.as_ref(),
-        };
-        explanation.map(Explanation::text)
+/// What the pod's status says of a container that is not ready or, before there is one, of the pod.
+fn reason_in_status(status: &Value) -> Option<String> {
+    let has_message = |it: &&Value| it["message"].as_str().is_some_and(|message| !message.is_empty());
+    let Some(container) = items(&status["containerStatuses"]).iter().find(|it| it["ready"] != true) else {
+        return items(&status["conditions"]).iter().find(has_message).and_then(explanation);
+    };
+    match container["state"].get("waiting") {
+        // The back-off itself explains nothing. The run before it has the server's last words.
+        Some(waiting) if waiting["reason"] == "CrashLoopBackOff" => explanation(&container["lastState"]["terminated"]),
+        Some(waiting) => Some(waiting).filter(has_message).and_then(explanation),
+        None => explanation(&container["state"]["terminated"]),
     }
 }
 
-impl Explanation {
-    /// The message of an ended container is the end of its log, whose last line says what happened.
-    fn text(&self) -> String {
-        match self.message.trim_end().lines().last() {
-            Some(line) => format!("{}: {}", self.reason, excerpt(line)),
-            None => self.reason.clone(),
-        }
-    }
+fn is_ready(pod: &Value) -> bool {
+    let containers = items(&pod["status"]["containerStatuses"]);
+    !containers.is_empty() && containers.iter().all(|container| container["ready"] == true)
+}
+
+/// Of a condition, a container's state or an Event. The message of an ended container is the end of its log, whose last
+/// line says what happened.
+fn explanation(source: &Value) -> Option<String> {
+    let reason = source["reason"].as_str()?;
+    let last_line = source["message"].as_str().and_then(|message| message.trim_end().lines().last());
+    Some(last_line.map_or_else(|| reason.to_owned(), |line| format!("{reason}: {}", excerpt(line))))
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
 }

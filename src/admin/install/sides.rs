@@ -54,9 +54,9 @@ impl Sides<'_> {
         // One CA in common is enough, so that a rotation can add the new one and later remove the old one.
         ensure!(
             running.is_empty() || !running.is_disjoint(&compare::public_keys(&authorities, &[])),
-            "the CA would be replaced, because the cluster's nodes trust one that is not in {}; use the folder that it \
-             was set up from or an empty one, or to start afresh and rebuild every image, first delete the Secret \
-             kube-system/{NAME}",
+            "the CA would be replaced, because the cluster's nodes trust one that is not in {}; is the kubeconfig's \
+             context the right one? If so, use its own folder or an empty one, or to start afresh and rebuild every \
+             image, first delete the Secret kube-system/{NAME}",
             self.folder.pki().display()
         );
         let seen = self.seen.map(|seen| seen.setup.public_keys.clone()).unwrap_or_default();

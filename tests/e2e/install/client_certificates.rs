@@ -47,12 +47,16 @@ fn client_certificates_are_turned_on_with_no_failed_join_and_the_key_is_sealed()
     };
     creds(&["encrypt", "--with-key=tpm2", "--tpm2-pcrs=4+7", &key, &sealed]).succeeds();
     std::fs::remove_file(&key).unwrap();
-    creds(&["decrypt", &sealed, &key]).succeeds();
+    let unsealed = lab.file("in-memory.pem");
+    std::os::unix::fs::symlink(&unsealed, &key).unwrap();
+    for _ in 0..2 {
+        creds(&["decrypt", &sealed, &unsealed]).succeeds();
+    }
     joins("image", &with);
 
     // Another system has booted.
-    std::fs::remove_file(&key).unwrap();
+    std::fs::remove_file(&unsealed).unwrap();
     tpm.tool(&format!("pcrextend 4:sha256={:064x}", 1)).finish().succeeds();
-    assert_ne!(creds(&["decrypt", &sealed, &key]).code, Some(0));
+    assert_ne!(creds(&["decrypt", &sealed, &unsealed]).code, Some(0));
     assert!(!lab.has("image/client-key.pem"));
 }

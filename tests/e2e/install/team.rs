@@ -51,7 +51,7 @@ fn an_old_copy_is_refused_or_brought_up_to_date(site: &Site) {
     site.lab.write("edited/machines", (site.machines("a") + "node edge-* rack=1\n").replace('\n', "\r\n"));
     let own = site.lab.read("edited/seen.json");
     site.lab.write("edited/seen.json", format!("<<<<<<<\n{own}=======\n{}>>>>>>>\n", site.lab.read("a/seen.json")));
-    site.refuses("edited", &[], "keep the older");
+    site.refuses("edited", &[], "keep your own");
     site.lab.write("edited/seen.json", own);
     assert_has(&site.install("edited", &[]).succeeds().stdout, "adds the line node edge-* rack=1");
     assert_eq!(site.image(), "ours:2");

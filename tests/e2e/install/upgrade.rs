@@ -38,6 +38,16 @@ fn a_folder_of_the_last_release_opens_whole() {
     assert_eq!(site.named_cas().len(), 1);
     assert_eq!(data(&site.cluster, "configmaps/node-authorizer")["FEATURES"], "verify-client-cert=false");
 
+    // A colleague still has the last release, and an old copy.
+    site.install("a", &[]).succeeds();
+    let machines = site.machines("a");
+    as_released("old", &[]);
+    site.install("a", &[]).succeeds();
+    assert_eq!(
+        (site.machines("a"), site.cluster_machines(), site.image()),
+        (machines.clone(), machines, "ours:3".into())
+    );
+
     // To a folder that remembers no cluster, one without our server may be another.
     site.admin(&["uninstall", "--force"]).succeeds();
     site.refuses("unused", &[], "--rebuilt");
