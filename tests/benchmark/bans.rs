@@ -9,7 +9,7 @@ use crate::measure::{median, process_cpu_ms};
 use crate::support::*;
 
 const POLICY_BINDING: &str =
-    "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings/node-authorizer-shut-out";
+    "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings/node-authorizer-banned";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
 /// A node's certificate and its lease, which is what a kubelet writes most often.
@@ -59,6 +59,14 @@ pub fn run() {
         from_the_edit.iter().max().unwrap()
     );
     drop(server);
+    let by_command = (0..5).map(|number| {
+        let name = format!("by-command-{number}");
+        cluster.add_node(&name, "True", json!({}));
+        let started = Instant::now();
+        binary(&["ban", &name, "--kubeconfig", &cluster.file("admin.kubeconfig")]).finish().succeeds();
+        started.elapsed()
+    });
+    println!("`ban`, until it has seen the refusal, at worst of five: {:.0?}", by_command.max().unwrap());
     policy_cost(&cluster, &stolen[0]);
 }
 

@@ -24,9 +24,8 @@ pub fn client() {
             ["-sf", "--noproxy", "*", "--cacert", &ca, "--cert", &certificate, "--key", &key, "-X", "POST", &url];
         let curl = Some(("curl", Cost::of(RUNS, || tool("curl", &flags)).print(&format!("join, {label}, curl"), None)));
         Cost::of(RUNS, fresh).print(&format!("join, {label}, ours"), curl);
-        for (name, other) in [("released", released_binary().ok()), ("peer", peer::path())] {
-            let Some(other) = other else { continue };
-            Cost::of(RUNS, || fresh().with_program(&other)).print(&format!("join, {label}, {name}"), curl);
+        if let Some(peer) = peer::path() {
+            Cost::of(RUNS, || fresh().with_program(&peer)).print(&format!("join, {label}, peer"), curl);
         }
     }
 

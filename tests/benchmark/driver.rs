@@ -5,7 +5,6 @@
 mod support;
 
 mod bans;
-mod builds;
 mod clouds;
 mod commands;
 mod faults;
@@ -16,6 +15,7 @@ mod measure;
 mod nodes;
 mod peer;
 mod progress;
+mod soak;
 mod storm;
 
 const SECTIONS: &[(&str, fn())] = &[
@@ -27,6 +27,8 @@ const SECTIONS: &[(&str, fn())] = &[
     ("afar", load::tokens_from_afar),
     ("stalls", load::stalls),
     ("storm", storm::whole_joins),
+    ("limited", storm::under_the_cpu_limit),
+    ("soak", soak::run),
     ("latency", latency::speed),
     ("backlog", latency::backlog),
     ("faults", faults::run),
@@ -40,8 +42,7 @@ fn main() {
         assert!(SECTIONS.iter().any(|(name, _)| name == word), "no section named {word}");
     }
     support::allow_many_sockets();
-    let builds = builds::all().into_iter().map(|build| (build.name, build.path));
-    for (name, path) in builds.chain(peer::path().map(|path| ("peer", path))) {
+    for (name, path) in [("ours", support::binary_path())].into_iter().chain(peer::path().map(|path| ("peer", path))) {
         println!("binary, {name}: {} bytes", path.metadata().unwrap().len());
     }
     for (name, run) in SECTIONS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|word| word == name)) {

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use crate::builds;
 use crate::load::{burst, token_with_retries};
+use crate::measure::server_through;
 use crate::progress::{Progress, Stage};
 use crate::support::*;
 
@@ -41,7 +41,7 @@ fn unread_log(cluster: &Cluster, lab: &Lab) {
 
 fn api_errors(cluster: &Cluster, lab: &Lab) {
     let proxy = ApiProxy::to(cluster);
-    let server = builds::ours().server_through(cluster, lab, &proxy.url);
+    let server = server_through(cluster, lab, &proxy.url);
     proxy.fail_share(0.1);
     let fails = |number: &usize| {
         std::thread::sleep(Duration::from_millis(50));
@@ -52,7 +52,7 @@ fn api_errors(cluster: &Cluster, lab: &Lab) {
 
 fn silent_pool(cluster: &Cluster, lab: &Lab) {
     let (relay, progress) = (Relay::delayed(&cluster.url, Duration::from_millis(20)), Progress::watch(cluster));
-    let server = builds::ours().server_through(cluster, lab, &relay.url);
+    let server = server_through(cluster, lab, &relay.url);
     in_parallel(32, 32, |number| drop(lab.authorize(&server, &format!("warm-{number}")).token()));
     relay.silence_existing();
     let started = Instant::now();

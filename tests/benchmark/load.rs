@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 
 use rustls::ClientConfig;
 
-use crate::measure::{KEY_KINDS, collect_in_parallel, cpu_ms, lab_with};
+use crate::measure::{KEY_KINDS, collect_in_parallel, cpu_ms, lab_with, server_through};
+use crate::peer;
 use crate::support::*;
-use crate::{builds, peer};
 
 pub const ROUND_TRIP: Duration = Duration::from_millis(50);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
 /// The API server's throughput is highest with about this many connections.
 pub const DIRECT_CONNECTIONS: usize = 32;
 
-/// The two calls behind a token, as the server's own user, with nothing in between. Returns their rate.
+/// The call behind a token, as the server's own user, with nothing in between. Returns their rate.
 pub fn direct(cluster: &Cluster, nodes: usize, reuse_connections: bool) -> f64 {
     let token = cluster.service_account_token();
     let apis: Vec<_> =
@@ -25,7 +25,6 @@ pub fn direct(cluster: &Cluster, nodes: usize, reuse_connections: bool) -> f64 {
     let apis = Mutex::new(apis);
     let seconds = in_parallel(nodes, nodes.min(DIRECT_CONNECTIONS), |number| {
         let api = if reuse_connections { apis.lock().unwrap()[0].clone() } else { apis.lock().unwrap().pop().unwrap() };
-        assert_eq!(Cluster::call(&api, "GET", &format!("/api/v1/nodes/direct-{number}"), Value::Null).0, 404);
         let id = format!("{:06x}", fastrand::u32(..) >> 8);
         let secret = json!({
             "metadata": {"name": format!("bootstrap-token-{id}-{number}"), "labels": {"app.kubernetes.io/managed-by": "node-authorizer"}},
@@ -101,12 +100,12 @@ pub fn tokens_from_afar() {
     }
 }
 
-/// The builds take turns, so that noise falls on all of them.
+/// We and the peer take turns, so that noise falls on both.
 fn compare(rounds: &[(usize, (&str, &str))], round_trip: Option<Duration>) {
-    let builds: Vec<_> = builds::all().into_iter().map(|build| (warm(build.cluster()), build)).collect();
+    let ours = &warm(Cluster::own().unwrap());
     let peers_cluster = peer::path().map(|_| warm(peer::cluster()));
     for &(nodes, (label, key_kind)) in rounds {
-        let (lab, ours) = (lab_with(key_kind), &builds[0].0);
+        let lab = lab_with(key_kind);
         let direct_rate = round_trip.is_none().then(|| {
             let [pooled, unpooled] = [direct(ours, nodes, true), direct(ours, nodes.min(500), false)];
             println!("the API server directly: {pooled:.0}/s, or {unpooled:.0}/s with a new connection for each");
@@ -120,9 +119,7 @@ fn compare(rounds: &[(usize, (&str, &str))], round_trip: Option<Duration>) {
             thread::sleep(Duration::from_millis(500) + 40 * round_trip.unwrap_or_default());
             burst(&format!("{name}, {label}"), &lab, &server, nodes, direct_rate);
         };
-        for (cluster, build) in &builds {
-            run(build.name, cluster, &|url| build.server_through(cluster, &lab, url));
-        }
+        run("ours", ours, &|url| server_through(ours, &lab, url));
         if let Some(cluster) = &peers_cluster {
             run("peer", cluster, &|url| peer::server(cluster, &lab, url));
         }

@@ -93,3 +93,8 @@ pub fn lab_with(key_kind: &str) -> Lab {
     lab.issue("client", key_kind, "/CN=node-authorizer-client", Lab::CLIENT_USE, 1);
     lab
 }
+
+/// A server that reaches the API server through `url`.
+pub fn server_through(cluster: &Cluster, lab: &Lab, url: &str) -> Server {
+    lab.server(cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(lab, url)])
+}

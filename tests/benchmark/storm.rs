@@ -1,5 +1,6 @@
 //! Real clients, started together.
 
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -36,15 +37,31 @@ pub fn whole_joins() {
     let cluster = Cluster::own().unwrap();
     let progress = Progress::watch(&cluster);
     for nodes in [10, 500, 5000] {
-        join_all(&cluster, &progress, nodes);
+        join_all(&cluster, &progress, nodes, &|_| ());
     }
 }
 
+/// The DaemonSet gives the server a tenth of a core.
+pub fn under_the_cpu_limit() {
+    let (is_v2, name) = (Path::new("/sys/fs/cgroup/cgroup.controllers").exists(), unique("node-authorizer-bench"));
+    let group = Path::new(if is_v2 { "/sys/fs/cgroup" } else { "/sys/fs/cgroup/cpu" }).join(name);
+    if let Err(error) = std::fs::create_dir(&group) {
+        return println!("left out, because it needs a cgroup of its own: {error}");
+    }
+    // Both count microseconds in each tenth of a second.
+    std::fs::write(group.join(if is_v2 { "cpu.max" } else { "cpu.cfs_quota_us" }), "10000").unwrap();
+    let cluster = Cluster::own().unwrap();
+    let limit = |server: &Server| std::fs::write(group.join("cgroup.procs"), server.id().to_string()).unwrap();
+    join_all(&cluster, &Progress::watch(&cluster), 500, &limit);
+    std::fs::remove_dir(group).unwrap();
+}
+
 /// The driver plays kubelet's part: it sends one CSR for each token, and then registers the Node.
-fn join_all(cluster: &Cluster, progress: &Progress, nodes: usize) {
+fn join_all(cluster: &Cluster, progress: &Progress, nodes: usize, prepare: &dyn Fn(&Server)) {
     let lab = Lab::new();
     let server = lab.server(cluster, "alwaysallow", &[]);
     await_quiet(&server);
+    prepare(&server);
     let (cpu_before, started) = (cpu_ms(&server), Instant::now());
     let name = |number| format!("of-{nodes}-{number}");
     let client =
