@@ -10,6 +10,7 @@ mod azure;
 mod clouds;
 mod faults;
 mod gcp;
+mod histories;
 mod install;
 mod kubeadm;
 mod node;

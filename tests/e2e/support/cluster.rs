@@ -51,12 +51,16 @@ impl Cluster {
         Ok(cluster)
     }
 
+    pub fn available() -> Result<(), String> {
+        std::env::var_os("KUBE_BIN").map(drop).ok_or("needs Kubernetes, which tests/run finds".into())
+    }
+
     pub fn bare() -> Result<Self, String> {
         Self::bare_with("")
     }
 
     pub fn bare_with(api_server_flags: &str) -> Result<Self, String> {
-        std::env::var_os("KUBE_BIN").ok_or("needs Kubernetes, which tests/run finds")?;
+        Self::available()?;
         let folder = tempfile::tempdir().unwrap().keep();
         let janitor = tool("sh", &["-c", r#"cat; "$0" down "$1"; rm -rf "$1""#])
             .args([&project("tests/lab/control-plane"), &folder])

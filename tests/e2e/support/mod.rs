@@ -17,6 +17,7 @@ mod released;
 mod unread_log;
 mod volume;
 mod wire;
+mod write_watch;
 
 use std::fs::OpenOptions;
 use std::io::Write;
@@ -42,6 +43,7 @@ pub use serde_json::{Value, json};
 pub use unread_log::UnreadLog;
 pub use volume::Volume;
 pub use wire::{Answer, Wire};
+pub use write_watch::{WriteWatch, Writes};
 
 /// Only a broken test waits this long. It is no measure of speed.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -67,6 +69,11 @@ pub fn skip(reason: &str) {
 pub fn program(name: &str) -> Result<PathBuf, String> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path).map(|folder| folder.join(name)).find(|it| it.is_file()).ok_or(format!("needs {name}"))
+}
+
+/// In a network namespace of the tests' own, where they may add addresses.
+pub fn isolated() -> Result<(), String> {
+    std::env::var_os("LAB_ISOLATED").map(drop).ok_or("needs a network namespace, from tests/run".into())
 }
 
 /// Root, in a network namespace with no way out.

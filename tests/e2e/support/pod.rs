@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::SeqCst};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -40,7 +40,8 @@ struct Kubelet {
     certs: Volume,
     machines: Volume,
     is_ready: AtomicBool,
-    holds_volumes: AtomicBool,
+    /// Locked during a refresh, so that none is still under way once the volumes are held.
+    holds_volumes: Mutex<bool>,
 }
 
 impl Pod {
@@ -51,7 +52,7 @@ impl Pod {
 
     /// As if the image held this build.
     pub fn start_program(cluster: &Cluster, program: &Path) -> Self {
-        assert!(std::env::var_os("LAB_ISOLATED").is_some(), "a pod needs the network namespace of tests/run");
+        super::isolated().unwrap();
         tool("ip", &["address", "replace", POD_ADDRESS, "dev", "lo"]).finish().succeeds();
         // All pods have one address, so each has a port of its own, below those that anything else picks.
         static NEXT_PORT: AtomicU16 = AtomicU16::new(12000);
@@ -80,7 +81,9 @@ impl Pod {
 
     /// The container is killed, and stays down until [`Self::restart`].
     pub fn kill(&mut self) {
-        self.server.signal(nix::sys::signal::Signal::SIGKILL);
+        if self.server.is_running() {
+            self.server.signal(nix::sys::signal::Signal::SIGKILL);
+        }
         self.server.wait();
         self.kubelet.is_ready.store(false, SeqCst);
     }
@@ -93,7 +96,7 @@ impl Pod {
 
     /// While they are held, the volumes stay as they are, as under a kubelet that cannot reach the API server.
     pub fn hold_volumes(&self, hold: bool) {
-        self.kubelet.holds_volumes.store(hold, SeqCst);
+        *self.kubelet.holds_volumes.lock().unwrap() = hold;
     }
 
     /// What kubelet would do within a minute anyway.
@@ -146,7 +149,8 @@ impl Kubelet {
             let Some(pod) = self.report() else { continue };
             let annotations = &pod["metadata"]["annotations"];
             let is_due = *annotations != synced_for || synced_at.elapsed() > SYNC_PERIOD;
-            if is_due && !self.holds_volumes.load(SeqCst) && self.sync_volumes().is_some() {
+            let is_held = self.holds_volumes.lock().unwrap();
+            if is_due && !*is_held && self.sync_volumes().is_some() {
                 (synced_for, synced_at) = (annotations.clone(), Instant::now());
             }
         }

@@ -1,0 +1,106 @@
+//! The promises, each as a comparison of the world with the model.
+
+use std::time::{Duration, SystemTime};
+
+use node_authorizer::base::text::from_base64;
+
+use super::file::{File, RACK_LABEL};
+use super::machine::{CSRS, Machine};
+use super::model::{Outcome, Standing};
+use super::steps::{By, Command, NAMES, Name, Step};
+use super::world::World;
+use super::{Journal, happens_within};
+use crate::support::*;
+
+/// "Within seconds", on a machine that is busy with other tests.
+const SOON: Duration = Duration::from_secs(20);
+const TOKENS: &str = "/api/v1/namespaces/kube-system/secrets?fieldSelector=type%3Dbootstrap.kubernetes.io%2Ftoken";
+
+/// After every step.
+pub fn always(world: &World) {
+    world.watch.assert_as_expected();
+    no_machine_has_got_anothers_name(world);
+    for statement in world.model.promised_in_cluster() {
+        assert!(world.model.cluster_file().has(statement), "the cluster's file has lost: {statement}");
+    }
+}
+
+fn no_machine_has_got_anothers_name(world: &World) {
+    let Some(csrs) = world.api.get(CSRS) else { return };
+    for csr in csrs["items"].as_array().unwrap() {
+        let Some(Decision::Issued(certificate)) = Cluster::decision_in(csr) else { continue };
+        let csr_name = csr["metadata"]["name"].as_str().unwrap();
+        let Machine { name, identity, .. } =
+            world.machines.iter().find(|machine| csr_name.starts_with(&machine.csr_prefix())).unwrap();
+        assert_eq!(certificate.common_name().unwrap(), format!("system:node:{name}"), "in the CSR {csr_name}");
+        assert!(world.model.may_have_been_admitted(identity, name), "{identity} got {name}, which is another's");
+    }
+}
+
+/// After a boot.
+pub fn runs_as_it_should(world: &World, machine: &Machine, writes: Option<Writes>) {
+    let name = machine.name;
+    assert!(machine.certified_name().is_none_or(|it| it == name), "{name} starts with another's certificate");
+    if let (Some(found), Some(expected)) = (writes, world.model.standing(name).writes()) {
+        assert_eq!(found, expected, "the writes of {name}, with its own certificate");
+    }
+}
+
+/// `ban` needs no server, `unban` needs them healthy, and neither may fail because another command runs too.
+pub fn gets_its_way(world: &World, command: Command, outcome: Outcome, file_before: &File) {
+    match command {
+        Command::Ban(name, By::Name) if file_before.enrolment_of(name).is_some() => {
+            assert_eq!(outcome, Outcome::Done, "{command:?}");
+        }
+        Command::Ban(..) => assert_ne!(outcome, Outcome::Unknown, "{command:?}"),
+        Command::Unban(..) if world.servers_are_healthy() => assert_ne!(outcome, Outcome::Unknown, "{command:?}"),
+        _ => {}
+    }
+}
+
+/// After an `install` that has exited with 0.
+pub fn the_folder_has_lost_nothing(world: &World, before: &File, after: &File) {
+    for statement in before.statements().filter(|statement| world.model.is_promised(statement)) {
+        assert!(after.has(statement), "install exited with 0, and the folder's file has lost: {statement}");
+    }
+}
+
+/// After an `unban` that has exited with 0.
+pub fn can_write_again(world: &World, name: Name) {
+    assert_ne!(world.watch.now(name), Some(Writes::ShutOut), "unban exited with 0 for {name}");
+}
+
+/// After a restore of etcd, for a ban that a running server has.
+pub fn is_soon_shut_out_again(world: &World, name: Name) {
+    let is_shut_out = happens_within(SOON, || world.watch.now(name) == Some(Writes::ShutOut));
+    assert!(is_shut_out, "{name} can write after the restore, though a running server has its ban");
+}
+
+pub fn once_faults_stop(world: &mut World, journal: &mut Journal) {
+    world.play(&Step::MendServers, journal);
+    for name in NAMES {
+        let Some(line) = world.model.cluster_file().enrolment_of(name) else { continue };
+        match world.model.standing(name) {
+            Standing::Banned => continue,
+            Standing::Unsure => world.unban_fully(name, journal),
+            Standing::NeverBanned => {}
+        }
+        let machine = world.machines.iter().find(|machine| machine.identity == line.identity).unwrap();
+        until(&format!("{name} has joined"), || world.boot(machine, SOON, journal) == Some(Writes::Accepted));
+        let rack =
+            || world.api.get(&format!("/api/v1/nodes/{name}")).map(|it| it["metadata"]["labels"][RACK_LABEL].clone());
+        until(&format!("{name} has the label rack={}", line.rack), || rack() == Some(json!(line.rack)));
+    }
+    until("no token is left", || {
+        let tokens = world.api.get(TOKENS).unwrap();
+        tokens["items"].as_array().unwrap().iter().all(|token| is_for_the_token_cleaner(world, token))
+    });
+}
+
+/// Kubernetes deletes expired tokens too. Here it does not, so that it covers up for no server that knew its token.
+fn is_for_the_token_cleaner(world: &World, token: &Value) -> bool {
+    let time = |text: &str| humantime::parse_rfc3339(text).unwrap();
+    let expiry = String::from_utf8(from_base64(token["data"]["expiration"].as_str().unwrap()).unwrap()).unwrap();
+    time(token["metadata"]["creationTimestamp"].as_str().unwrap()) <= world.tokens_orphaned_at
+        && time(&expiry) <= SystemTime::now()
+}

@@ -1,0 +1,222 @@
+//! What can happen, and the history that a seed stands for.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+/// Few, so that steps meet on one name. None begins with another, so a line that is cut off bans none of them.
+pub const NAMES: [Name; 4] = ["ash", "birch", "cedar", "elm"];
+/// Two administrators, each with a copy of the folder.
+pub const FOLDERS: usize = 2;
+const STEPS: usize = 30;
+
+pub type Name = &'static str;
+
+pub struct History {
+    pub servers: usize,
+    pub steps: Vec<Step>,
+}
+
+/// A step about a name is about the machine that was last set up under it.
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// The client runs, and then kubelet: it joins if it has to, and writes.
+    Boot(Name),
+    LoseDisk(Name),
+    CloneDisk {
+        from: Name,
+        to: Name,
+    },
+    /// A new machine with a new key boots. Nobody has enrolled it yet.
+    Replace(Name),
+    /// It gets a token, and asks with it for the other's certificate.
+    AskForAnothersName {
+        machine: Name,
+        other: Name,
+    },
+    WriteToOwnNode(Name, Mischief),
+    DeleteNode(Name),
+
+    Run(Command),
+    RunBoth(Command, Command),
+    /// As by Ctrl-C.
+    Interrupt(Command, Duration),
+    /// As by `git pull`. Without it, the folder becomes an old copy.
+    CopyOtherFolder {
+        to: usize,
+    },
+
+    Server(usize, Fault),
+    MendServers,
+    StopApi,
+    StartApi,
+    SnapshotEtcd,
+    RestoreEtcd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Command {
+    Ban(Name, By),
+    Unban(Name, By),
+    Install { folder: usize, edit: Option<(Name, Edit)> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum By {
+    Name,
+    Identity,
+}
+
+/// Of the folder's machines file, before `install`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Edit {
+    /// Its line, new or changed, with this label.
+    Enrol {
+        rack: u32,
+    },
+    AddBan(By),
+    RemoveBans,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Kill,
+    Restart,
+    Freeze,
+    /// So many versions back. It keeps the file until it is mended.
+    OldFile {
+        age: usize,
+    },
+    CutFile {
+        percent: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mischief {
+    HugeAnnotation,
+    ManyAnnotations,
+    HugeStatus,
+    Finalizer,
+    /// It tries to take off the marks and the labels that the server has set.
+    Unmark,
+}
+
+impl Command {
+    pub fn name(self) -> Option<Name> {
+        match self {
+            Self::Ban(name, _) | Self::Unban(name, _) => Some(name),
+            Self::Install { edit, .. } => edit.map(|(name, _)| name),
+        }
+    }
+
+    /// Two commands about one name have no right outcome, and two people do not work in one folder.
+    fn can_run_beside(self, other: Self) -> bool {
+        let folder = |command| if let Self::Install { folder, .. } = command { Some(folder) } else { None };
+        self.name() != other.name() && (folder(self).is_none() || folder(self) != folder(other))
+    }
+}
+
+impl History {
+    pub fn of(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut dice = Dice { servers: rng.usize(1..=3), rng };
+        let mut steps = vec![Step::Boot(NAMES[0]), Step::Boot(NAMES[1]), Step::SnapshotEtcd];
+        while steps.len() < STEPS {
+            match dice.step() {
+                // Little can happen meanwhile, so the API server is soon back.
+                Step::StopApi => {
+                    steps.extend([Step::StopApi, dice.server_fault(), dice.machine_step(), Step::StartApi])
+                }
+                step => steps.push(step),
+            }
+        }
+        Self { servers: dice.servers, steps }
+    }
+}
+
+struct Dice {
+    rng: Rng,
+    servers: usize,
+}
+
+impl Dice {
+    fn step(&mut self) -> Step {
+        match self.rng.u32(..100) {
+            ..25 => self.machine_step(),
+            25..28 => Step::DeleteNode(self.name()),
+            28..54 => Step::Run(self.command()),
+            54..62 => {
+                let first = self.command();
+                Step::RunBoth(
+                    first,
+                    std::iter::repeat_with(|| self.command()).find(|it| it.can_run_beside(first)).unwrap(),
+                )
+            }
+            62..65 => Step::Interrupt(self.command(), Duration::from_millis(self.rng.u64(20..500))),
+            65..69 => Step::CopyOtherFolder { to: self.rng.usize(..FOLDERS) },
+            69..82 => self.server_fault(),
+            82..91 => Step::MendServers,
+            91..93 => Step::StopApi,
+            93..96 => Step::SnapshotEtcd,
+            _ => Step::RestoreEtcd,
+        }
+    }
+
+    fn machine_step(&mut self) -> Step {
+        let mut names = NAMES;
+        self.rng.shuffle(&mut names);
+        let [name, other, ..] = names;
+        match self.rng.u32(..14) {
+            ..4 => Step::Boot(name),
+            4..6 => Step::LoseDisk(name),
+            6..8 => Step::CloneDisk { from: other, to: name },
+            8..10 => Step::Replace(name),
+            10 => Step::AskForAnothersName { machine: name, other },
+            _ => {
+                use Mischief::*;
+                Step::WriteToOwnNode(
+                    name,
+                    self.one_of([HugeAnnotation, ManyAnnotations, HugeStatus, Finalizer, Unmark]),
+                )
+            }
+        }
+    }
+
+    fn command(&mut self) -> Command {
+        let (name, by) = (self.name(), self.one_of([By::Name, By::Name, By::Identity]));
+        let (folder, rack) = (self.rng.usize(..FOLDERS), self.rng.u32(..));
+        let install = |edit| Command::Install { folder, edit: Some((name, edit)) };
+        match self.rng.u32(..14) {
+            ..3 => Command::Ban(name, by),
+            3..6 => Command::Unban(name, by),
+            6..9 => Command::Install { folder, edit: None },
+            9..12 => install(Edit::Enrol { rack }),
+            12 => install(Edit::AddBan(by)),
+            _ => install(Edit::RemoveBans),
+        }
+    }
+
+    fn server_fault(&mut self) -> Step {
+        let (old, cut) =
+            (Fault::OldFile { age: self.rng.usize(1..4) }, Fault::CutFile { percent: self.rng.usize(..100) });
+        Step::Server(
+            self.rng.usize(..self.servers),
+            self.one_of([Fault::Kill, Fault::Restart, Fault::Freeze, old, old, cut]),
+        )
+    }
+
+    fn name(&mut self) -> Name {
+        self.one_of(NAMES)
+    }
+
+    fn one_of<T, const N: usize>(&mut self, choices: [T; N]) -> T {
+        self.rng.choice(choices).unwrap()
+    }
+}
+
+#[test]
+fn a_seed_always_gives_the_same_steps() {
+    assert_eq!(History::of(7).steps, History::of(7).steps);
+    assert_ne!(History::of(7).steps, History::of(8).steps);
+}

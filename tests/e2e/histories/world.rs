@@ -1,0 +1,223 @@
+//! The cluster, the servers, the machines and the folders of one history, and what each step does to them.
+
+use std::time::{Duration, SystemTime};
+
+use super::administrator::Folder;
+use super::file::{File, enrolment_line};
+use super::machine::{Machine, Network};
+use super::model::{Model, Standing};
+use super::servers::Replica;
+use super::steps::{FOLDERS, Fault, NAMES, Name, Step};
+use super::{Journal, checks};
+use crate::support::*;
+
+const MACHINES_FILE: &str = "/api/v1/namespaces/kube-system/configmaps/node-authorizer-machines";
+/// Short, because the end of each history waits for the unused tokens to go.
+const TOKEN_TTL: &str = "--set=TOKEN_TTL=10s";
+/// A join that takes longer is left unfinished, which is one more thing that can happen.
+pub const BRIEFLY: Duration = Duration::from_secs(2);
+
+pub struct World {
+    pub model: Model,
+    pub watch: WriteWatch,
+    pub replicas: Vec<Replica>,
+    /// Every machine that there has been, oldest first.
+    pub machines: Vec<Machine>,
+    pub folders: [Folder; FOLDERS],
+    /// When a server last forgot its tokens, or a restore brought old ones back.
+    pub tokens_orphaned_at: SystemTime,
+    pub api: OneTry,
+    pub lab: Lab,
+    /// Last, so that it is dropped last.
+    cluster: Cluster,
+}
+
+impl World {
+    /// Every name but the last is enrolled. `x509` admits that one without a line.
+    pub fn new(servers: usize) -> Self {
+        let (cluster, lab) = (Cluster::bare().unwrap(), Lab::new());
+        let machines = Vec::from(NAMES.map(|name| Machine::new(&lab, name)));
+        let enrol = |file: File, machine: &Machine| file.with(&enrolment_line(&machine.identity, machine.name, 0));
+        let file = machines[..NAMES.len() - 1].iter().fold(File("# The fleet.\n".into()), enrol);
+        let mut world = Self {
+            model: Model::new(&file),
+            watch: WriteWatch::start(&cluster, &NAMES),
+            replicas: Vec::new(),
+            machines,
+            folders: std::array::from_fn(|number| Folder(lab.file(&format!("folder-{number}")))),
+            tokens_orphaned_at: SystemTime::UNIX_EPOCH,
+            api: cluster.one_try(),
+            lab,
+            cluster,
+        };
+        world.install_for_the_first_time(&file);
+        world.replicas.extend((0..servers).map(|_| Replica::start(&world.cluster)));
+        world.expect_what_the_model_says();
+        world
+    }
+
+    fn install_for_the_first_time(&self, file: &File) {
+        let (first, api_url) = (&self.folders[0], format!("--set=KUBEAPI_URL={}", self.cluster.url));
+        std::fs::create_dir_all(format!("{}/pki", first.0)).unwrap();
+        for name in ["ca.pem", "ca-key.pem"] {
+            std::fs::copy(self.lab.file(name), format!("{}/pki/{name}", first.0)).unwrap();
+        }
+        first.write(file);
+        let mut install = self.command(&["install", "--dir", &first.0, "--timeout=0s", TOKEN_TTL, &api_url]);
+        install.args([
+            "--san=127.0.0.1",
+            "--image=registry.test/ours:1",
+            "--cluster-name=example",
+            "--authorizer=x509",
+        ]);
+        install.finish().succeeds();
+        self.folders[1..].iter().for_each(|other| other.become_copy_of(first));
+    }
+
+    pub fn play(&mut self, step: &Step, journal: &mut Journal) {
+        match *step {
+            Step::Boot(name) => self.boot_briefly(name, journal),
+            Step::LoseDisk(name) => {
+                self.machine(name).lose_disk();
+                self.boot_briefly(name, journal);
+            }
+            Step::CloneDisk { from, to } => {
+                self.machine(to).take_copy_of_disk(self.machine(from));
+                self.boot_briefly(to, journal);
+            }
+            Step::Replace(name) => {
+                self.machines.push(Machine::new(&self.lab, name));
+                self.boot_briefly(name, journal);
+            }
+            Step::AskForAnothersName { machine, other } => {
+                let machine = self.machine(machine);
+                machine.lose_disk();
+                // With both gone, only the token's own name stands in the way.
+                self.report_gone(other);
+                self.run_client(machine, BRIEFLY, journal);
+                machine.ask_for_certificate(other, BRIEFLY);
+            }
+            Step::WriteToOwnNode(name, mischief) => {
+                journal.note(&format!("answered {:?}", self.machine(name).do_mischief(mischief)));
+            }
+            Step::DeleteNode(name) => {
+                let path = format!("/api/v1/nodes/{name}");
+                self.api.call("PATCH", &path, json!({"metadata": {"finalizers": null}}));
+                self.api.call("DELETE", &path, Value::Null);
+            }
+            Step::Run(command) => self.run(&[command], None, journal),
+            Step::RunBoth(first, second) => self.run(&[first, second], None, journal),
+            Step::Interrupt(command, delay) => self.run(&[command], Some(delay), journal),
+            Step::CopyOtherFolder { to } => self.folders[to].become_copy_of(&self.folders[(to + 1) % FOLDERS]),
+            Step::Server(number, fault) => self.harm(number, fault),
+            Step::MendServers => self.replicas.iter_mut().for_each(|replica| replica.mend(&self.lab)),
+            Step::StopApi => self.cluster.control("stop-api"),
+            Step::StartApi => self.cluster.control("start-api"),
+            Step::SnapshotEtcd => {
+                self.cluster.control("snapshot");
+                self.model.note_snapshot();
+            }
+            Step::RestoreEtcd => self.restore_etcd(),
+        }
+        self.note_cluster_file();
+    }
+
+    /// The one that was last set up under this name.
+    pub fn machine(&self, name: Name) -> &Machine {
+        self.machines.iter().rfind(|machine| machine.name == name).unwrap()
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> std::process::Command {
+        let mut command = binary(arguments);
+        command.env("KUBECONFIG", self.cluster.file("admin.kubeconfig"));
+        command
+    }
+
+    pub fn servers_are_healthy(&self) -> bool {
+        self.replicas.iter().all(Replica::is_healthy)
+    }
+
+    pub fn read_cluster_file(&self) -> Option<File> {
+        Some(File(self.api.get(MACHINES_FILE)?["data"]["machines"].as_str()?.to_owned()))
+    }
+
+    pub fn note_cluster_file(&mut self) {
+        if let Some(file) = self.read_cluster_file() {
+            self.model.note_cluster_file(file);
+        }
+    }
+
+    fn expect_what_the_model_says(&self) {
+        NAMES.iter().for_each(|name| self.watch.expect(name, self.model.standing(name).writes()));
+    }
+
+    /// As the node lifecycle controller does for a machine that is off.
+    fn report_gone(&self, name: Name) {
+        let unknown = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
+        self.api.call("PATCH", &format!("/api/v1/nodes/{name}/status"), unknown);
+    }
+
+    fn run_client(&self, machine: &Machine, patience: Duration, journal: &mut Journal) {
+        self.report_gone(machine.name);
+        let urls = self.replicas.iter().map(|replica| replica.pod.url.as_str()).collect::<Vec<_>>().join(",");
+        let client = machine.run_client(&Network { lab: &self.lab, urls, patience });
+        journal.note(client.stderr.lines().last().unwrap_or_default());
+    }
+
+    fn boot_briefly(&self, name: Name, journal: &mut Journal) {
+        self.boot(self.machine(name), BRIEFLY, journal);
+    }
+
+    /// Kubelet starts whether the client has succeeded or not.
+    pub fn boot(&self, machine: &Machine, patience: Duration, journal: &mut Journal) -> Option<Writes> {
+        self.run_client(machine, patience, journal);
+        if machine.certified_name().is_none()
+            && let Some(credential) = machine.ask_for_certificate(machine.name, patience)
+        {
+            machine.store(&credential);
+        }
+        let writes = machine.register();
+        journal.note(&format!("its writes: {writes:?}"));
+        checks::runs_as_it_should(self, machine, writes);
+        writes
+    }
+
+    fn harm(&mut self, number: usize, fault: Fault) {
+        let replica = &mut self.replicas[number];
+        match fault {
+            Fault::Kill => replica.kill(),
+            Fault::Restart => replica.restart(),
+            Fault::Freeze => replica.freeze(),
+            Fault::OldFile { age } => replica.give(self.model.old_file(age), &self.lab),
+            Fault::CutFile { percent } => {
+                let whole = &self.model.cluster_file().0;
+                let cut = File(whole[..whole.len() * percent / 100].to_owned());
+                replica.give(&cut, &self.lab);
+                self.model.note_cut_file(cut);
+            }
+        }
+        if matches!(fault, Fault::Kill | Fault::Restart) {
+            self.tokens_orphaned_at = SystemTime::now();
+        }
+    }
+
+    /// The promise is about servers that have the ban, so kubelet may bring the restored file only afterwards.
+    fn restore_etcd(&mut self) {
+        self.replicas.iter().for_each(|replica| replica.hold_volumes(true));
+        let files: Vec<_> = self.replicas.iter().filter_map(|replica| replica.file_in_force(&self.lab)).collect();
+        let comes_back = |name: &Name| {
+            self.model.standing(name) == Standing::Banned && files.iter().any(|file| file.shuts_out(name))
+        };
+        let coming_back: Vec<_> = NAMES.into_iter().filter(comes_back).collect();
+        self.model.note_restore();
+        self.expect_what_the_model_says();
+        self.cluster.control("restore");
+        self.tokens_orphaned_at = SystemTime::now();
+        for name in coming_back {
+            checks::is_soon_shut_out_again(self, name);
+            self.model.note_shut_out_again(name);
+        }
+        self.expect_what_the_model_says();
+        self.replicas.iter().for_each(|replica| replica.hold_volumes(false));
+    }
+}
