@@ -16,3 +16,4 @@ mod kubeadm;
 mod node;
 mod server;
 mod tpm;
+mod upgrade;

@@ -54,13 +54,19 @@ impl World {
         for mut running in prepared.into_iter().map(start).collect::<Vec<_>>() {
             if let Some(delay) = interrupt_after {
                 std::thread::sleep(delay);
-                running.process.signal(Signal::SIGINT);
+                running.process.signal(Signal::SIGKILL);
             }
             let outcome = self.conclude(&mut running, journal);
             if interrupt_after.is_none() {
                 checks::gets_its_way(self, running.command, outcome, &file_before);
             }
             outcomes.push(outcome);
+        }
+        // Only now, because one command may have taken into its folder what the other has changed.
+        for (command, outcome) in commands.iter().zip(&outcomes) {
+            if let Command::Install { folder, .. } = command {
+                self.commit_or_revert(&self.folders[*folder], *outcome);
+            }
         }
         if outcomes.iter().all(|outcome| *outcome == Outcome::Refused) {
             assert_eq!(self.read_cluster_file(), Some(file_before), "a command that exited with 2 changed the file");
@@ -141,19 +147,18 @@ impl World {
             self.model.note(order, outcome);
             self.watch.expect(order.name, self.model.standing(order.name).writes());
         }
-        match (running.command, outcome) {
-            (Command::Install { folder, .. }, Outcome::Done) => {
-                let folder = &self.folders[folder];
-                checks::the_folder_has_lost_nothing(self, &folder.last_commit().file(), &folder.file());
-            }
-            // The administrator gives the edit up, as by `git checkout`.
-            (Command::Install { folder, .. }, _) => {
-                self.folders[folder].become_copy_of(&self.folders[folder].last_commit());
-            }
-            (Command::Unban(name, By::Name), Outcome::Done) => checks::can_write_again(self, name),
-            _ => {}
+        if let (Command::Unban(name, By::Name), Outcome::Done) = (running.command, outcome) {
+            checks::can_write_again(self, name);
         }
         outcome
+    }
+
+    /// After a failure the administrator gives the edit up, as by `git checkout`.
+    fn commit_or_revert(&self, folder: &Folder, outcome: Outcome) {
+        match outcome {
+            Outcome::Done => checks::the_folder_has_lost_nothing(self, &folder.last_commit().file(), &folder.file()),
+            _ => folder.become_copy_of(&folder.last_commit()),
+        }
     }
 
     /// Lifts whatever is left of the bans of a name, as an administrator would after reading the file.

@@ -4,12 +4,11 @@ use std::time::{Duration, SystemTime};
 
 use node_authorizer::base::text::from_base64;
 
+use super::Journal;
 use super::file::{File, RACK_LABEL};
-use super::machine::{CSRS, Machine};
 use super::model::{Outcome, Standing};
 use super::steps::{By, Command, NAMES, Name, Step};
 use super::world::World;
-use super::{Journal, happens_within};
 use crate::support::*;
 
 /// "Within seconds", on a machine that is busy with other tests.
@@ -26,11 +25,11 @@ pub fn always(world: &World) {
 }
 
 fn no_machine_has_got_anothers_name(world: &World) {
-    let Some(csrs) = world.api.get(CSRS) else { return };
+    let Some(csrs) = world.api.get("/apis/certificates.k8s.io/v1/certificatesigningrequests") else { return };
     for csr in csrs["items"].as_array().unwrap() {
         let Some(Decision::Issued(certificate)) = Cluster::decision_in(csr) else { continue };
         let csr_name = csr["metadata"]["name"].as_str().unwrap();
-        let Machine { name, identity, .. } =
+        let SimulatedNode { name, identity, .. } =
             world.machines.iter().find(|machine| csr_name.starts_with(&machine.csr_prefix())).unwrap();
         assert_eq!(certificate.common_name().unwrap(), format!("system:node:{name}"), "in the CSR {csr_name}");
         assert!(world.model.may_have_been_admitted(identity, name), "{identity} got {name}, which is another's");
@@ -38,8 +37,8 @@ fn no_machine_has_got_anothers_name(world: &World) {
 }
 
 /// After a boot.
-pub fn runs_as_it_should(world: &World, machine: &Machine, writes: Option<Writes>) {
-    let name = machine.name;
+pub fn runs_as_it_should(world: &World, machine: &SimulatedNode, writes: Option<Writes>) {
+    let name = machine.name.as_str();
     assert!(machine.certified_name().is_none_or(|it| it == name), "{name} starts with another's certificate");
     if let (Some(found), Some(expected)) = (writes, world.model.standing(name).writes()) {
         assert_eq!(found, expected, "the writes of {name}, with its own certificate");

@@ -1,7 +1,5 @@
 //! The machines file as these histories write it, read with none of the product's code.
 
-use super::steps::Name;
-
 pub const RACK_LABEL: &str = "node-restriction.kubernetes.io/rack";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -12,7 +10,7 @@ pub struct Enrolment {
     pub rack: String,
 }
 
-pub fn enrolment_line(identity: &str, name: Name, rack: u32) -> String {
+pub fn enrolment_line(identity: &str, name: &str, rack: u32) -> String {
     format!("{identity} {name} {RACK_LABEL}={rack}")
 }
 
@@ -30,17 +28,17 @@ impl File {
         self.statements().any(|it| it == statement)
     }
 
-    pub fn enrolment_line_of(&self, name: Name) -> Option<&str> {
+    pub fn enrolment_line_of(&self, name: &str) -> Option<&str> {
         self.statements().find(|line| !line.starts_with("ban ") && line.split(' ').nth(1) == Some(name))
     }
 
-    pub fn enrolment_of(&self, name: Name) -> Option<Enrolment> {
+    pub fn enrolment_of(&self, name: &str) -> Option<Enrolment> {
         let line = self.enrolment_line_of(name)?;
         Some(Enrolment { identity: line.split(' ').next()?.to_owned(), rack: line.rsplit('=').next()?.to_owned() })
     }
 
     /// Whether the file alone, with no mark on a Node, tells a server to shut this name out.
-    pub fn shuts_out(&self, name: Name) -> bool {
+    pub fn shuts_out(&self, name: &str) -> bool {
         self.has(&ban_line(name)) || self.enrolment_of(name).is_some_and(|it| self.has(&ban_line(&it.identity)))
     }
 

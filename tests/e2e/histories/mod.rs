@@ -9,7 +9,7 @@
 mod administrator;
 mod checks;
 mod file;
-mod machine;
+mod mischief;
 mod model;
 mod servers;
 mod steps;
@@ -18,7 +18,7 @@ mod world;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use self::steps::History;
 use self::world::World;
@@ -119,16 +119,4 @@ impl Journal {
     pub fn note(&mut self, text: &str) {
         text.lines().for_each(|line| self.text += &format!("    {line}\n"));
     }
-}
-
-/// Whether `condition` came true in time. It is for what may rightly never happen.
-fn happens_within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
-    let started = Instant::now();
-    while !condition() {
-        if started.elapsed() > limit {
-            return false;
-        }
-        std::thread::sleep(Duration::from_millis(50));
-    }
-    true
 }

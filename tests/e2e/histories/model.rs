@@ -75,7 +75,7 @@ impl Model {
         Self { at_snapshot: now.clone(), now, versions: vec![first_file.clone()], cut_files: Vec::new() }
     }
 
-    pub fn standing(&self, name: Name) -> Standing {
+    pub fn standing(&self, name: &str) -> Standing {
         self.now.standings[name]
     }
 
@@ -145,7 +145,7 @@ impl Model {
     }
 
     /// False if every file that a server has ever had gives the name to another machine.
-    pub fn may_have_been_admitted(&self, identity: &str, name: Name) -> bool {
+    pub fn may_have_been_admitted(&self, identity: &str, name: &str) -> bool {
         let admits = |file: &File| file.enrolment_of(name).is_none_or(|line| line.identity == identity);
         self.versions.iter().chain(&self.cut_files).any(admits)
     }

@@ -6,7 +6,6 @@ use nix::sys::signal::Signal;
 use node_authorizer::pki::sha256_hex;
 
 use super::file::File;
-use super::happens_within;
 use crate::support::*;
 
 /// A server has taken a file by then, or never will.

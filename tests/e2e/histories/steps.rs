@@ -39,7 +39,7 @@ pub enum Step {
 
     Run(Command),
     RunBoth(Command, Command),
-    /// As by Ctrl-C.
+    /// It is killed after so long.
     Interrupt(Command, Duration),
     /// As by `git pull`. Without it, the folder becomes an old copy.
     CopyOtherFolder {

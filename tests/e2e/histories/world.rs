@@ -4,11 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use super::administrator::Folder;
 use super::file::{File, enrolment_line};
-use super::machine::{Machine, Network};
 use super::model::{Model, Standing};
 use super::servers::Replica;
 use super::steps::{FOLDERS, Fault, NAMES, Name, Step};
-use super::{Journal, checks};
+use super::{Journal, checks, mischief};
 use crate::support::*;
 
 const MACHINES_FILE: &str = "/api/v1/namespaces/kube-system/configmaps/node-authorizer-machines";
@@ -22,7 +21,7 @@ pub struct World {
     pub watch: WriteWatch,
     pub replicas: Vec<Replica>,
     /// Every machine that there has been, oldest first.
-    pub machines: Vec<Machine>,
+    pub machines: Vec<SimulatedNode>,
     pub folders: [Folder; FOLDERS],
     /// When a server last forgot its tokens, or a restore brought old ones back.
     pub tokens_orphaned_at: SystemTime,
@@ -36,8 +35,9 @@ impl World {
     /// Every name but the last is enrolled. `x509` admits that one without a line.
     pub fn new(servers: usize) -> Self {
         let (cluster, lab) = (Cluster::bare().unwrap(), Lab::new());
-        let machines = Vec::from(NAMES.map(|name| Machine::new(&lab, name)));
-        let enrol = |file: File, machine: &Machine| file.with(&enrolment_line(&machine.identity, machine.name, 0));
+        let machines = Vec::from(NAMES.map(|name| SimulatedNode::new(&lab, name)));
+        let enrol =
+            |file: File, machine: &SimulatedNode| file.with(&enrolment_line(&machine.identity, &machine.name, 0));
         let file = machines[..NAMES.len() - 1].iter().fold(File("# The fleet.\n".into()), enrol);
         let mut world = Self {
             model: Model::new(&file),
@@ -86,7 +86,7 @@ impl World {
                 self.boot_briefly(to, journal);
             }
             Step::Replace(name) => {
-                self.machines.push(Machine::new(&self.lab, name));
+                self.machines.push(SimulatedNode::new(&self.lab, name));
                 self.boot_briefly(name, journal);
             }
             Step::AskForAnothersName { machine, other } => {
@@ -98,7 +98,7 @@ impl World {
                 machine.ask_for_certificate(other, BRIEFLY);
             }
             Step::WriteToOwnNode(name, mischief) => {
-                journal.note(&format!("answered {:?}", self.machine(name).do_mischief(mischief)));
+                journal.note(&format!("answered {:?}", mischief::write(self.machine(name), mischief)));
             }
             Step::DeleteNode(name) => {
                 let path = format!("/api/v1/nodes/{name}");
@@ -123,7 +123,7 @@ impl World {
     }
 
     /// The one that was last set up under this name.
-    pub fn machine(&self, name: Name) -> &Machine {
+    pub fn machine(&self, name: Name) -> &SimulatedNode {
         self.machines.iter().rfind(|machine| machine.name == name).unwrap()
     }
 
@@ -152,15 +152,15 @@ impl World {
     }
 
     /// As the node lifecycle controller does for a machine that is off.
-    fn report_gone(&self, name: Name) {
+    fn report_gone(&self, name: &str) {
         let unknown = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
         self.api.call("PATCH", &format!("/api/v1/nodes/{name}/status"), unknown);
     }
 
-    fn run_client(&self, machine: &Machine, patience: Duration, journal: &mut Journal) {
-        self.report_gone(machine.name);
+    fn run_client(&self, machine: &SimulatedNode, patience: Duration, journal: &mut Journal) {
+        self.report_gone(&machine.name);
         let urls = self.replicas.iter().map(|replica| replica.pod.url.as_str()).collect::<Vec<_>>().join(",");
-        let client = machine.run_client(&Network { lab: &self.lab, urls, patience });
+        let client = machine.client(&self.lab, &urls).env("TIMEOUT", format!("{}s", patience.as_secs())).finish();
         journal.note(client.stderr.lines().last().unwrap_or_default());
     }
 
@@ -169,10 +169,10 @@ impl World {
     }
 
     /// Kubelet starts whether the client has succeeded or not.
-    pub fn boot(&self, machine: &Machine, patience: Duration, journal: &mut Journal) -> Option<Writes> {
+    pub fn boot(&self, machine: &SimulatedNode, patience: Duration, journal: &mut Journal) -> Option<Writes> {
         self.run_client(machine, patience, journal);
         if machine.certified_name().is_none()
-            && let Some(credential) = machine.ask_for_certificate(machine.name, patience)
+            && let Some(credential) = machine.ask_for_certificate(&machine.name, patience)
         {
             machine.store(&credential);
         }

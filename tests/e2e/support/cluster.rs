@@ -13,7 +13,7 @@ use node_authorizer::pki::{Certificate, pem};
 
 use super::{CsrShape, Finished, PATIENCE, Run, Value, binary, eventually, json, project, tool};
 
-const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+pub(super) const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
 pub struct Cluster {
     pub url: String,

@@ -14,6 +14,7 @@ mod pod;
 mod process;
 mod relay;
 mod released;
+mod simulated_node;
 mod unread_log;
 mod volume;
 mod wire;
@@ -40,6 +41,7 @@ pub use process::{Background, Finished, Run, binary, binary_path, tool};
 pub use relay::{Flow, Relay};
 pub use released::{first_release_binary, released_binary};
 pub use serde_json::{Value, json};
+pub use simulated_node::SimulatedNode;
 pub use unread_log::UnreadLog;
 pub use volume::Volume;
 pub use wire::{Answer, Wire};
@@ -113,6 +115,18 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
     eventually(what, || condition().then_some(()));
+}
+
+/// Whether `condition` came true in time. It is for what may rightly never happen.
+pub fn happens_within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let started = Instant::now();
+    while !condition() {
+        if started.elapsed() > limit {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    true
 }
 
 #[track_caller]

@@ -8,6 +8,8 @@ use std::time::Duration;
 use super::{Cluster, OneTry, Value, json};
 
 const PAUSE: Duration = Duration::from_millis(50);
+/// From today's policy, and from that of 0.2.
+const REFUSALS: [&str; 2] = ["this node is banned", "shut it out"];
 
 /// What the API server does with a node's writes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,7 +24,7 @@ impl Writes {
         match answer? {
             // Admission comes before storage, so a conflict has passed it.
             (200 | 201 | 409, _) => Some(Self::Accepted),
-            (403, reply) if reply["message"].as_str()?.contains("shut it out") => Some(Self::ShutOut),
+            (403, reply) if REFUSALS.iter().any(|words| reply.to_string().contains(words)) => Some(Self::ShutOut),
             _ => None,
         }
     }

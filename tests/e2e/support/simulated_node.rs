@@ -1,45 +1,39 @@
-//! A machine: its key, its disk, the real client, and as much of kubelet as asks for a certificate and writes with it.
+//! An `x509` machine for tests that need many joins: its key, its disk, the real client, and as much of kubelet as
+//! asks for a certificate and writes with it.
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use node_authorizer::base::text::{documents, from_base64, to_base64};
 use node_authorizer::kube::Api;
 use node_authorizer::pki::pem;
 
-use super::happens_within;
-use super::steps::{Mischief, Name};
-use crate::support::*;
+use super::cluster::CSRS;
+use super::{CsrShape, Lab, OneTry, PATIENCE, Run, Value, Writes, happens_within, json, tool, unique};
 
-pub const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 /// On the disk. Kubelet's kubeconfig names it by this relative path, so that a copy of the disk stands alone.
 const CREDENTIAL: &str = "pki/kubelet-client-current.pem";
 
-pub struct Machine {
-    pub name: Name,
+pub struct SimulatedNode {
+    pub name: String,
     pub identity: String,
     /// Has its key, which stays with the hardware, and the folder `disk`.
     folder: PathBuf,
 }
 
-/// Where a machine finds the servers, and how long it waits for each answer.
-pub struct Network<'a> {
-    pub lab: &'a Lab,
-    pub urls: String,
-    pub patience: Duration,
-}
-
-impl Machine {
-    pub fn new(lab: &Lab, name: Name) -> Self {
+impl SimulatedNode {
+    pub fn new(lab: &Lab, name: &str) -> Self {
         lab.certs(&["--machine", name]);
-        let machine = Self { name, identity: lab.identity_of(name), folder: lab.file(&unique(name)).into() };
+        let machine =
+            Self { name: name.into(), identity: lab.identity_of(name), folder: lab.file(&unique(name)).into() };
         fs::rename(lab.file("machines"), &machine.folder).unwrap();
         fs::create_dir(machine.on_disk("")).unwrap();
         machine
     }
 
-    fn on_disk(&self, path: &str) -> PathBuf {
+    pub fn on_disk(&self, path: &str) -> PathBuf {
         self.folder.join("disk").join(path)
     }
 
@@ -53,16 +47,18 @@ impl Machine {
         tool("cp", &["-a"]).arg(original.on_disk(".")).arg(self.on_disk("")).finish().succeeds();
     }
 
-    pub fn run_client(&self, network: &Network) -> Finished {
-        let mut client = network.lab.lone_client(&network.urls, "x509", &[]);
-        client.env_remove("KUBEAPI_URL").env("TIMEOUT", format!("{}s", network.patience.as_secs())).envs([
+    /// It learns the cluster from the servers at `urls`.
+    pub fn client(&self, lab: &Lab, urls: &str) -> Command {
+        let mut client = lab.lone_client(urls, "x509", &[]);
+        client.env_remove("KUBEAPI_URL").envs([
             ("TLS_CERT", self.folder.join(format!("{}.pem", self.name))),
             ("TLS_PRIVATE_KEY", self.folder.join(format!("{}-key.pem", self.name))),
             ("KUBECONFIG_BOOTSTRAP", self.on_disk("bootstrap.kubeconfig")),
             ("KUBELET_KUBECONFIG", self.on_disk("kubelet.kubeconfig")),
             ("KUBELET_CERT_DIR", self.on_disk("pki")),
+            ("KUBELET_ENV", self.on_disk("kubelet.env")),
         ]);
-        client.finish()
+        client
     }
 
     /// The node name in the certificate that kubelet would start with.
@@ -77,7 +73,7 @@ impl Machine {
     }
 
     /// Uses the token on the disk. Returns the certificate and its key, if one is issued in time.
-    pub fn ask_for_certificate(&self, name: Name, patience: Duration) -> Option<String> {
+    pub fn ask_for_certificate(&self, name: &str, patience: Duration) -> Option<String> {
         let api = OneTry(Api::connect(Some(&self.on_disk("bootstrap.kubeconfig"))).ok()?);
         let (key, subject) = (self.folder.join("next-key.pem"), format!("/O=system:nodes/CN=system:node:{name}"));
         let mut openssl = tool("openssl", &["req", "-new", "-nodes", "-subj", &subject, "-newkey"]);
@@ -109,12 +105,20 @@ impl Machine {
         fs::write(self.on_disk("kubelet.kubeconfig"), kubeconfig.to_string()).unwrap();
     }
 
-    fn as_kubelet(&self) -> Option<OneTry> {
+    pub fn as_kubelet(&self) -> Option<OneTry> {
         Api::connect(Some(&self.on_disk("kubelet.kubeconfig"))).ok().map(OneTry)
     }
 
-    fn node_path(&self) -> String {
+    pub fn node_path(&self) -> String {
         format!("/api/v1/nodes/{}", self.name)
+    }
+
+    /// Runs the client, and does all that kubelet then would.
+    #[track_caller]
+    pub fn join(&self, client: &mut Command) {
+        client.finish().succeeds();
+        self.store(&self.ask_for_certificate(&self.name, PATIENCE).expect("no certificate was issued"));
+        assert_eq!(self.register(), Some(Writes::Accepted));
     }
 
     /// Registers its Node, and reports it Ready. `None` if it has no certificate, or gets no clear answer.
@@ -124,39 +128,5 @@ impl Machine {
         let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
         api.call("PATCH", &format!("{}/status", self.node_path()), ready);
         writes
-    }
-
-    /// Returns the API server's status.
-    pub fn do_mischief(&self, mischief: Mischief) -> Option<u16> {
-        let api = self.as_kubelet()?;
-        let each = |keys: Vec<String>, value: Value| Value::from_iter(keys.into_iter().map(|key| (key, value.clone())));
-        let metadata = match mischief {
-            Mischief::HugeAnnotation => {
-                let present = api.get(&self.node_path())?["metadata"]["annotations"].take();
-                let sizes = present.as_object().into_iter().flatten().filter(|(key, _)| *key != "a");
-                let used: usize = sizes.map(|(key, value)| key.len() + value.as_str().unwrap().len()).sum();
-                json!({"annotations": {"a": "x".repeat(((256 << 10) - 1usize).saturating_sub(used))}})
-            }
-            Mischief::ManyAnnotations => {
-                json!({"annotations": each((0..45_000).map(|number| format!("{number:x}")).collect(), json!(""))})
-            }
-            Mischief::HugeStatus => {
-                let status = json!({"status": {"nodeInfo": {"osImage": "<".repeat(450_000)}}});
-                return Some(api.answer("PATCH", &format!("{}/status", self.node_path()), status)?.0);
-            }
-            Mischief::Finalizer => json!({"finalizers": ["thief.example/stay"]}),
-            Mischief::Unmark => {
-                let present = api.get(&self.node_path())?["metadata"].take();
-                let keys =
-                    |field: &str| present[field].as_object().into_iter().flatten().map(|it| it.0.clone()).collect();
-                api.call(
-                    "PATCH",
-                    &self.node_path(),
-                    json!({"metadata": {"labels": each(keys("labels"), Value::Null)}}),
-                );
-                json!({"annotations": each(keys("annotations"), Value::Null)})
-            }
-        };
-        Some(api.answer("PATCH", &self.node_path(), json!({"metadata": metadata}))?.0)
     }
 }
