@@ -94,6 +94,10 @@ fn upgrade_control_plane(new: &Packages) {
     new.shell("master", &format!("sed -i 's/^kubernetesVersion:.*/kubernetesVersion: {version}/' kubeadm.yaml"));
     new.shell("master", "kubeadm init phase control-plane all --config kubeadm.yaml");
     new.script("restart", &[]).finish().succeeds();
+    // kubeadm reads the API server's address from its mirror pod.
+    let endpoint = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint=$(cat master/address):6443";
+    let labels = "component=kube-apiserver,tier=control-plane";
+    new.kubectl(&format!("-n kube-system run kube-apiserver-master --image=none -l {labels} --annotations={endpoint}"));
     let skipped = "--skip-phases=preflight,control-plane,kubelet-config,addon,post-upgrade";
     new.shell("master", &format!("kubeadm upgrade apply {version} --yes {skipped}"));
     assert_has(&new.kubectl("get --raw /version"), &version);

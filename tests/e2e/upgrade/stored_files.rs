@@ -69,17 +69,18 @@ fn a_machines_file_loses_no_statement() {
     );
     let spreadsheet = format!(
         "\u{feff}Our machines;;\nTPM hash;Node name;IP address;Labels\ntpm:{a};edge-1;192.0.2.1;site=Lyon\n;;;\n\
-         \"x509:{b}\";\"edge-2\";;dedicated=gpu:NoSchedule\naws:i-0123456789abcdef0;edge-3\nnode;gpu-*;;gpu=yes\n\
+         \"x509:{b}\";\"edge-2\";;dedicated=gpu:NoSchedule\naws:i-0123456789abcdef0;edge-3\nnode;gpu-*;;gpu=yes:NoSchedule\n\
          ban;tpm:{c}\nban;worker-7\n"
     );
     for (release, text) in [(&first, &plain), (&last, &plain), (&last, &spreadsheet)] {
         let lab = Lab::new();
-        let file = lab.write("machines", text);
+        let file = lab.write("machines.txt", text);
         // The release's own server takes the file, so a user may have it.
         Server::listening(&mut lab.server_command(cluster, "x509", &["--machines", &file]).with_program(release));
         let said = binary(&["machines", "--check", &file]).finish().succeeds().stdout;
         ["3 enrolled", "2 banned"].iter().for_each(|count| assert_has(&said, count));
-        assert_eq!(said.contains("1 node"), text == &spreadsheet, "{said}");
+        let answer = lab.authorize_machine(&lab.server(cluster, "x509", &["--machines", &file]), &unique("gpu"));
+        assert_eq!(answer.body.contains("gpu=yes:NoSchedule"), text == &spreadsheet, "{}", answer.body);
     }
 }
 
