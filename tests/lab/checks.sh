@@ -58,11 +58,11 @@ equal() { [[ $1 == "$2" ]] || { printf 'expected: %s\n     got: %s\n' "$2" "$1" 
 
 contains() { [[ $1 == *"$2"* ]] || { printf 'expected within: %s\n            got: %s\n' "$2" "$1" >&2; return 1; }; }
 
-within() { # SECONDS COMMAND...
+within() { # SECONDS COMMAND...: tries every $POLL seconds, by default 1
   local deadline=$((SECONDS + $1))
   until "${@:2}"; do
     ((SECONDS < deadline)) || { echo "not within $1 s: ${*:2}" >&2; return 1; }
-    sleep 1
+    sleep "${POLL:-1}"
   done
 }
 
