@@ -166,7 +166,7 @@ fn no_join_fails_no_banned_node_writes_and_nothing_is_lost() {
     BANNED.iter().for_each(|name| assert_eq!(watch.now(name), Some(Writes::ShutOut), "{name}"));
     assert_has(&site.client(&forgotten, &binary_path()).finish().succeeds().stderr, "skipped");
     forgotten.lose_disk();
-    site.client(&forgotten, &binary_path()).finish().ends(1, "banned");
+    site.client(&forgotten, &binary_path()).finish().ends(3, "banned");
 
     // What the old servers have recorded on Nodes still counts: whose label it is, and which machine it is.
     lab.write("setup/machines", lab.read("setup/machines").replace(&format!(" {LABEL}=Lyon"), ""));

@@ -87,6 +87,21 @@ fn start_server(packages: &Packages) -> Server {
     ]))
 }
 
+/// kubeadm reads the API server's address from it.
+fn add_mirror_pod(packages: &Packages) {
+    let endpoint = format!("{}:6443", packages.lab.read("master/address").trim());
+    let pod = json!({
+        "apiVersion": "v1", "kind": "Pod",
+        "metadata": {
+            "name": "kube-apiserver-master", "namespace": "kube-system",
+            "labels": {"component": "kube-apiserver", "tier": "control-plane"},
+            "annotations": {"kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint": endpoint},
+        },
+        "spec": {"nodeName": "master", "containers": [{"name": "kube-apiserver", "image": "none"}]},
+    });
+    packages.kubectl(&format!("create -f {}", packages.lab.write("mirror-pod.json", pod.to_string())));
+}
+
 /// No kubelet runs the lab's static pods. So their manifests are written and started first, and `upgrade apply` does
 /// what is left for the cluster.
 fn upgrade_control_plane(new: &Packages) {
@@ -94,10 +109,7 @@ fn upgrade_control_plane(new: &Packages) {
     new.shell("master", &format!("sed -i 's/^kubernetesVersion:.*/kubernetesVersion: {version}/' kubeadm.yaml"));
     new.shell("master", "kubeadm init phase control-plane all --config kubeadm.yaml");
     new.script("restart", &[]).finish().succeeds();
-    // kubeadm reads the API server's address from its mirror pod.
-    let endpoint = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint=$(cat master/address):6443";
-    let labels = "component=kube-apiserver,tier=control-plane";
-    new.kubectl(&format!("-n kube-system run kube-apiserver-master --image=none -l {labels} --annotations={endpoint}"));
+    add_mirror_pod(new);
     let skipped = "--skip-phases=preflight,control-plane,kubelet-config,addon,post-upgrade";
     new.shell("master", &format!("kubeadm upgrade apply {version} --yes {skipped}"));
     assert_has(&new.kubectl("get --raw /version"), &version);
