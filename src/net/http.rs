@@ -85,6 +85,11 @@ impl Http {
         self.pool.tls.peer_names()
     }
 
+    /// The certificate that the origin presented last.
+    pub fn peer_certificate(&self) -> Option<pki::Certificate> {
+        self.pool.tls.peer_certificate()
+    }
+
     pub fn base(&self) -> &BaseUrl {
         &self.base
     }

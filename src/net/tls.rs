@@ -76,6 +76,10 @@ impl Tls {
         names
     }
 
+    pub fn peer_certificate(&self) -> Option<Certificate> {
+        Certificate::from_der(lock(&self.presented).back()?).ok()
+    }
+
     fn remember(&self, certificate: &[u8]) {
         let mut presented = lock(&self.presented);
         presented.retain(|known| known != certificate);
