@@ -69,7 +69,7 @@ pub struct Flags {
     /// also leave the files that `kubeadm join` would [$KUBEADM]
     #[argh(switch)]
     kubeadm: bool,
-    /// the container runtime's socket, with --kubeadm; default: containerd's [$CRI_SOCKET]
+    /// the container runtime's socket, with --kubeadm; default: the one that answers [$CRI_SOCKET]
     #[argh(option, arg_name = "socket")]
     cri_socket: Option<String>,
     /// the cloud's metadata service, if not at its usual address [$METADATA_URL]

@@ -8,6 +8,9 @@ use crate::base::text::excerpt;
 use crate::inventory::Taint;
 use crate::protocol::NodeName;
 
+/// The variable is set, because the packaged unit gives it a default.
+pub const NO_FLAGS: &str = "NODE_AUTHORIZER_KUBELET_ARGS=\"\"\n";
+
 /// Every part has been checked, so that it can stand in an environment file as it is.
 #[derive(Clone)]
 pub struct Assignment {

@@ -4,19 +4,24 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::base::secret::Secret;
 use crate::base::text::to_base64;
 use crate::base::time::Deadline;
 use crate::kube::Api;
 use crate::kube::kubeconfig::Access;
-use crate::net::{BaseUrl, Http, Route, Trust};
-use crate::pki::{self, Certificate, pem};
+use crate::net::{BaseUrl, Http, Reply, Route, Trust};
+use crate::pki::{self, CaPin, Certificate, pem};
 use crate::protocol::{ClusterInfo, Token};
 
 /// Kubelet waits while we ask, so an API server that is down must not cost much.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+/// A proxy or one API server of several may reject a good certificate for a moment, so we ask this many more times.
+const REJECTIONS_TO_CONFIRM: usize = 2;
+const PAUSE_AFTER_A_REJECTION: Duration = Duration::from_secs(1);
+/// The user and the context in our bootstrap kubeconfig, by which we tell it from kubeadm's.
+pub const BOOTSTRAP_CONTEXT: &str = "bootstrap-context";
 
 #[derive(Clone, Debug)]
 pub struct Cluster {
@@ -26,10 +31,10 @@ pub struct Cluster {
 }
 
 /// What an API server says to a client certificate.
-pub enum Reception {
+pub enum ApiAnswer {
     Accepted,
     Rejected,
-    NoAnswer(anyhow::Error),
+    Missing(anyhow::Error),
 }
 
 impl Cluster {
@@ -40,24 +45,27 @@ impl Cluster {
         Ok(Self { url: BaseUrl::parse_https(&info.server).context("the cluster's address")?, roots })
     }
 
-    /// Whether this bundle holds each of these CAs.
-    pub fn trusts_all(&self, authorities: &[Certificate]) -> bool {
-        authorities.iter().all(|authority| self.roots.contains(authority))
+    pub fn to_info(&self) -> Result<ClusterInfo> {
+        Ok(ClusterInfo { server: self.url.to_string(), certificate_authority: pem::encode_certificates(&self.roots)? })
+    }
+
+    pub fn pins(&self) -> Vec<CaPin> {
+        self.roots.iter().map(Certificate::pin).collect()
     }
 
     /// The order of a bundle means nothing.
-    pub fn has_exactly(&self, authorities: &[Certificate]) -> bool {
-        self.trusts_all(authorities) && self.roots.iter().all(|root| authorities.contains(root))
+    pub fn has_exactly(&self, others: &[Certificate]) -> bool {
+        others.iter().all(|other| self.roots.contains(other)) && self.roots.iter().all(|root| others.contains(root))
     }
 
-    /// Whether an API server answers at the address, with a certificate from the CA.
-    pub fn check_answers(&self, deadline: Deadline) -> Result<()> {
+    /// Whether an API server answers at the address, with a certificate from the CA. It may tell its minor version.
+    pub fn check_answers(&self, deadline: Deadline) -> Result<Option<u32>> {
         let trust = Trust { roots: Some(&self.roots), credential: None };
         let http = Http::new(self.url.clone(), trust, Route::Environment)?;
-        let status = http.call("GET", "/version").once(deadline.within(PROBE_TIMEOUT))?.status;
+        let reply = http.call("GET", "/version").once(deadline.within(PROBE_TIMEOUT))?;
         // A cluster may turn anonymous requests away, which is an answer too.
-        ensure!(matches!(status, 200 | 401 | 403), "{} answers /version with status {status}", self.url);
-        Ok(())
+        ensure!(matches!(reply.status, 200 | 401 | 403), "{} answers /version with status {}", self.url, reply.status);
+        Ok(minor_version(&reply))
     }
 
     /// Connects as kubelet would if its kubeconfig, `access`, named this cluster.
@@ -66,15 +74,25 @@ impl Cluster {
         Api::new(Access { server: self.url.clone(), roots, ..access })
     }
 
-    /// Presents the certificate in `access`.
-    pub fn try_certificate(&self, access: Result<Access>, deadline: Deadline) -> Reception {
-        let api = access.and_then(|access| self.api(access));
-        match api.and_then(|api| api.call("GET", "/api").once(deadline.within(PROBE_TIMEOUT))) {
-            Ok(reply) if reply.status == 200 => Reception::Accepted,
-            Ok(reply) if reply.status == 401 => Reception::Rejected,
+    /// Presents the certificate in `access`. Only a rejection that repeats counts.
+    pub fn try_certificate(&self, access: Result<Access>, deadline: Deadline) -> ApiAnswer {
+        let status = access.and_then(|access| self.api(access)).and_then(|api| {
+            let ask = || api.call("GET", "/api").once(deadline.within(PROBE_TIMEOUT)).map(|reply| reply.status);
+            let mut status = ask()?;
+            for _ in 0..REJECTIONS_TO_CONFIRM {
+                if status == 401 {
+                    deadline.pause(PAUSE_AFTER_A_REJECTION);
+                    status = ask()?;
+                }
+            }
+            Ok(status)
+        });
+        match status {
+            Ok(200) => ApiAnswer::Accepted,
+            Ok(401) => ApiAnswer::Rejected,
             // Every user may read /api. A 403 means that something on the way dropped the certificate.
-            Ok(reply) => Reception::NoAnswer(anyhow!("{} answers /api with status {}", self.url, reply.status)),
-            Err(error) => Reception::NoAnswer(error),
+            Ok(status) => ApiAnswer::Missing(anyhow!("{} answers /api with status {status}", self.url)),
+            Err(error) => ApiAnswer::Missing(error),
         }
     }
 
@@ -93,12 +111,27 @@ impl Cluster {
                 "server": self.url.to_string(),
                 "certificate-authority-data": self.inline_roots()?,
             }}],
-            "users": [{"name": "bootstrap-context", "user": {"token": token.whole().expose()}}],
-            "contexts": [{"name": "bootstrap-context", "context": {"cluster": "cluster", "user": "bootstrap-context"}}],
-            "current-context": "bootstrap-context",
+            "users": [{"name": BOOTSTRAP_CONTEXT, "user": {"token": token.whole().expose()}}],
+            "contexts": [{"name": BOOTSTRAP_CONTEXT, "context": {"cluster": "cluster", "user": BOOTSTRAP_CONTEXT}}],
+            "current-context": BOOTSTRAP_CONTEXT,
         });
         Ok(Secret::new(format!("{config:#}\n")))
     }
+}
+
+/// The bundle `held`, with the CAs that were added between `before` and `now`, and without those that were withdrawn.
+pub fn apply_changes(held: &[Certificate], before: &[Certificate], now: &[Certificate]) -> Vec<Certificate> {
+    let published = now.iter().filter(|root| held.contains(root) || !before.contains(root));
+    published.chain(held.iter().filter(|root| !before.contains(root) && !now.contains(root))).cloned().collect()
+}
+
+pub fn have_one_in_common(bundle: &[Certificate], other: &[Certificate]) -> bool {
+    bundle.iter().any(|root| other.contains(root))
+}
+
+/// From the answer to `/version`. Some distributions write `34+`.
+pub fn minor_version(reply: &Reply) -> Option<u32> {
+    reply.json::<Value>().ok()?["minor"].as_str()?.trim_end_matches('+').parse().ok()
 }
 
 impl PartialEq for Cluster {
@@ -109,8 +142,7 @@ impl PartialEq for Cluster {
 
 impl fmt::Display for Cluster {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let fingerprints: Vec<_> =
-            self.roots.iter().map(|root| format!("{:.8}", pki::sha256_hex(root.der()))).collect();
+        let fingerprints: Vec<_> = self.pins().iter().map(|pin| format!("{:.15}", pin.to_string())).collect();
         write!(formatter, "{} under the CA {}", self.url, fingerprints.join(" or "))
     }
 }

@@ -1,7 +1,7 @@
 //! The client: leaves kubelet what it needs to run as this machine, and exits.
 //!
-//! `plan` reads kubelet's files (`kubelet/`) and the `record` of the last join, and has `verdict` and `course`
-//! decide. Then [`run`] moves aside what blocks kubelet, and either skips or joins.
+//! `plan` reads kubelet's files (`kubelet/`) and the `record` of the last join, and has `verdict` and `following`
+//! decide. What has to be done to the disk is a list of [`Change`]s, which [`run`] makes and a dry run prints.
 //!
 //! In a join, `discovery` finds the cluster's address and CA, `servers` trades this machine's proof for a token, and
 //! [`join`] writes the bootstrap kubeconfig. Kubelet then asks for its certificate by itself.
@@ -9,11 +9,12 @@
 //! A node without `--kubeapi-url` "follows the server": on every run it asks the server where the cluster is.
 
 mod assignment;
+mod change;
 mod cluster;
 mod config;
-mod course;
 mod discovery;
 pub mod dry_run;
+mod following;
 pub mod kubeadm;
 mod kubelet;
 mod plan;
@@ -23,8 +24,6 @@ mod servers;
 mod tls_files;
 mod verdict;
 
-use std::path::Path;
-
 use anyhow::{Context, Result};
 use log::{debug, info, warn};
 
@@ -32,95 +31,83 @@ use crate::base::failure::{Failure, OrFail};
 use crate::base::files;
 use crate::base::time::Deadline;
 use crate::identity::Prover;
-use crate::kube::Api;
 use crate::kube::kubeconfig::Access;
 pub use assignment::check_fits_environment_file;
-use cluster::Cluster;
+use change::Change;
 pub use config::Config;
+use following::Destination;
+use kubeadm::CriSocket;
 pub use kubelet::USUAL_KUBECONFIGS;
-use kubelet::{Disk, Move};
-use plan::{Joined, Need, Next, Plan};
+use kubelet::{Disk, reason_to_step_aside};
+use plan::{Joined, Next, Plan, TokenNeeded};
 use record::Record;
 use servers::{Granted, Round};
 
 pub fn run(config: &Config) -> Result<(), Failure> {
+    if let Some(why) = reason_to_step_aside(config) {
+        return step_aside(config, &why);
+    }
     let deadline = Deadline::after(config.timeout);
     let mut prover = (config.source.prover)(&config.identity).or_misconfigured()?;
-    let plan = plan::make(config, &mut *prover, deadline)?;
-    clear_the_way(config, &plan).or_give_up()?;
-    match &plan.next {
-        Next::Skip(joined) => skip(config, &plan.disk, joined, deadline),
-        Next::Join(need) => join(config, &plan.disk, need, &mut *prover, deadline),
+    let (plan, next) = plan::make(config, &mut *prover, deadline)?;
+    plan.at_once.iter().try_for_each(Change::make).or_give_up()?;
+    match next {
+        Next::Skip(joined) => skip(config, &plan.disk, &joined, deadline),
+        Next::Join(need) => join(config, plan, &need, &mut *prover, deadline),
     }
 }
 
-/// Does what needs no server.
-fn clear_the_way(config: &Config, plan: &Plan) -> Result<()> {
-    plan.move_at_once.iter().try_for_each(Move::carry_out)?;
-    if plan.is_clone {
-        // The machine that this disk was cloned from may have left an unused token here.
-        files::remove(&config.bootstrap_kubeconfig)?;
-        config.kubelet_env.as_deref().map(files::remove).transpose()?;
-        // The record goes last, because it is what tells the next run to finish after a power cut.
-        return Record::forget(&config.state_dir);
-    }
-    for path in &plan.disk.cert_dir.unlinked {
-        if let Err(error) = kubelet::relink(path) {
-            warn!("kubelet will not be able to renew its certificate, which is a plain file: {error:#}");
-        }
-    }
+fn step_aside(config: &Config, why: &str) -> Result<(), Failure> {
+    tell_kubelet(config, assignment::NO_FLAGS).or_give_up()?;
+    info!("skipped: {why}");
     Ok(())
 }
 
 fn skip(config: &Config, disk: &Disk, joined: &Joined, deadline: Deadline) -> Result<(), Failure> {
     hand_over(config, &joined.record).or_give_up()?;
-    follow(config, disk, joined).or_give_up()?;
-    if let Some(settings) = &config.kubeadm {
-        let api = joined.cluster.api(disk.access().or_give_up()?).or_misconfigured()?;
-        retry::until_done(config, deadline, |_| Ok(kubeadm::repair(settings, &joined.for_kubeadm(&api, deadline))?))?;
-    }
+    let changes = retry::until_done(config, deadline, &mut |_| joined.changes(config, disk, deadline))?;
+    changes.iter().try_for_each(Change::make).or_give_up()?;
+    record::remember_cluster(config, &joined.destination);
     info!("skipped: {joined}");
     Ok(())
 }
 
-/// The kubeconfig is written last, so that after a power cut the next run still finds it out of date.
-fn follow(config: &Config, disk: &Disk, joined: &Joined) -> Result<()> {
-    let Some(kubeconfig) = disk.kubeconfig.as_ref().filter(|_| joined.cluster_is_new) else { return Ok(()) };
-    let cluster = &joined.cluster;
-    joined.outdated_serving_pair(disk).iter().try_for_each(Move::carry_out)?;
-    if config.kubeadm.is_some() {
-        kubeadm::update_ca(&cluster.roots)?;
-    }
-    kubeconfig.update(cluster, &own_ca_files(config))?;
-    info!("updated {} to {cluster}", kubeconfig.path.display());
-    Ok(())
-}
-
-fn join(config: &Config, disk: &Disk, need: &Need, prover: &mut dyn Prover, deadline: Deadline) -> Result<(), Failure> {
+fn join(
+    config: &Config,
+    plan: Plan,
+    need: &TokenNeeded,
+    prover: &mut dyn Prover,
+    deadline: Deadline,
+) -> Result<(), Failure> {
+    need.unused_token.iter().for_each(|warning| warn!("{warning}"));
     if need.replaces_credential {
         info!("joining afresh, because {}", need.why);
     } else {
         debug!("kubelet needs a token: {}", need.why);
     }
-    let (cluster, Granted { assignment, token, request_id }) = get_token(config, disk.cluster(), prover, deadline)?;
+    let answer = get_token(config, &plan, prover, deadline);
+    if let Some(why) = reason_to_step_aside(config) {
+        return step_aside(config, &why);
+    }
+    let (destination, socket, Granted { assignment, token, request_id }) = answer?;
+    destination.refusal.iter().for_each(|refusal| warn!("{refusal}"));
     let token = token.context("the server gave no token").or_give_up()?;
-    let (path, bootstrap) = (&config.bootstrap_kubeconfig, cluster.bootstrap_kubeconfig(&token).or_give_up()?);
-    let name = assignment.name.clone();
+    let (path, name, cluster) = (&config.bootstrap_kubeconfig, assignment.name.clone(), &destination.cluster);
+    let bootstrap = cluster.bootstrap_kubeconfig(&token).or_give_up()?;
 
     // The files are read again, because some have been moved and the wait may have been long.
-    let disk = Disk::read(config);
-    let in_the_way = need.in_the_way(&disk, Some(&name), Some(&cluster));
-    in_the_way.iter().try_for_each(|it| disk.check_may_move(&it.why)).or_misconfigured()?;
-
+    let plan = &Plan { disk: Disk::read(config), ..plan };
+    let in_the_way = need.in_the_way(&plan.disk, Some(&name), Some(cluster))?;
+    let mut for_kubeadm = kubeadm::Files::default();
+    if let Some(socket) = &socket {
+        socket.check_answers().unwrap_or_else(|error| warn!("{error:#}"));
+        let api = || destination.reached.api(Access::parse(bootstrap.expose(), path)?);
+        let node = kubeadm::Node { name: &name, socket, api: &api, deadline };
+        for_kubeadm = retry::until_done(config, deadline, &mut |_| Ok(kubeadm::files_for_a_join(&node)?))?;
+    }
     // All that kubelet needs goes before the token, so that it never finds a token without the rest.
-    if let Some(settings) = &config.kubeadm {
-        let api = Access::parse(bootstrap.expose(), path).and_then(Api::new).or_give_up()?;
-        let node = kubeadm::Node { name: &name, api: &api, roots: &cluster.roots, deadline };
-        retry::until_done(config, deadline, |_| Ok(kubeadm::join(settings, &node)?))?;
-    }
-    if let Some(kubeconfig) = disk.kubeconfig.as_ref().filter(|_| config.follows() && !disk.is_on_a_master()) {
-        kubeconfig.update_ca_files(&cluster, &own_ca_files(config)).or_give_up()?;
-    }
+    let changes = need.changes(config, plan, cluster, for_kubeadm).or_give_up()?;
+    changes.iter().try_for_each(Change::make).or_give_up()?;
     if config.kubelet_env.is_none() && !assignment.registration_flags().is_empty() {
         warn!("there is no --kubelet-env, so give kubelet these flags yourself:{}", assignment.registration_flags());
     }
@@ -128,41 +115,42 @@ fn join(config: &Config, disk: &Disk, need: &Need, prover: &mut dyn Prover, dead
     hand_over(config, &Record { machine, assignment }).or_give_up()?;
     files::replace(path, bootstrap.expose().as_bytes()).or_give_up()?;
     // The old credentials might still work, so they are moved only once the token is safely written.
-    in_the_way.iter().try_for_each(Move::carry_out).or_give_up()?;
+    in_the_way.iter().try_for_each(Change::make).or_give_up()?;
+    record::remember_cluster(config, &destination);
 
     let (id, path) = (token.id, path.display());
     info!("authorized as {name} (request {request_id}): wrote the token {id} to {path}; start kubelet under that name");
     Ok(())
 }
 
-/// The cluster is settled first, so that no token is minted that kubelet could not use.
+/// The runtime and the cluster are settled first, so that no token is minted that kubelet could not use.
 fn get_token(
     config: &Config,
-    own: Option<Cluster>,
+    plan: &Plan,
     prover: &mut dyn Prover,
     deadline: Deadline,
-) -> Result<(Cluster, Granted), Failure> {
+) -> Result<(Destination, Option<CriSocket>, Granted), Failure> {
     let mut reader = tls_files::Reader::default();
-    retry::until_done(config, deadline, |pace| {
+    retry::until_done(config, deadline, &mut |earlier| {
+        // This ends the wait, and the caller steps aside.
+        reason_to_step_aside(config).map_or(Ok(()), |why| Err(anyhow::anyhow!(why))).or_misconfigured()?;
         let files = reader.read(config)?;
         files.check_clock(config).or_give_up()?;
-        let cluster = discovery::cluster_to_join(config, &files, own.as_ref(), deadline)?;
-        let granted = Round { servers: &config.servers, deadline }.until_answered(pace, &mut |target| {
-            servers::ask_for_token(target, config, files.for_server(), prover, false)
+        let socket = config.kubeadm.as_ref().map(|settings| settings.runtime(false)).transpose()?;
+        let destination = discovery::for_a_token(config, &files, &plan.known, deadline)?;
+        let granted = Round { servers: &config.servers, deadline }.until_answered(earlier, &mut |target| {
+            servers::ask_for_token(target, config, files.for_server(), prover, socket.as_ref(), false)
         })?;
-        Ok((cluster, granted))
+        Ok((destination, socket, granted))
     })
 }
 
 /// Remembers the join, and tells kubelet its name and how to register.
 fn hand_over(config: &Config, record: &Record) -> Result<()> {
     record.save(&config.state_dir);
-    let Some(path) = &config.kubelet_env else { return Ok(()) };
-    let content = record.assignment.environment_file(&config.bootstrap_kubeconfig);
-    files::update(path, content.as_bytes(), files::PRIVATE).map(drop)
+    tell_kubelet(config, &record.assignment.environment_file(&config.bootstrap_kubeconfig))
 }
 
-/// What the node trusts is the operator's choice, so following never rewrites these.
-fn own_ca_files(config: &Config) -> Vec<&Path> {
-    config.api_ca.iter().chain([&config.server_ca]).map(|path| path.as_path()).collect()
+fn tell_kubelet(config: &Config, variables: &str) -> Result<()> {
+    config.kubelet_env.iter().try_for_each(|path| files::update(path, variables.as_bytes(), files::PRIVATE).map(drop))
 }

@@ -7,7 +7,7 @@ use anyhow::anyhow;
 use log::{debug, warn};
 
 use super::config::Config;
-use super::servers::Pace;
+use super::servers::EarlierRounds;
 use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::text::is_repetition;
 use crate::base::time::{Backoff, Deadline};
@@ -16,20 +16,22 @@ use crate::base::time::{Backoff, Deadline};
 const LAST_ROUND: Duration = Duration::from_secs(1);
 /// A failure that does not change is logged again after this long.
 const REMIND_AFTER: Duration = Duration::from_secs(30);
+/// A machine that returns is refused until its Lease has run out. This is longer, so that it is not late then.
 const SLOW_DOWN_AFTER: Duration = Duration::from_secs(60);
 const SLOWEST_INTERVAL: Duration = Duration::from_secs(30);
 
 pub fn until_done<T>(
     config: &Config,
     deadline: Deadline,
-    mut round: impl FnMut(&mut Pace) -> Result<T, Failure>,
+    round: &mut dyn FnMut(&mut EarlierRounds) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
-    let (started, mut backoff, mut pace) = (Instant::now(), Backoff::up_to(config.interval), Pace::default());
+    let (started, mut backoff, mut earlier) =
+        (Instant::now(), Backoff::up_to(config.interval), EarlierRounds::default());
     let mut logged: Option<(String, Deadline)> = None;
     let mut previous_message = None;
     let mut is_last = false;
     loop {
-        let failure = match round(&mut pace) {
+        let failure = match round(&mut earlier) {
             Ok(done) => return Ok(done),
             Err(failure) if failure.kind == FailureKind::GaveUp => failure,
             Err(failure) => return Err(failure),
@@ -48,7 +50,7 @@ pub fn until_done<T>(
         }
         previous_message = Some(message);
 
-        let pause = backoff.next_pause_from(std::mem::take(&mut pace.retry_after)).min(config.interval);
+        let pause = backoff.next_pause_from(std::mem::take(&mut earlier.retry_after)).min(config.interval);
         let pause = pause.mul_f64(slowdown(config.interval, started.elapsed()));
         let longest = deadline.left().saturating_sub(LAST_ROUND.min(config.timeout / 4));
         is_last = pause >= longest;

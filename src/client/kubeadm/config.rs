@@ -1,13 +1,10 @@
 //! A KubeletConfiguration, as in the cluster's `kubelet-config` and the node's `config.yaml`.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::socket::CriSocket;
-use crate::base::text::{documents, from_value};
+use crate::base::text::documents;
 
 const KIND: &str = "KubeletConfiguration";
 const GROUP: &str = "kubelet.config.k8s.io";
@@ -15,31 +12,10 @@ const ENDPOINT_KEY: &str = "containerRuntimeEndpoint";
 
 /// It keeps the text that it came from. Kubelet reads YAML 1.1 and our library writes YAML 1.2, so
 /// writing it afresh would turn the string "yes" into a boolean.
+#[derive(Clone)]
 pub struct KubeletConfig {
     text: String,
     document: Value,
-    fields: Fields,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Fields {
-    api_version: String,
-    kind: String,
-    authentication: Option<Authentication>,
-    container_runtime_endpoint: Option<String>,
-    resolv_conf: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Authentication {
-    x509: Option<X509>,
-}
-
-#[derive(Deserialize)]
-struct X509 {
-    #[serde(rename = "clientCAFile")]
-    client_ca_file: Option<String>,
 }
 
 impl KubeletConfig {
@@ -47,9 +23,11 @@ impl KubeletConfig {
         let Ok([document]) = <[Value; 1]>::try_from(documents(text)?) else {
             bail!("it must hold exactly one YAML document");
         };
-        let fields: Fields = from_value(document.clone())?;
-        ensure!(fields.kind == KIND && fields.api_version.starts_with(GROUP), "it is not a {KIND} of {GROUP}");
-        Ok(Self { text: text.to_owned(), document, fields })
+        let is_in_group = document["apiVersion"].as_str().is_some_and(|version| version.starts_with(GROUP));
+        ensure!(document["kind"] == KIND && is_in_group, "it is not a {KIND} of {GROUP}");
+        let authentication = &document["authentication"];
+        ensure!(authentication.is_null() || authentication.is_object(), "its authentication is not a mapping");
+        Ok(Self { text: text.to_owned(), document })
     }
 
     pub fn text(&self) -> &str {
@@ -57,13 +35,17 @@ impl KubeletConfig {
     }
 
     /// The CA by which kubelet knows its callers. Kubelet exits if that file is missing.
-    pub fn client_ca_file(&self) -> Option<PathBuf> {
-        let file = self.fields.authentication.as_ref()?.x509.as_ref()?.client_ca_file.as_ref();
-        file.filter(|file| !file.is_empty()).map(PathBuf::from)
+    pub fn client_ca_file(&self) -> Option<&str> {
+        self.document["authentication"]["x509"]["clientCAFile"].as_str().filter(|file| !file.is_empty())
     }
 
     pub fn socket(&self) -> Option<CriSocket> {
-        self.fields.container_runtime_endpoint.as_ref()?.parse().ok()
+        self.document[ENDPOINT_KEY].as_str()?.parse().ok()
+    }
+
+    /// A top-level switch, if it is set.
+    pub fn switch(&self, key: &str) -> Option<bool> {
+        self.document[key].as_bool().or_else(|| as_yaml_1_1_boolean(self.document[key].as_str()?))
     }
 
     pub fn with_socket(self, socket: &CriSocket) -> Result<Self> {
@@ -72,20 +54,35 @@ impl KubeletConfig {
 
     /// A `resolvConf` that the cluster sets wins, even an empty one.
     pub fn with_default_resolv_conf(self, path: &str) -> Result<Self> {
-        if self.fields.resolv_conf.is_some() { Ok(self) } else { self.with("resolvConf", path) }
+        if self.document["resolvConf"].is_null() { self.with("resolvConf", path) } else { Ok(self) }
     }
 
-    /// Sets a top-level key to a value that needs no quotes.
+    /// Sets a top-level key to a value that needs no quotes. Its line goes before `kind`, which is sure to be inside
+    /// the document.
     fn with(mut self, key: &str, value: &str) -> Result<Self> {
         self.document.as_object_mut().context("it is not a mapping")?.insert(key.to_owned(), value.into());
-        let prefix = format!("{key}:");
-        let others: String =
-            self.text.lines().filter(|line| !line.starts_with(&prefix)).flat_map(|line| [line, "\n"]).collect();
-        match Self::parse(&format!("{others}{prefix} {value}\n")) {
-            Ok(edited) if edited.document == self.document => Ok(edited),
-            // It is not written with one key to a line. Kubelet takes JSON too.
-            _ => Self::parse(&format!("{:#}\n", self.document)),
+        let mut text = String::new();
+        for line in self.text.lines().filter(|line| !line.trim_start().starts_with(&format!("{key}:"))) {
+            if let Some((indent, _)) = line.split_once("kind:").filter(|(indent, _)| indent.trim().is_empty()) {
+                text += &format!("{indent}{key}: {value}\n");
+            }
+            text += &format!("{line}\n");
         }
+        if let Some(edited) = Self::parse(&text).ok().filter(|edited| edited.document == self.document) {
+            return Ok(edited);
+        }
+        // It is not written with one key to a line. Kubelet takes JSON too, unless that turns a switch into text.
+        let mut words = self.text.split(|character: char| character.is_whitespace() || ",[]{}".contains(character));
+        ensure!(words.all(|word| as_yaml_1_1_boolean(word).is_none()), "write its switches as true and false");
+        Self::parse(&format!("{:#}\n", self.document))
+    }
+}
+
+fn as_yaml_1_1_boolean(word: &str) -> Option<bool> {
+    match word.to_ascii_lowercase().as_str() {
+        "y" | "yes" | "on" => Some(true),
+        "n" | "no" | "off" => Some(false),
+        _ => None,
     }
 }
 
@@ -104,10 +101,12 @@ mod tests {
     #[test]
     fn only_the_sockets_line_changes() {
         let socket = "/run/crio.sock".parse().unwrap();
-        let rest = "# A note.\nregisterWithTaints:\n- {key: a, value: \"yes\"}\nfailSwapOn: no\n";
+        let rest = "# A note.\nregisterWithTaints:\n- {key: a, value: \"yes\"}\nfailSwapOn: no\n---\n";
         let edited = config(&format!("containerRuntimeEndpoint: \"\"\n{rest}")).with_socket(&socket).unwrap();
-        assert_eq!(edited.text(), format!("{HEAD}{rest}containerRuntimeEndpoint: unix:///run/crio.sock\n"));
-        assert_eq!(edited.socket(), Some(socket));
+        assert_eq!(edited.text(), HEAD.replace("kind", "containerRuntimeEndpoint: unix:///run/crio.sock\nkind") + rest);
+        assert_eq!((edited.socket(), edited.switch("failSwapOn")), (Some(socket.clone()), Some(false)));
+        let on_one_line = format!("{{{}failSwapOn: no}}", HEAD.replace('\n', ", "));
+        assert!(KubeletConfig::parse(&on_one_line).unwrap().with_socket(&socket).is_err());
     }
 
     #[test]
@@ -133,7 +132,7 @@ mod tests {
     fn the_clusters_resolv_conf_wins() {
         for (rest, expected) in [("", "/own"), ("resolvConf: /theirs\n", "/theirs"), ("resolvConf: \"\"\n", "")] {
             let edited = config(rest).with_default_resolv_conf("/own").unwrap();
-            assert_eq!(edited.fields.resolv_conf.unwrap(), expected);
+            assert_eq!(edited.document["resolvConf"], expected);
         }
     }
 
@@ -148,7 +147,7 @@ mod tests {
 
     #[test]
     fn the_client_ca_is_optional() {
-        assert_eq!(config("authentication: {x509: {clientCAFile: /ca}}").client_ca_file(), Some("/ca".into()));
+        assert_eq!(config("authentication: {x509: {clientCAFile: /ca}}").client_ca_file(), Some("/ca"));
         for rest in ["", "authentication:", "authentication: {x509: {}}", "authentication: {x509: {clientCAFile: ''}}"]
         {
             assert_eq!(config(rest).client_ca_file(), None);

@@ -1,30 +1,28 @@
 //! The files that `kubeadm join` leaves, as they are now.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::config::KubeletConfig;
 use super::flags::KubeletFlags;
-use super::instance;
 use super::socket::CriSocket;
 use crate::base::files;
-use crate::pki::{Certificate, pem};
+use crate::base::text::documents;
 
 pub const CA: &str = "/etc/kubernetes/pki/ca.crt";
 pub const CONFIG: &str = "/var/lib/kubelet/config.yaml";
+/// kubeadm lays this over the cluster's configuration. Kubelet never reads it.
 pub const INSTANCE_CONFIG: &str = "/var/lib/kubelet/instance-config.yaml";
 pub const FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
 
 /// While systemd-resolved runs, it lists the real name servers here. Pods cannot reach its stub.
 pub const RESOLVED_CONF: &str = "/run/systemd/resolve/resolv.conf";
-const API_SERVER_MANIFEST: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
 const UNIT_FOLDERS: [&str; 3] = ["/etc/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
 const KUBEADM_DROP_IN: &str = "kubelet.service.d/10-kubeadm.conf";
 
 /// Each error says why that file is of no use.
 pub struct KubeadmFiles {
-    pub ca: Result<Vec<Certificate>>,
     pub config: Result<KubeletConfig>,
     pub instance_socket: Result<CriSocket>,
     pub flags: Result<KubeletFlags>,
@@ -33,17 +31,20 @@ pub struct KubeadmFiles {
 impl KubeadmFiles {
     pub fn read() -> Self {
         Self {
-            ca: pem::read_certificates(Path::new(CA)),
             config: read(CONFIG, KubeletConfig::parse),
-            instance_socket: read(INSTANCE_CONFIG, instance::parse),
+            instance_socket: read(INSTANCE_CONFIG, parse_instance_config),
             flags: read(FLAGS, KubeletFlags::parse),
         }
     }
 
     /// The socket that `kubeadm upgrade node` would leave kubelet with.
-    pub fn recorded_socket(&self) -> Option<CriSocket> {
+    fn recorded_socket(&self) -> Option<CriSocket> {
         let in_flags = self.flags.as_ref().ok().and_then(KubeletFlags::socket);
         in_flags.or_else(|| self.instance_socket.as_ref().ok().cloned())
+    }
+
+    pub fn socket_in_use(&self) -> Option<CriSocket> {
+        self.recorded_socket().or_else(|| self.config.as_ref().ok()?.socket())
     }
 
     /// Whether `kubeadm upgrade node` would find what it needs beside `config.yaml`.
@@ -57,31 +58,14 @@ fn read<T>(path: &str, parse: fn(&str) -> Result<T>) -> Result<T> {
     parse(&files::read_text(Path::new(path))?).with_context(|| format!("{path} is damaged"))
 }
 
-/// Leaves a file alone that is right already, as it may be on a read-only mount.
-pub fn write(path: &str, content: &str) -> Result<()> {
-    files::update(Path::new(path), content.as_bytes(), files::PUBLIC).map(drop)
+fn parse_instance_config(text: &str) -> Result<CriSocket> {
+    let document = documents(text)?.pop().unwrap_or_default();
+    document["containerRuntimeEndpoint"].as_str().context("it has no containerRuntimeEndpoint")?.parse()
 }
 
-/// Kubelet exits without its `clientCAFile`. With `writes_ca`, the usual one counts as present.
-pub fn check_client_ca(config: &KubeletConfig, writes_ca: bool) -> Result<()> {
-    // Kubelet takes a relative path from the folder of its configuration.
-    let Some(path) = config.client_ca_file().map(|file| Path::new(CONFIG).with_file_name(file)) else { return Ok(()) };
-    if !(writes_ca && path == Path::new(CA)) {
-        pem::read_certificates(&path).context("kubelet would exit, because its clientCAFile is of no use")?;
-    }
-    Ok(())
-}
-
-pub fn check_runtime(socket: &CriSocket) -> Result<()> {
-    ensure!(
-        socket.path().exists(),
-        "no container runtime is at {socket}; start it, or name its socket in --cri-socket"
-    );
-    Ok(())
-}
-
-pub fn is_control_plane() -> bool {
-    Path::new(API_SERVER_MANIFEST).exists()
+/// Kubelet takes a relative path from the folder of its configuration.
+pub fn client_ca_path(config: &KubeletConfig) -> Option<PathBuf> {
+    config.client_ca_file().map(|file| Path::new(CONFIG).with_file_name(file))
 }
 
 /// Whether kubeadm's drop-in starts kubelet with `config.yaml`.

@@ -2,169 +2,171 @@
 //! starts and `kubeadm upgrade node` works.
 //!
 //! A join writes them all. After that they belong to kubeadm, and only a missing or damaged one
-//! is written again.
+//! is written again, or one that names another runtime than `--cri-socket`.
 
 mod cluster;
 mod config;
 mod disk;
 mod flags;
-mod instance;
+mod host;
 mod socket;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use log::{info, warn};
+use log::warn;
 
-use crate::base::files;
+use super::change::Change;
+use crate::base::files::PUBLIC;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::kube::Api;
-use crate::pki::{Certificate, pem};
+use crate::pki::pem;
 use crate::protocol::NodeName;
 use cluster::SocketPlace;
 use config::KubeletConfig;
+pub use disk::CA;
 use disk::KubeadmFiles;
-use socket::CriSocket;
+pub use host::host_warnings;
+pub use socket::CriSocket;
 
 pub const BOOTSTRAP_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
 pub const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 
 /// The limit for a call that only `kubeadm upgrade node` needs. It is short, because kubelet waits for us at boot.
 const OPTIONAL_CALL_TIMEOUT: Duration = Duration::from_secs(2);
-const DAMAGED_CONFIG: &str = "/var/lib/kubelet/config.yaml.damaged";
 
 pub struct Settings {
-    socket: CriSocket,
+    socket: Option<CriSocket>,
 }
 
 impl Settings {
     pub fn new(cri_socket: Option<&str>) -> Result<Self> {
-        let socket = cri_socket.map(str::parse).transpose().context("--cri-socket")?;
-        Ok(Self { socket: socket.unwrap_or_else(CriSocket::containerd) })
+        Ok(Self { socket: cri_socket.map(str::parse).transpose().context("--cri-socket")? })
     }
 
-    pub fn cri_socket(&self) -> &str {
-        self.socket.as_str()
+    /// The runtime that kubelet is to use. A joined node leaves its own only for one that is named and answers.
+    pub fn runtime(&self, has_joined: bool) -> Result<CriSocket, AttemptError> {
+        let in_use = KubeadmFiles::read().socket_in_use().filter(|it| has_joined || it.check_answers().is_ok());
+        let Some(named) = self.socket.clone() else { return in_use.map_or_else(CriSocket::detect, Ok) };
+        if let Some(in_use) = in_use.filter(|in_use| has_joined && *in_use != named)
+            && let Err(error) = named.check_answers()
+        {
+            warn!("kubelet stays with {in_use}, because {error:#}");
+            return Ok(in_use);
+        }
+        Ok(named)
     }
 }
 
-/// This machine and its cluster. `api` has the new token in a join, and else kubelet's certificate.
 pub struct Node<'a> {
     pub name: &'a NodeName,
-    pub api: &'a Api,
-    pub roots: &'a [Certificate],
+    pub socket: &'a CriSocket,
+    /// Connects with the new token in a join, and else with kubelet's certificate.
+    pub api: &'a dyn Fn() -> Result<Api>,
     pub deadline: Deadline,
 }
 
-/// Fetches and checks everything, and only then writes. The caller writes the token afterwards.
-pub fn join(settings: &Settings, node: &Node) -> Result<(), AttemptError> {
-    let (config, place) = fetch_config(node, &settings.socket)?;
-    update_ca(node.roots).or_stop()?;
-    record_socket_and_name(KubeadmFiles::read(), node.name, &settings.socket, place).or_stop()?;
-    disk::write(disk::CONFIG, config.text()).or_stop()
+#[derive(Default)]
+pub struct Files {
+    pub changes: Vec<Change>,
+    /// Where kubelet needs the cluster's CA.
+    pub ca_files: Vec<PathBuf>,
 }
 
-/// For a node that has joined. It makes no call while the files are whole.
-pub fn repair(settings: &Settings, node: &Node) -> Result<(), AttemptError> {
+impl Files {
+    fn new(config: &KubeletConfig, changes: Vec<Change>) -> Self {
+        Self { changes, ca_files: [CA.into()].into_iter().chain(disk::client_ca_path(config)).collect() }
+    }
+}
+
+pub fn files_for_a_join(node: &Node) -> Result<Files, AttemptError> {
+    let (config, place) = fetch_config(node)?;
+    let mut changes = record_socket_and_name(KubeadmFiles::read(), node, place);
+    // The first such copy may be the image's own, so a later join does not overwrite it.
+    let mut names = ["replaced".to_owned()].into_iter().chain((2..).map(|number| format!("replaced-{number}")));
+    let is_free = |ending: &String| !Path::new(&format!("{}.{ending}", disk::CONFIG)).exists();
+    changes.extend(replace_config(&config, &names.find(is_free).unwrap_or_default(), "from the cluster"));
+    Ok(Files::new(&config, changes))
+}
+
+/// For a node that has joined.
+pub fn files_to_repair(node: &Node) -> Result<Files, AttemptError> {
     let disk = KubeadmFiles::read();
-    let socket = socket_in_use(&disk, settings);
-    if let Err(why) = &disk.ca {
-        write_ca(node.roots).or_stop()?;
-        info!("wrote {} again: {why:#}", disk::CA);
-    }
-    if let Err(why) = &disk.config {
-        let (config, _) = fetch_config(node, &socket).map_err(|error| error.context(format!("{why:#}")))?;
-        // It may be an operator's edit with a typo in it.
-        let kept = std::fs::copy(disk::CONFIG, DAMAGED_CONFIG).map(|_| format!("; it is kept as {DAMAGED_CONFIG}"));
-        disk::write(disk::CONFIG, config.text()).or_stop()?;
-        info!("fetched {} again: {why:#}{}", disk::CONFIG, kept.unwrap_or_default());
-    }
+    let is_new_runtime = disk.socket_in_use().is_some_and(|in_use| in_use != *node.socket);
+    let (config, mut changes) = match &disk.config {
+        Ok(config) if is_new_runtime && config.socket().is_some() => {
+            let config = config.clone().with_socket(node.socket).or_stop()?;
+            let change =
+                Change::write(disk::CONFIG, config.text(), PUBLIC, &format!("for the runtime {}", node.socket));
+            (config, Vec::from_iter(change))
+        }
+        Ok(config) => (config.clone(), Vec::new()),
+        Err(why) => {
+            let (config, _) = fetch_config(node).map_err(|error| error.context(format!("{why:#}")))?;
+            let changes = replace_config(&config, "damaged", &format!("from the cluster: {why:#}"));
+            (config, changes)
+        }
+    };
     if !disk.can_be_upgraded() {
-        match cluster::socket_place(node.api, node.deadline.within(OPTIONAL_CALL_TIMEOUT)) {
-            Ok(place) => {
-                record_socket_and_name(disk, node.name, &socket, place).or_stop()?;
-                info!("recorded the name {} and the runtime {socket} for `kubeadm upgrade node`", node.name);
-            }
+        match cluster::socket_place(&Node { deadline: node.deadline.within(OPTIONAL_CALL_TIMEOUT), ..*node }) {
+            Ok(place) => changes.extend(record_socket_and_name(disk, node, place)),
             Err(error) => warn!("the files for `kubeadm upgrade node` must wait for the next run: {:#}", error.error()),
         }
+    } else if is_new_runtime {
+        let place = if disk.instance_socket.is_ok() { SocketPlace::Either } else { SocketPlace::Flag };
+        changes.extend(record_socket_and_name(disk, node, place));
     }
-    Ok(())
+    Ok(Files::new(&config, changes))
 }
 
-/// Writes the cluster's CA bundle to `ca.crt`. On a master a readable file is left alone, because it is used to sign.
-pub fn update_ca(roots: &[Certificate]) -> Result<()> {
-    let present = pem::read_certificates(Path::new(disk::CA));
-    let stays = present.is_ok_and(|present| present == roots || disk::is_control_plane());
-    if stays { Ok(()) } else { write_ca(roots) }
-}
-
-/// For a dry run: whether kubelet would find its files after a real one. `joined` is `None` if a join
-/// would come first. There is nothing to say without `--kubeadm`, unless kubeadm's drop-in starts kubelet.
-pub fn check(settings: Option<&Settings>, joined: Option<&Node>) -> Option<Result<String>> {
-    match (settings, joined) {
-        (Some(settings), Some(node)) => Some(check_repair(settings, node)),
-        (Some(Settings { socket }), None) => Some(disk::check_runtime(socket).map(|()| {
-            format!("a join would write {} and {} from the cluster, for the runtime {socket}", disk::CA, disk::CONFIG)
-        })),
-        (None, _) => disk::kubelet_needs_config().then(check_baked_files),
-    }
-}
-
-fn check_repair(settings: &Settings, node: &Node) -> Result<String> {
-    let disk = KubeadmFiles::read();
-    let socket = socket_in_use(&disk, settings);
-    disk::check_runtime(&socket)?;
-    match &disk.config {
-        Ok(config) => disk::check_client_ca(config, true)?,
-        Err(why) => drop(fetch_config(node, &socket).map_err(|error| anyhow!("{why:#}; {:#}", error.error()))?),
-    }
-    let states =
-        [(disk::CA, disk.ca.is_ok()), (disk::CONFIG, disk.config.is_ok()), (disk::FLAGS, disk.can_be_upgraded())];
-    let lacking: Vec<_> = states.into_iter().filter_map(|(path, is_whole)| (!is_whole).then_some(path)).collect();
-    Ok(if lacking.is_empty() {
-        format!("kubelet's files are whole, for the runtime {socket}")
-    } else {
-        format!("would write {} again", lacking.join(" and "))
-    })
+/// For a dry run: whether kubelet would find its `runtime`, which is `None` without `--kubeadm`. Then there is nothing
+/// to say, unless kubeadm's drop-in starts kubelet with files that we do not write.
+pub fn check(runtime: Option<Result<CriSocket, AttemptError>>, has_joined: bool) -> Option<Result<String>> {
+    let Some(runtime) = runtime else { return disk::kubelet_needs_config().then(check_baked_files) };
+    let files = if has_joined { "kubelet would have its files" } else { "a join would write kubelet's files" };
+    let socket = runtime.map_err(|error| anyhow!("{:#}", error.error()));
+    Some(socket.and_then(|socket| socket.check_answers().map(|()| format!("{files}, for the runtime {socket}"))))
 }
 
 fn check_baked_files() -> Result<String> {
-    let checked = KubeadmFiles::read().config.and_then(|config| disk::check_client_ca(&config, false));
+    let load_ca = |path: PathBuf| pem::read_certificates(&path).context("kubelet would exit without its clientCAFile");
+    let checked = KubeadmFiles::read().config.and_then(|config| disk::client_ca_path(&config).map(load_ca).transpose());
     checked.map_err(|error| anyhow!("{error:#}; put the file there, or have --kubeadm (KUBEADM=true) fetch it"))?;
     Ok(format!("{} and its clientCAFile load", disk::CONFIG))
 }
 
-/// A joined node goes on with the runtime that it has, even if the setting is left at its default.
-fn socket_in_use(disk: &KubeadmFiles, settings: &Settings) -> CriSocket {
-    let in_config = || disk.config.as_ref().ok()?.socket();
-    disk.recorded_socket().or_else(in_config).unwrap_or_else(|| settings.socket.clone())
-}
-
 /// The cluster's configuration, with what kubeadm adds on a node.
-fn fetch_config(node: &Node, socket: &CriSocket) -> Result<(KubeletConfig, SocketPlace), AttemptError> {
-    let mut config = cluster::kubelet_config(node.api, node.deadline)?;
-    let place = cluster::socket_place(node.api, node.deadline)?;
+fn fetch_config(node: &Node) -> Result<(KubeletConfig, SocketPlace), AttemptError> {
+    let (mut config, place) = (cluster::kubelet_config(node)?, cluster::socket_place(node)?);
     if Path::new(disk::RESOLVED_CONF).exists() {
         config = config.with_default_resolv_conf(disk::RESOLVED_CONF).or_stop()?;
     }
-    if place == SocketPlace::InstanceConfig {
-        config = config.with_socket(socket).or_stop()?;
+    if place != SocketPlace::Flag {
+        config = config.with_socket(node.socket).or_stop()?;
     }
-    disk::check_client_ca(&config, true).or_stop()?;
     Ok((config, place))
 }
 
-fn write_ca(roots: &[Certificate]) -> Result<()> {
-    disk::write(disk::CA, &pem::encode_certificates(roots)?)
+/// What is there may be an operator's work, so it is kept beside the new file, with this `ending`.
+fn replace_config(config: &KubeletConfig, ending: &str, purpose: &str) -> Vec<Change> {
+    let Some(write) = Change::write(disk::CONFIG, config.text(), PUBLIC, purpose) else { return Vec::new() };
+    let keep =
+        |old| Change::write(format!("{}.{ending}", disk::CONFIG), old, PUBLIC, "to keep the earlier config.yaml");
+    std::fs::read(disk::CONFIG).ok().and_then(keep).into_iter().chain([write]).collect()
 }
 
-fn record_socket_and_name(disk: KubeadmFiles, name: &NodeName, socket: &CriSocket, place: SocketPlace) -> Result<()> {
+fn record_socket_and_name(disk: KubeadmFiles, Node { name, socket, .. }: &Node, place: SocketPlace) -> Vec<Change> {
+    let (mut changes, purpose) = (Vec::new(), format!("for the name {name} and the runtime {socket}"));
     // kubeadm believes an instance file wherever it finds one, so one that is there must be right.
-    if place == SocketPlace::InstanceConfig || !disk.instance_socket.as_ref().is_err_and(files::is_missing) {
-        disk::write(disk::INSTANCE_CONFIG, &instance::text(socket))?;
+    if place != SocketPlace::Flag || Path::new(disk::INSTANCE_CONFIG).exists() {
+        let text = format!("containerRuntimeEndpoint: \"{socket}\"\n");
+        changes.extend(Change::write(disk::INSTANCE_CONFIG, text, PUBLIC, &purpose));
     }
-    let flags = disk.flags.unwrap_or_default().for_node(name, (place == SocketPlace::Flag).then_some(socket));
-    disk::write(disk::FLAGS, &flags.to_string())
+    // A kubeadm that ignores the instance file leaves kubelet with the flag, or else with its default.
+    let needs_flag = place == SocketPlace::Flag || place == SocketPlace::Either && !socket.is_kubelets_default();
+    let flags = disk.flags.unwrap_or_default().for_node(name, needs_flag.then_some(socket));
+    changes.extend(Change::write(disk::FLAGS, flags.to_string(), PUBLIC, &purpose));
+    changes
 }

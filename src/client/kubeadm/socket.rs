@@ -1,16 +1,18 @@
 //! The address of the container runtime.
 
 use std::fmt;
-use std::path::Path;
+use std::os::unix::net::UnixStream;
 use std::str::FromStr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
+use crate::base::retry::AttemptError;
 use crate::base::text::excerpt;
 use crate::protocol::MAX_CRI_SOCKET_BYTES;
 
 const SCHEME: &str = "unix://";
-/// Spelled as kubeadm spells it.
+/// Where kubeadm looks for a runtime, in its spelling.
+const USUAL: [&str; 3] = [CONTAINERD, "unix:///var/run/crio/crio.sock", "unix:///var/run/cri-dockerd.sock"];
 const CONTAINERD: &str = "unix:///var/run/containerd/containerd.sock";
 
 /// A `unix://` URL that needs no quoting in YAML, an environment file or an HTTP header.
@@ -18,16 +20,31 @@ const CONTAINERD: &str = "unix:///var/run/containerd/containerd.sock";
 pub struct CriSocket(String);
 
 impl CriSocket {
-    pub fn containerd() -> Self {
-        Self(CONTAINERD.to_owned())
+    /// Like kubeadm, it takes the only usual socket that answers. With none, the runtime may be starting.
+    pub fn detect() -> Result<Self, AttemptError> {
+        const REMEDY: &str = "name its socket in --cri-socket (CRI_SOCKET)";
+        let found: Vec<_> = USUAL.into_iter().filter(|url| Self((*url).into()).check_answers().is_ok()).collect();
+        match found[..] {
+            [only] => Ok(Self(only.into())),
+            [] => Err(AttemptError::TryAgain(anyhow!(
+                "no container runtime is at {}; start it, or {REMEDY}",
+                USUAL.join(", ")
+            ))),
+            _ => Err(AttemptError::Stop(anyhow!("runtimes are at {}; choose one, and {REMEDY}", found.join(" and ")))),
+        }
+    }
+
+    pub fn check_answers(&self) -> Result<()> {
+        let connected = UnixStream::connect(self.0.trim_start_matches(SCHEME)).map(drop);
+        connected.with_context(|| format!("no container runtime is at {self}; start it, or correct --cri-socket"))
+    }
+
+    pub fn is_kubelets_default(&self) -> bool {
+        self.0 == CONTAINERD
     }
 
     pub fn as_str(&self) -> &str {
         &self.0
-    }
-
-    pub fn path(&self) -> &Path {
-        Path::new(self.0.trim_start_matches(SCHEME))
     }
 }
 
@@ -64,7 +81,6 @@ mod tests {
         for text in ["/run/crio/crio.sock", "unix:///run/crio/crio.sock", " /run/crio/crio.sock\r"] {
             let socket: CriSocket = text.parse().unwrap();
             assert_eq!(socket.as_str(), "unix:///run/crio/crio.sock");
-            assert_eq!(socket.path(), Path::new("/run/crio/crio.sock"));
         }
     }
 

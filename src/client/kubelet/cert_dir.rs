@@ -11,8 +11,9 @@ use anyhow::{Result, anyhow};
 use log::info;
 
 use super::aside::Move;
+use super::pair::Pair;
 use crate::base::files;
-use crate::pki::{Certificate, Credential, PrivateKey, pem, sha256_hex};
+use crate::pki::{Certificate, pem, sha256_hex};
 
 pub const CLIENT: &str = "kubelet-client";
 pub const SERVING: &str = "kubelet-server";
@@ -22,8 +23,8 @@ const SELF_SIGNED: [&str; 2] = ["kubelet.crt", "kubelet.key"];
 /// A reading of the folder. Damaged files count as absent, since they are about to be moved.
 pub struct CertDir {
     folder: PathBuf,
-    pub client: Option<Credential>,
-    pub serving: Option<Credential>,
+    pub client: Option<Pair>,
+    pub serving: Option<Pair>,
     /// The node name in the certificate that kubelet signed itself.
     pub self_signed_for: Option<String>,
     pub(super) damaged: Vec<Move>,
@@ -55,7 +56,7 @@ impl CertDir {
     }
 
     /// The pair that kubelet would load, in kubelet's order of preference.
-    fn pair(&mut self, kind: &str) -> Option<Credential> {
+    fn pair(&mut self, kind: &str) -> Option<Pair> {
         let path = |ending| self.folder.join(format!("{kind}{ending}"));
         let [current, updated, certificate, key] = ["-current.pem", "-updated.pem", ".crt", ".key"].map(path);
 
@@ -69,14 +70,12 @@ impl CertDir {
         } else {
             self.linked_pair(&updated)
         };
-        from_current.or(from_updated).or_else(|| {
-            let is_whole = certificate.exists() && key.exists() && self.check_split_pair(&certificate, &key);
-            is_whole.then(|| Credential::read(&certificate, &key).ok())?
-        })
+        let is_split = certificate.exists() && key.exists();
+        from_current.or(from_updated).or_else(|| is_split.then(|| self.split_pair(&certificate, &key))?)
     }
 
-    fn linked_pair(&mut self, link: &Path) -> Option<Credential> {
-        let pair = exists(link).then(|| Credential::read(link, link))?;
+    fn linked_pair(&mut self, link: &Path) -> Option<Pair> {
+        let pair = exists(link).then(|| Pair::read(link, link))?;
         if let Err(error) = &pair {
             let target = fs::read_link(link).ok().map(|target| self.folder.join(target));
             let target = target.filter(|target| files::folder_of(target) == self.folder && exists(target));
@@ -85,15 +84,9 @@ impl CertDir {
         pair.ok()
     }
 
-    /// An operator may have made these files, with a kind of key that Go loads and we do not. That is no damage.
-    fn check_split_pair(&mut self, certificate: &Path, key: &Path) -> bool {
-        let check = || -> Result<()> {
-            let (certificates, key_text) = (pem::read_certificates(certificate)?, files::read(key)?);
-            pem::private_key(&key_text)?;
-            PrivateKey::from_pem(&key_text).map_or(Ok(()), |key| Credential::new(certificates, key).map(drop))
-        };
+    fn split_pair(&mut self, certificate: &Path, key: &Path) -> Option<Pair> {
         let present = [certificate, key].into_iter().filter(|path| exists(path)).map(Path::to_owned);
-        check().inspect_err(|error| self.note_damage(present.collect(), error)).is_ok()
+        Pair::read(certificate, key).inspect_err(|error| self.note_damage(present.collect(), error)).ok()
     }
 
     /// Kubelet exits if it finds only one of the two files.
@@ -107,7 +100,7 @@ impl CertDir {
         if !exists(&key) && (is_an_operators || !exists(&certificate)) {
             return None;
         }
-        self.check_split_pair(&certificate, &key).then_some(name)?
+        self.split_pair(&certificate, &key).and(name)
     }
 
     fn note_damage(&mut self, mut files: Vec<PathBuf>, error: &anyhow::Error) {

@@ -7,16 +7,17 @@ use serde_json::{Map, Value};
 use zeroize::Zeroizing;
 
 use super::cert_dir::CLIENT;
+use super::pair::Pair;
 use crate::base::files::{self, folder_of};
 use crate::base::secret::Secret;
-use crate::base::text::documents;
+use crate::base::text::{documents, from_base64};
+use crate::client::change::Change;
 use crate::client::cluster::Cluster;
 use crate::kube::kubeconfig::{Access, File, Selection, User, beside};
-use crate::pki::pem;
 
 pub struct Kubeconfig {
     pub path: PathBuf,
-    text: Zeroizing<String>,
+    pub text: Zeroizing<String>,
     current: Selection,
 }
 
@@ -28,7 +29,7 @@ impl Kubeconfig {
     }
 
     /// Loads it with its CA, certificate and key, as kubelet does.
-    pub fn access(&self) -> Result<Access> {
+    pub fn pair(&self) -> Result<Pair> {
         let (Selection { cluster, user, .. }, path) = (&self.current, self.path.display());
         // Kubelet refuses a file that gives one of these in both ways, which an edit by hand easily does.
         for (key, file, inline) in [
@@ -38,13 +39,25 @@ impl Kubeconfig {
         ] {
             ensure!(file.is_none() || inline.is_none(), "kubeconfig {path} has both {key} and {key}-data");
         }
-        Access::load(&self.current).with_context(|| format!("kubeconfig {path}"))
+        let load = |file: &Option<String>, inline: &Option<Secret>| match (file, inline) {
+            (Some(file), _) => files::read(&beside(&self.path, file)),
+            (None, Some(inline)) => from_base64(inline.expose()).map(Zeroizing::new),
+            (None, None) => Err(anyhow::anyhow!("it has no client certificate with a key")),
+        };
+        let pair = self.access().and_then(|_| {
+            let certificates = load(&user.client_certificate, &user.client_certificate_data)?;
+            Pair::parse(&certificates, &load(&user.client_key, &user.client_key_data)?)
+        });
+        pair.with_context(|| format!("kubeconfig {path}"))
     }
 
-    /// The address and the CA, which are worth knowing also when the certificate has gone.
+    /// All but the user, which is worth knowing also when the certificate has gone.
+    pub fn access(&self) -> Result<Access> {
+        Access::load(&Selection { user: User::default(), ..current_context(&self.text, &self.path)? })
+    }
+
     pub fn cluster(&self) -> Option<Cluster> {
-        let without_user = Selection { user: User::default(), ..current_context(&self.text, &self.path).ok()? };
-        let Access { server, roots, .. } = Access::load(&without_user).ok()?;
+        let Access { server, roots, .. } = self.access().ok()?;
         Some(Cluster { url: server, roots: roots.unwrap_or_default() })
     }
 
@@ -60,40 +73,20 @@ impl Kubeconfig {
         certificate.ends_with(format!("{CLIENT}-current.pem")).then(|| folder_of(&certificate).to_owned())
     }
 
-    /// Writes the new bundle into each of kubelet's CA files that holds just the old one. They are the file that
-    /// this kubeconfig names, and kubeadm's `pki/ca.crt`, which kubelet checks its own clients against.
-    /// Files outside this kubeconfig's folder, and the `spared` ones, have other users and are left alone.
-    pub fn update_ca_files(&self, new: &Cluster, spared: &[&Path]) -> Result<()> {
-        let Some(old) = self.cluster().filter(|old| !old.has_exactly(&new.roots)) else { return Ok(()) };
-        let folder = folder_of(&self.path);
-        let is_spared = |path: &Path| spared.iter().any(|it| it.canonicalize().ok() == path.canonicalize().ok());
-        let named = self.ca_file().filter(|path| path.starts_with(folder));
-        for path in [folder.join("pki/ca.crt")].into_iter().chain(named) {
-            if !is_spared(&path) && pem::read_certificates(&path).is_ok_and(|held| old.has_exactly(&held)) {
-                files::replace_as(&path, pem::encode_certificates(&new.roots)?.as_bytes(), files::PUBLIC)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Points it at another address or CA. It is edited as a document, so that it keeps the fields that we do not know.
-    pub fn update(&self, new: &Cluster, spared: &[&Path]) -> Result<()> {
-        // The CA files go first, so that after a power cut the next run still finds the kubeconfig out of date.
-        self.update_ca_files(new, spared)?;
+    /// Points it at another address and, with `inline_roots`, other CAs. It is edited as a document, so that it keeps
+    /// the fields that we do not know. The result is YAML in kubelet's layout, because other tools edit it by line.
+    pub fn pointed_at(&self, new: &Cluster, inline_roots: bool) -> Result<Option<Change>> {
         let mut document = documents(&self.text)?.pop().unwrap_or_default();
         let cluster = current_cluster(&mut document).context("kubelet's kubeconfig has no current cluster")?;
         cluster.insert("server".into(), new.url.to_string().into());
-        let named_bundle = self.ca_file().and_then(|path| pem::read_certificates(&path).ok());
-        if named_bundle.is_some_and(|bundle| new.has_exactly(&bundle)) {
-            cluster.remove("certificate-authority-data");
-        } else {
+        if inline_roots {
             cluster.remove("certificate-authority");
             cluster.insert("certificate-authority-data".into(), new.inline_roots()?.into());
         }
-        files::replace(&self.path, Secret::new(format!("{document:#}\n")).expose().as_bytes())
+        Ok(Change::write(&self.path, yaml_serde::to_string(&document)?, files::PRIVATE, &format!("to {new}")))
     }
 
-    fn ca_file(&self) -> Option<PathBuf> {
+    pub fn ca_file(&self) -> Option<PathBuf> {
         Some(beside(&self.path, self.current.cluster.certificate_authority.as_ref()?))
     }
 }

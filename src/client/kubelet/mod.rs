@@ -3,51 +3,50 @@
 mod aside;
 mod cert_dir;
 mod kubeconfig;
+mod others;
+mod pair;
+mod pointing;
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::cluster::Cluster;
+use super::cluster::{ApiAnswer, Cluster};
 use super::config::Config;
-use super::verdict::{is_for_another_name, node_named_by};
-use crate::base::files::folder_of;
+use super::verdict::is_for_another_name;
+use crate::base::time::Deadline;
 use crate::kube::kubeconfig::Access;
-use crate::pki::Credential;
 use crate::protocol::NodeName;
 pub use aside::Move;
 pub use cert_dir::relink;
 use cert_dir::{CLIENT, CertDir, SERVING};
-pub use kubeconfig::Kubeconfig;
+use kubeconfig::Kubeconfig;
+pub use others::{reason_to_step_aside, unused_token};
+pub use pair::Pair;
+pub use pointing::{pins_on_disk, point_at};
 
 /// Where kOps and kubeadm keep kubelet's kubeconfig.
 pub const USUAL_KUBECONFIGS: [&str; 2] = ["/var/lib/kubelet/kubeconfig", "/etc/kubernetes/kubelet.conf"];
 const USUAL_CERT_DIR: &str = "/var/lib/kubelet/pki";
-/// What kubeadm and kOps leave beside kubelet's kubeconfig on a master only.
-const SIGNS_OF_A_MASTER: [&str; 3] =
-    ["controller-manager.conf", "manifests/kube-apiserver.yaml", "manifests/kube-apiserver.manifest"];
 
 /// A reading of kubelet's files. Making one changes nothing.
 pub struct Disk {
     places: Vec<PathBuf>,
     pub kubeconfig: Option<Kubeconfig>,
     /// The certificate that the kubeconfig loads, or why kubelet will turn to the bootstrap kubeconfig.
-    pub configured: Result<Credential, String>,
+    pub configured: Result<Pair, String>,
     pub cert_dir: CertDir,
     /// Broken files that would keep kubelet from starting, and so have to be moved aside.
     pub damaged: Vec<Move>,
-    sign_of_a_master: Option<PathBuf>,
 }
 
 impl Disk {
     pub fn read(config: &Config) -> Self {
         let places = config.kubelet_kubeconfigs.clone();
         let kubeconfig = newest(&places).and_then(Kubeconfig::read);
-        let configured = match &kubeconfig {
-            Ok(kubeconfig) => credential_in(kubeconfig).map_err(|error| format!("{error:#}")),
-            Err(error) => Err(format!("{error:#}")),
-        };
+        let describe = |error: &anyhow::Error| format!("{error:#}");
+        let configured = kubeconfig.as_ref().map_err(describe).and_then(|it| it.pair().map_err(|it| describe(&it)));
         let kubeconfig = kubeconfig.ok();
         let folder = config.kubelet_cert_dir.clone().or_else(|| kubeconfig.as_ref()?.cert_dir());
         let mut cert_dir = CertDir::read(folder.unwrap_or(USUAL_CERT_DIR.into()));
@@ -57,14 +56,11 @@ impl Disk {
             let why = "kubelet cannot write its kubeconfig over a folder".to_owned();
             damaged.push(Move { files: vec![place.clone()], why });
         }
-        let folders = places.iter().map(|place| folder_of(place)).chain([Path::new("/etc/kubernetes")]);
-        let sign_of_a_master =
-            folders.flat_map(|folder| SIGNS_OF_A_MASTER.map(|sign| folder.join(sign))).find(|sign| sign.exists());
-        Self { places, kubeconfig, configured, cert_dir, damaged, sign_of_a_master }
+        Self { places, kubeconfig, configured, cert_dir, damaged }
     }
 
     /// The client certificate that kubelet would present. It prefers one in its folder that has not expired.
-    pub fn credential(&self) -> Option<&Credential> {
+    pub fn pair(&self) -> Option<&Pair> {
         let stored = self.cert_dir.client.as_ref();
         stored.filter(|stored| stored.expires() >= SystemTime::now()).or(self.configured.as_ref().ok()).or(stored)
     }
@@ -72,7 +68,16 @@ impl Disk {
     /// Kubelet's kubeconfig, with the certificate that kubelet would present.
     pub fn access(&self) -> Result<Access> {
         let access = self.kubeconfig.as_ref().context("kubelet has no kubeconfig")?.access()?;
-        Ok(Access { credential: self.credential().cloned(), ..access })
+        let credential = self.pair().and_then(|pair| pair.credential.clone());
+        Ok(Access { credential: Some(credential.context("kubelet's key is of a kind that we cannot use")?), ..access })
+    }
+
+    /// A certificate that we cannot present is taken as accepted where its CA is the cluster's.
+    pub fn try_certificate(&self, cluster: &Cluster, deadline: Deadline) -> ApiAnswer {
+        if self.pair().is_some_and(|pair| pair.credential.is_none() && pair.is_from(&cluster.roots)) {
+            return cluster.check_answers(deadline).map_or_else(ApiAnswer::Missing, |_| ApiAnswer::Accepted);
+        }
+        cluster.try_certificate(self.access(), deadline)
     }
 
     /// The address and CA in kubelet's kubeconfig.
@@ -80,15 +85,8 @@ impl Disk {
         self.kubeconfig.as_ref()?.cluster()
     }
 
-    pub fn is_on_a_master(&self) -> bool {
-        self.sign_of_a_master.is_some()
-    }
-
-    /// Fails on a master, and for a kubeconfig that has other credentials too. `why` is the reason for the move.
+    /// Fails for a kubeconfig that has other credentials too. `why` is the reason for the move.
     pub fn check_may_move(&self, why: &str) -> Result<()> {
-        if let Some(sign) = &self.sign_of_a_master {
-            return Err(anyhow!("{why}; a master's credentials are never moved, and {} shows one", sign.display()));
-        }
         let Some(in_use) = self.kubeconfig.as_ref().filter(|_| self.configured.is_ok()) else { return Ok(()) };
         ensure!(
             !in_use.has_other_credentials(),
@@ -107,12 +105,18 @@ impl Disk {
         (!files.is_empty()).then_some(Move { files, why })
     }
 
+    /// Makes this a reading of the disk as it will be once [`Self::all_credentials`] have been moved.
+    pub fn forget_credentials(&mut self) {
+        (self.kubeconfig, self.configured) = (None, Err("its files were moved aside".to_owned()));
+        (self.cert_dir.client, self.cert_dir.serving, self.cert_dir.self_signed_for) = (None, None, None);
+    }
+
     /// What would shadow a new token for this name and cluster, or would serve under another name or CA.
     pub fn in_the_way_of(&self, name: &NodeName, cluster: &Cluster) -> Option<Move> {
         let held = self.cert_dir.client.iter().chain(self.configured.as_ref().ok());
-        let is_foreign = |credential: &Credential| match node_of(credential)? {
+        let is_foreign = |pair: &Pair| match pair.node()? {
             other if other != *name => Some(is_for_another_name(&other, name)),
-            _ if !credential.is_from(&cluster.roots) => Some(NOT_FROM_THE_CA.to_owned()),
+            _ if !pair.is_from(&cluster.roots) => Some(NOT_FROM_THE_CA.to_owned()),
             _ => None,
         };
         match held.into_iter().find_map(is_foreign) {
@@ -121,8 +125,15 @@ impl Disk {
         }
     }
 
-    pub fn stale_serving_pair(&self, name: &NodeName, cluster: &Cluster) -> Option<Move> {
-        let is_stale = |issued: &Credential| node_of(issued).as_ref() != Some(name) || !issued.is_from(&cluster.roots);
+    /// The serving certificate, if the CA that signed it is leaving the bundle.
+    pub fn outdated_serving_pair(&self, name: &NodeName, new: &Cluster) -> Option<Move> {
+        let old = self.cluster().filter(|old| old != new)?;
+        self.cert_dir.serving.as_ref().filter(|serving| serving.is_from(&old.roots))?;
+        self.stale_serving_pair(name, new)
+    }
+
+    fn stale_serving_pair(&self, name: &NodeName, cluster: &Cluster) -> Option<Move> {
+        let is_stale = |issued: &Pair| issued.node().as_ref() != Some(name) || !issued.is_from(&cluster.roots);
         let mut files = Vec::new();
         if self.cert_dir.self_signed_for.as_ref().is_some_and(|other| other != name.as_str()) {
             files.extend(self.cert_dir.self_signed_files());
@@ -146,18 +157,10 @@ fn newest(places: &[PathBuf]) -> Result<&Path> {
     })
 }
 
-fn credential_in(kubeconfig: &Kubeconfig) -> Result<Credential> {
-    kubeconfig.access()?.credential.with_context(|| format!("{} has no client certificate", kubeconfig.path.display()))
-}
-
-fn node_of(credential: &Credential) -> Option<NodeName> {
-    node_named_by(&credential.leaf.common_name()?)
-}
-
 /// If its certificate does not load, it is a node's only if it points into kubelet's folder.
 fn is_a_nodes_kubeconfig(path: &Path) -> bool {
     Kubeconfig::read(path).is_ok_and(|kubeconfig| {
-        let names_a_node = credential_in(&kubeconfig).map(|credential| node_of(&credential).is_some());
+        let names_a_node = kubeconfig.pair().map(|pair| pair.node().is_some());
         !kubeconfig.has_other_credentials() && names_a_node.unwrap_or(kubeconfig.cert_dir().is_some())
     })
 }

@@ -12,10 +12,11 @@ use crate::base::time::Deadline;
 use crate::client::assignment::Assignment;
 use crate::client::cluster::Cluster;
 use crate::client::config::Config;
+use crate::client::kubeadm::CriSocket;
 use crate::identity::Prover;
 use crate::kube::JSON;
 use crate::net::{BaseUrl, Call, Http, Reply, Route, Trust};
-use crate::pki::Certificate;
+use crate::pki::{CaPin, Certificate};
 use crate::protocol::{
     AUTHORIZE_PATH, CHALLENGE_PATH, CLUSTER_PATH, CRI_SOCKET_HEADER, DRY_RUN_HEADER, DRY_RUN_PATH, NodeRegistration,
     REQUEST_ID_HEADER, Reason, SOURCE_HEADER, Token,
@@ -46,7 +47,7 @@ pub struct Granted {
 }
 
 /// Why an attempt did not succeed.
-pub enum Setback {
+pub enum AttemptFailure {
     /// This machine could not make its proof.
     NoProof(Failure),
     NoAnswer(anyhow::Error),
@@ -61,18 +62,14 @@ pub enum Setback {
     Refused(anyhow::Error),
 }
 
-/// Needs no client certificate, so a joined node can follow the server after its own has expired.
-pub fn ask_for_cluster(target: &Target, server_roots: &[Certificate]) -> Result<Cluster, Setback> {
-    let http = target.connect(Trust { roots: Some(server_roots), credential: None })?;
+/// What the server publishes, and the cluster CAs that its certificate names. This needs no client certificate, so a
+/// joined node can follow the server after its own has expired.
+pub fn ask_for_cluster(target: &Target, roots: &[Certificate]) -> Result<(Cluster, Vec<CaPin>), AttemptFailure> {
+    let http = target.connect(Trust { roots: Some(roots), credential: None })?;
     let reply = target.send(http.call("GET", CLUSTER_PATH), QUICK_ANSWER_TIMEOUT)?;
-    match reply.status {
-        200 => reply.json().and_then(|info| Cluster::from_info(&info)).map_err(|error| target.malformed(error)),
-        404 => Err(Setback::Refused(anyhow!(
-            "{} does not say where the cluster is; upgrade it, or give this node --kubeapi-url",
-            target.server
-        ))),
-        _ => Err(target.refusal(&reply)),
-    }
+    let cluster = reply.json().and_then(|info| Cluster::from_info(&info));
+    let named = http.peer_certificate().map(|certificate| certificate.named_cluster_cas());
+    cluster.and_then(|it| Ok((it, named.context("no certificate")?))).map_err(|error| target.malformed(error))
 }
 
 /// The challenge and the proof travel on one connection, so that both reach the same replica.
@@ -81,22 +78,22 @@ pub fn ask_for_token(
     config: &Config,
     trust: Trust,
     prover: &mut dyn Prover,
+    runtime: Option<&CriSocket>,
     dry_run: bool,
-) -> Result<Granted, Setback> {
+) -> Result<Granted, AttemptFailure> {
     let http = target.connect(trust)?;
     let post = |path: &str, body: &[u8], longest: Duration| {
         let mut call = http.call("POST", path).header(SOURCE_HEADER, config.source.name).body(JSON, body);
-        if let Some(kubeadm) = &config.kubeadm {
-            call = call.header(CRI_SOCKET_HEADER, kubeadm.cri_socket());
+        if let Some(socket) = runtime {
+            call = call.header(CRI_SOCKET_HEADER, socket.as_str());
         }
         if dry_run {
             call = call.header(DRY_RUN_HEADER, "true");
         }
-        let reply = target.send(call, longest)?;
-        if reply.status == 200 { Ok(reply) } else { Err(target.refusal(&reply)) }
+        target.send(call, longest)
     };
 
-    let no_proof = |error| Setback::NoProof(Failure::from(error));
+    let no_proof = |error| AttemptFailure::NoProof(Failure::from(error));
     let request = prover.challenge_request(target.deadline.within(PROOF_TIMEOUT)).map_err(no_proof)?;
     let challenge = request.map(|request| post(CHALLENGE_PATH, &request, QUICK_ANSWER_TIMEOUT)).transpose()?;
     let challenge = challenge.as_ref().map_or(&[][..], |reply| &reply.body);
@@ -128,21 +125,24 @@ impl Target<'_> {
         self.address.filter(|_| self.server.ip().is_none())
     }
 
-    fn connect(&self, trust: Trust) -> Result<Http, Setback> {
+    fn connect(&self, trust: Trust) -> Result<Http, AttemptFailure> {
         let route = self.address.map_or(Route::Environment, Route::Address);
-        Http::new(self.server.clone(), trust, route).map_err(Setback::NoAnswer)
+        Http::new(self.server.clone(), trust, route).map_err(AttemptFailure::NoAnswer)
     }
 
-    fn send(&self, call: Call, longest: Duration) -> Result<Reply, Setback> {
-        call.limit(MAX_REPLY_BYTES).once(self.deadline.within(self.patience.min(longest))).map_err(Setback::NoAnswer)
+    /// Any status but 200 is a failure.
+    fn send(&self, call: Call, longest: Duration) -> Result<Reply, AttemptFailure> {
+        let reply = call.limit(MAX_REPLY_BYTES).once(self.deadline.within(self.patience.min(longest)));
+        let reply = reply.map_err(AttemptFailure::NoAnswer)?;
+        if reply.status == 200 { Ok(reply) } else { Err(self.refusal(&reply)) }
     }
 
-    fn malformed(&self, error: anyhow::Error) -> Setback {
+    fn malformed(&self, error: anyhow::Error) -> AttemptFailure {
         let error = error.context(self.server.to_string());
-        Setback::NotNow { error, reason: None, is_conflict: false, retry_after: Duration::ZERO }
+        AttemptFailure::NotNow { error, reason: None, is_conflict: false, retry_after: Duration::ZERO }
     }
 
-    fn refusal(&self, reply: &Reply) -> Setback {
+    fn refusal(&self, reply: &Reply) -> AttemptFailure {
         let server = self.server;
         let said = reply.json::<NodeRegistration>().map(|registration| registration.status.reason).unwrap_or_default();
         let reason = said.split_once(':').and_then(|(code, _)| Reason::from_code(code));
@@ -155,9 +155,9 @@ impl Target<'_> {
         };
         // The Go original gives no reason, and it also answers 403 for a name that is only busy.
         if reply.status == 403 && !said.is_empty() {
-            return Setback::Refused(error);
+            return AttemptFailure::Refused(error);
         }
-        Setback::NotNow { error, reason, is_conflict: reply.status == 409, retry_after: reply.retry_after() }
+        AttemptFailure::NotNow { error, reason, is_conflict: reply.status == 409, retry_after: reply.retry_after() }
     }
 }
 
@@ -170,7 +170,7 @@ impl fmt::Display for Target<'_> {
     }
 }
 
-impl Setback {
+impl AttemptFailure {
     pub fn error(&self) -> &anyhow::Error {
         match self {
             Self::NoProof(Failure { error, .. })

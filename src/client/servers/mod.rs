@@ -3,5 +3,5 @@
 mod attempt;
 mod round;
 
-pub use attempt::{Granted, Setback, ask_for_cluster, ask_for_token};
-pub use round::{Outcome, Pace, Round, conclude};
+pub use attempt::{AttemptFailure, Granted, ask_for_cluster, ask_for_token};
+pub use round::{EarlierRounds, Outcome, Round, conclude};

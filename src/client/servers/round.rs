@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 
-use super::attempt::{Setback, Target};
+use super::attempt::{AttemptFailure, Target};
 use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::time::Deadline;
 use crate::net::{BaseUrl, HandshakeFailed, ProxyRules, resolve};
 
 const DNS_TIMEOUT: Duration = Duration::from_secs(12);
 
-pub type Outcome<'a, T> = (Target<'a>, Result<T, Setback>);
-type Attempt<'a, T> = &'a mut dyn FnMut(&Target) -> Result<T, Setback>;
+pub type Outcome<'a, T> = (Target<'a>, Result<T, AttemptFailure>);
+type Attempt<'a, T> = &'a mut dyn FnMut(&Target) -> Result<T, AttemptFailure>;
 
 /// What one round tells the next.
 #[derive(Default)]
-pub struct Pace {
+pub struct EarlierRounds {
     /// The longest pause that a server asked for.
     pub retry_after: Duration,
     /// How many rounds a 409 has ended. Each moves the start of the list on by one, so that a replica
@@ -33,12 +33,12 @@ pub struct Round<'a> {
 impl<'a> Round<'a> {
     /// Ends at the first success. It also ends at the first 409, because the other replicas would say
     /// the same, and each answer may cost calls to a cloud.
-    pub fn until_answered<T>(&self, pace: &mut Pace, attempt: Attempt<T>) -> Result<T, Failure> {
-        let outcomes = self.run(pace.conflicts, false, attempt)?;
+    pub fn until_answered<T>(&self, earlier: &mut EarlierRounds, attempt: Attempt<T>) -> Result<T, Failure> {
+        let outcomes = self.run(earlier.conflicts, false, attempt)?;
         for (_, outcome) in &outcomes {
-            if let Err(Setback::NotNow { retry_after, is_conflict, .. }) = outcome {
-                pace.retry_after = pace.retry_after.max(*retry_after);
-                pace.conflicts += usize::from(*is_conflict);
+            if let Err(AttemptFailure::NotNow { retry_after, is_conflict, .. }) = outcome {
+                earlier.retry_after = earlier.retry_after.max(*retry_after);
+                earlier.conflicts += usize::from(*is_conflict);
             }
         }
         conclude(outcomes)
@@ -59,7 +59,7 @@ impl<'a> Round<'a> {
                 Ok(addresses) => addresses,
                 Err(error) => {
                     let target = Target { server, address: None, patience: Duration::ZERO, deadline };
-                    outcomes.push((target, Err(Setback::NoAnswer(error))));
+                    outcomes.push((target, Err(AttemptFailure::NoAnswer(error))));
                     continue;
                 }
             };
@@ -67,10 +67,10 @@ impl<'a> Round<'a> {
             for &address in addresses.iter().cycle().skip(shift / count).take(addresses.len()) {
                 let target = Target { server, address, patience, deadline };
                 let outcome = match attempt(&target) {
-                    Err(Setback::NoProof(failure)) => return Err(failure),
+                    Err(AttemptFailure::NoProof(failure)) => return Err(failure),
                     outcome => outcome,
                 };
-                let ends_the_round = matches!(outcome, Ok(_) | Err(Setback::NotNow { is_conflict: true, .. }));
+                let ends_the_round = matches!(outcome, Ok(_) | Err(AttemptFailure::NotNow { is_conflict: true, .. }));
                 outcomes.push((target, outcome));
                 if ends_the_round && !asks_all {
                     return Ok(outcomes);
@@ -89,28 +89,28 @@ fn addresses_of(server: &BaseUrl, deadline: Deadline) -> Result<anyhow::Result<V
     Ok(resolve(server, deadline).map(|addresses| addresses.into_iter().map(Some).collect()))
 }
 
-/// The first success, or else all the setbacks in one failure.
+/// The first success, or else all the failures in one failure.
 pub fn conclude<T>(outcomes: Vec<Outcome<T>>) -> Result<T, Failure> {
-    let mut setbacks = Vec::new();
+    let mut failures = Vec::new();
     for (target, outcome) in outcomes {
         match outcome {
             Ok(answer) => return Ok(answer),
-            Err(setback) => setbacks.push((target, setback)),
+            Err(failure) => failures.push((target, failure)),
         }
     }
-    Err(sum_up(&setbacks))
+    Err(sum_up(&failures))
 }
 
 /// A refusal is for good only if every server that answered said so.
-fn sum_up(setbacks: &[(Target, Setback)]) -> Failure {
+fn sum_up(failures: &[(Target, AttemptFailure)]) -> Failure {
     let (mut answers, mut silences) = (Vec::new(), Vec::new());
     let (mut all_refused, mut any_reached) = (true, false);
-    for (target, setback) in setbacks {
+    for (target, failure) in failures {
         let at = target.resolved().map(|address| format!(" [at {}]", address.ip())).unwrap_or_default();
-        let message = format!("{:#}{at}", setback.error());
-        any_reached |= setback.error().is::<HandshakeFailed>();
-        all_refused &= !matches!(setback, Setback::NotNow { .. });
-        if matches!(setback, Setback::NoAnswer(_)) { &mut silences } else { &mut answers }.push(message);
+        let message = format!("{:#}{at}", failure.error());
+        any_reached |= failure.error().is::<HandshakeFailed>();
+        all_refused &= !matches!(failure, AttemptFailure::NotNow { .. });
+        if matches!(failure, AttemptFailure::NoAnswer(_)) { &mut silences } else { &mut answers }.push(message);
     }
     if answers.is_empty() {
         // A failed handshake comes with advice of its own.

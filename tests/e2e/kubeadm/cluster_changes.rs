@@ -1,4 +1,4 @@
-//! A new CA and a new address need only a restart of kubelet.
+//! A new address, and whole rotations of the CA.
 
 use node_authorizer::base::text::{from_base64, to_base64};
 use node_authorizer::protocol::{CLUSTER_PATH, ClusterInfo};
@@ -6,6 +6,7 @@ use node_authorizer::protocol::{CLUSTER_PATH, ClusterInfo};
 use super::rig::*;
 use crate::support::*;
 
+const CLIENT_CAS: &str = "/etc/kubernetes/pki/client-cas.crt";
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 
 /// Edits `cluster-info`, as an administrator does, and waits until our server passes it on.
@@ -33,14 +34,41 @@ fn assert_points_at(machine: &Machine, url: &str, bundle: &str) {
     assert_eq!(machine.read(CA), bundle);
 }
 
+/// Makes the next CA in the cluster's folder.
+fn make_ca(cluster: &KubeadmCluster) -> String {
+    cluster.on_master(
+        "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=kubernetes -keyout ca.key -out ca.crt; cat ca.crt",
+    )
+}
+
+/// From here on the next CA signs everything, and the API server takes client certificates from both.
+fn switch_to_the_next_ca(cluster: &KubeadmCluster) {
+    cluster.on_master(&format!(
+        r#"cat ca.crt {CA} >{CLIENT_CAS}; cp ca.crt ca.key /etc/kubernetes/pki
+        (cd /etc/kubernetes; rm *.conf pki/apiserver.* pki/apiserver-kubelet-client.*
+         sed -i 's|- --client-ca-file=.*|- --client-ca-file={CLIENT_CAS}|' manifests/kube-apiserver.yaml)
+        kubeadm init phase certs all --config kubeadm.yaml
+        kubeadm init phase kubeconfig all --config kubeadm.yaml
+        sed -i "s/$(cat master/address):6443/$(cat master/spare-address):6443/" /etc/kubernetes/*.conf"#
+    ));
+    restart_control_plane(cluster);
+}
+
+/// The API server notices the file by itself.
+fn stop_taking_the_old_ca(cluster: &KubeadmCluster, holder: &Machine) {
+    cluster.on_master(&format!("cp ca.crt {CLIENT_CAS}.new; mv {CLIENT_CAS}.new {CLIENT_CAS}"));
+    let ask = format!("kubectl --kubeconfig={KUBECONFIG} get --raw /api 2>&1 || true");
+    until("the old certificate is rejected", || holder.shell(&ask).contains("Unauthorized"));
+}
+
 #[test]
 #[ignore = "needs tests/run"]
-fn the_node_follows_a_moved_api_server_and_a_rotated_ca() {
+fn slow_nodes_follow_a_moved_api_server_and_a_rotation_of_the_ca_in_either_order() {
     let cluster = need!(KubeadmCluster::own());
-    let door = cluster.door();
-    let machine = door.enrol(&cluster);
+    let mut door = cluster.door();
+    let (machine, switched_off) = (door.enrol(&cluster), door.enrol(&cluster));
     door.restart_kubelet(&machine, "authorized as");
-    let (certificate, old_ca) = (machine.read(CERTIFICATE), machine.read(CA));
+    door.restart_kubelet(&switched_off, "authorized as");
 
     let address = cluster.on_master(
         r#"old=$(cat master/address) new=$(cat master/spare-address)
@@ -50,31 +78,39 @@ fn the_node_follows_a_moved_api_server_and_a_rotated_ca() {
     );
     let url = format!("https://{address}:6443");
     restart_control_plane(&cluster);
-    announce(&cluster, &door, &url, &old_ca);
+    announce(&cluster, &door, &url, &machine.read(CA));
     door.restart_kubelet(&machine, "skipped");
-    assert_points_at(&machine, &url, &old_ca);
+    assert_points_at(&machine, &url, &machine.read(CA));
 
-    // First the nodes learn to trust both CAs.
-    let new_ca = cluster.on_master(
-        "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=kubernetes -keyout ca.key -out ca.crt; cat ca.crt",
-    );
-    let both = format!("{new_ca}{old_ca}");
-    announce(&cluster, &door, &url, &both);
-    door.restart_kubelet(&machine, "skipped");
-    assert_points_at(&machine, &url, &both);
-    assert_eq!(machine.read(CERTIFICATE), certificate);
+    for is_in_kubernetes_order in [false, true] {
+        switched_off.stop_kubelet();
+        let (certificate, old_ca, new_ca) = (machine.read(CERTIFICATE), machine.read(CA), make_ca(&cluster));
+        let both = format!("{new_ca}{old_ca}");
+        if is_in_kubernetes_order {
+            let data = to_base64(&both);
+            machine.shell(&format!(
+                "echo {data} | base64 -d >{CA}; sed -i 's|\\(authority-data: \\).*|\\1{data}|' {KUBECONFIG}"
+            ));
+        } else {
+            announce(&cluster, &door, &url, &both);
+            assert_has(&door.run_client(&machine, &[]).ends(0, "skipped").stderr, "refusing the cluster CA");
+            assert_points_at(&machine, &url, &old_ca);
+            door.server = cluster.server(&door.lab, &both);
+        }
+        door.restart_kubelet(&machine, "skipped");
+        switch_to_the_next_ca(&cluster);
+        door.server = cluster.server(&door.lab, if is_in_kubernetes_order { &old_ca } else { &both });
+        door.restart_kubelet(&machine, "skipped");
+        assert_points_at(&machine, &url, &both);
+        assert_eq!(machine.read(CERTIFICATE), certificate);
 
-    // Then the old one goes, and with it the worth of kubelet's certificate.
-    cluster.on_master(&format!(
-        r#"cp ca.crt ca.key /etc/kubernetes/pki
-        (cd /etc/kubernetes; rm *.conf pki/apiserver.* pki/apiserver-kubelet-client.*)
-        kubeadm init phase certs all --config kubeadm.yaml
-        kubeadm init phase kubeconfig all --config kubeadm.yaml
-        sed -i "s/$(cat master/address):6443/{address}:6443/" /etc/kubernetes/*.conf"#
-    ));
-    restart_control_plane(&cluster);
-    announce(&cluster, &door, &url, &new_ca);
-    door.restart_kubelet(&machine, "authorized as");
-    assert_points_at(&machine, &url, &new_ca);
-    assert_ne!(machine.read(CERTIFICATE), certificate);
+        // The old CA goes, and with it the worth of kubelet's certificate.
+        stop_taking_the_old_ca(&cluster, &machine);
+        door.server = cluster.server(&door.lab, &new_ca);
+        announce(&cluster, &door, &url, &new_ca);
+        for node in [&machine, &switched_off, &door.enrol(&cluster)] {
+            door.restart_kubelet(node, "authorized as");
+            assert_points_at(node, &url, &new_ca);
+        }
+    }
 }

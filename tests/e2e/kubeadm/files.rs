@@ -22,7 +22,7 @@ fn a_joined_node_gets_back_each_file_that_is_missing_or_damaged() {
     for path in [CA, CONFIG, INSTANCE_CONFIG, FLAGS].into_iter().filter(|path| machine.has(path)) {
         for damage in ["rm", "truncate --size=0", "truncate --size=30", "shred --iterations=0 --zero"] {
             machine.shell(&format!("{damage} {path}"));
-            assert_has(&door.run_client(&machine, &["--dry-run"]).succeeds().stdout, "would write");
+            assert_has(&door.run_client(&machine, &["--dry-run"]).succeeds().stdout, &format!(" {path} "));
             door.run_client(&machine, &[]).ends(0, "skipped");
             assert_eq!(contents(&machine), whole, "{damage} {path}");
         }
@@ -43,7 +43,7 @@ fn with_no_network_only_a_file_that_kubelet_needs_stops_the_run() {
     door.restart_kubelet(&machine, "authorized as");
     machine.stop_kubelet();
     let offline =
-        || machine.run(&mut door.client_for(&machine, &["--timeout=3s"]).under(&["unshare", "--net"])).finish();
+        || machine.run(&mut door.client_for(&machine, &["--timeout=2s"]).under(&["unshare", "--net"])).finish();
 
     offline().ends(0, "skipped");
     machine.shell(&format!("rm {CA} {FLAGS}"));
@@ -69,26 +69,21 @@ fn without_the_flag_a_dry_run_fails_on_what_a_reset_has_deleted() {
     dry_run().ends(2, "cannot read /var/lib/kubelet/config.yaml");
 }
 
-#[test]
-#[ignore = "needs tests/run"]
-fn nothing_is_written_from_a_configuration_that_kubelet_could_not_use() {
-    let cluster = need!(KubeadmCluster::own());
-    let door = cluster.door();
-    let machine = door.enrol(&cluster);
+/// It spoils the cluster.
+pub fn nothing_is_written_from_a_configuration_that_kubelet_could_not_use(cluster: &KubeadmCluster, door: &Door) {
+    let machine = door.enrol(cluster);
     let refuses = |because: &str| {
         door.run_client(&machine, &[]).ends(2, because);
         assert!([CA, CONFIG, FLAGS, TOKEN].iter().all(|path| !machine.has(path)), "{because}");
     };
 
     let usual = cluster.kubelet_config();
-    cluster.set_kubelet_config(&usual.replace(CA, "/etc/other/ca.crt"));
-    refuses("cannot read /etc/other/ca.crt");
     cluster.set_kubelet_config(&usual.replace("KubeletConfiguration", "Other"));
     refuses("it is not a KubeletConfiguration");
     cluster.must("DELETE", KUBELET_CONFIG_MAP, Value::Null);
     refuses("only for clusters that kubeadm made");
 
-    // The released grant gave tokens no right in kube-system.
+    // Somebody has removed the right of tokens in kube-system.
     let bindings = "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-system/rolebindings";
     for binding in cluster.must("GET", bindings, Value::Null)["items"].as_array().unwrap() {
         if binding["subjects"][0]["name"] == "system:bootstrappers:node-authorizer" {
@@ -96,5 +91,5 @@ fn nothing_is_written_from_a_configuration_that_kubelet_could_not_use() {
         }
     }
     until("the right is gone", || door.run_client(&machine, &[]).stderr.contains("is forbidden"));
-    refuses("`grant` of this version");
+    refuses("run `node-authorizer install` or `grant`");
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::rig::*;
+use super::{files, hosts};
 use crate::support::*;
 
 const START_RESOLVED: &str = "mkdir -p /run/systemd/resolve; touch /run/systemd/resolve/resolv.conf";
@@ -58,10 +59,25 @@ fn the_node_has_the_files_that_kubeadm_join_leaves() {
 
 #[test]
 #[ignore = "needs tests/run"]
-fn kubeadm_upgrades_and_resets_the_node_and_it_joins_again() {
+fn nodes_get_what_the_clusters_configuration_says() {
+    // These change the cluster's ConfigMaps, so they share a cluster of their own.
     let cluster = need!(KubeadmCluster::own());
     let door = cluster.door();
-    let machine = door.enrol(&cluster);
+    kubeadm_upgrades_and_resets_the_node_and_its_pool_keeps_its_settings(&cluster, &door);
+    hosts::another_ca_file_and_yaml_1_1_reach_kubelet(&cluster, &door);
+    hosts::the_runtime_outlives_an_upgrade_that_ignores_the_instance_file(&cluster, &door);
+    files::nothing_is_written_from_a_configuration_that_kubelet_could_not_use(&cluster, &door);
+}
+
+fn kubeadm_upgrades_and_resets_the_node_and_its_pool_keeps_its_settings(cluster: &KubeadmCluster, door: &Door) {
+    let machine = door.enrol(cluster);
+    machine.shell(
+        r#"mkdir /etc/kubernetes/kubelet.conf.d
+        printf 'apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\nsystemReserved: {cpu: 300m}\n' \
+          >/etc/kubernetes/kubelet.conf.d/50-pool.conf
+        sed -i 's|"$| --config-dir=/etc/kubernetes/kubelet.conf.d"|' /etc/default/kubelet"#,
+    );
+    let has_the_pools_reserve = || machine.node()["status"]["allocatable"]["cpu"].as_str().unwrap().ends_with("700m");
     door.restart_kubelet(&machine, "authorized as");
     assert_eq!(machine.max_pods(), "110");
 
@@ -74,6 +90,7 @@ fn kubeadm_upgrades_and_resets_the_node_and_it_joins_again() {
     door.restart_kubelet(&machine, "skipped");
     assert_eq!(machine.max_pods(), "43");
     assert_eq!(machine.read(CONFIG), upgraded);
+    assert!(has_the_pools_reserve());
 
     cluster.set_max_pods(44);
     machine.shell("kubeadm reset --force");
@@ -81,7 +98,12 @@ fn kubeadm_upgrades_and_resets_the_node_and_it_joins_again() {
     cluster.must("DELETE", &machine.node_path(), Value::Null);
     door.restart_kubelet(&machine, "authorized as");
     assert_eq!(machine.max_pods(), "44");
+    assert!(has_the_pools_reserve());
     machine.upgrade();
+
+    machine.shell("echo 'maxPods: 7' >>/etc/kubernetes/kubelet.conf.d/50-pool.conf");
+    door.restart_kubelet(&machine, "skipped");
+    assert_eq!(machine.max_pods(), "7");
 }
 
 #[test]

@@ -2,5 +2,6 @@
 
 mod cluster_changes;
 mod files;
+mod hosts;
 mod lifecycle;
 mod rig;

@@ -119,6 +119,12 @@ impl KubeadmCluster {
 
     pub fn door(&self) -> Door {
         let lab = Lab::new();
+        Door { server: self.server(&lab, &self.on_master(&format!("cat {CA}"))), lab }
+    }
+
+    /// With a certificate that names these cluster CAs.
+    pub fn server(&self, lab: &Lab, bundle: &str) -> Server {
+        lab.certs(&["--cluster-ca", &lab.write("cluster-ca.pem", bundle)]);
         let mut command = product(&["server", "--authorizer=x509", "--listen=127.0.0.1:0", "--cluster-name=test"]);
         command.envs([
             ("KUBECONFIG", self.file("server.kubeconfig")),
@@ -126,7 +132,7 @@ impl KubeadmCluster {
             ("TLS_CERT", lab.file("server.pem")),
             ("TLS_PRIVATE_KEY", lab.file("server-key.pem")),
         ]);
-        Door { server: Server::ready(&mut command), lab }
+        Server::ready(&mut command)
     }
 }
 
@@ -162,6 +168,12 @@ impl Door {
             ("TLS_PRIVATE_KEY", self.lab.file(&format!("machines/{}-key.pem", machine.name))),
         ]);
         client
+    }
+
+    /// Runs the client after a script that may mount things for it alone.
+    pub fn run_client_after(&self, machine: &Machine, script: &str, arguments: &[&str]) -> Finished {
+        let wrapper = ["unshare", "--mount", "sh", "-ec", &format!("{script}; exec \"$0\" \"$@\"")];
+        machine.run(&mut self.client_for(machine, arguments).under(&wrapper)).finish()
     }
 
     pub fn run_client(&self, machine: &Machine, arguments: &[&str]) -> Finished {
@@ -216,7 +228,7 @@ impl Machine<'_> {
         if status == 200 { node } else { Value::Null }
     }
 
-    /// Also does to its Node what the node lifecycle controller would a minute later.
+    /// Also spares the test the wait until the cluster has noticed.
     pub fn stop_kubelet(&self) {
         self.shell("systemctl stop kubelet");
         let status = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});

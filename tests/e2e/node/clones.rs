@@ -33,7 +33,9 @@ fn a_clone_with_another_tpm_drops_the_credential_with_no_server_and_then_joins_a
     let _silent = std::os::unix::net::UnixListener::bind(lab.file("silent-tpm")).unwrap();
     run(&lab.file("silent-tpm"), NOWHERE, &["--timeout=1h"]).ends(0, "skipped");
 
-    assert_has(&run(&tpms[1].socket, &server.url, &["--dry-run"]).succeeds().stdout, "would move aside kubelet.crt");
+    let checklist = run(&tpms[1].socket, &server.url, &["--dry-run"]).succeeds().stdout;
+    assert_has(&checklist, "would move aside kubelet.crt");
+    assert_eq!(checklist.matches("move aside").count(), 1, "{checklist}");
     assert!(lab.has(CURRENT));
     assert_has(&run(&tpms[1].socket, NOWHERE, &["--timeout=3s"]).ends(1, "no server").stderr, &tpms[1].identity());
     assert_nothing_is_left_of_the_original(&lab);

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::os::fd::OwnedFd;
 
-use node_authorizer::base::text::to_base64;
+use node_authorizer::base::text::{from_base64, to_base64};
 use node_authorizer::protocol::DRY_RUN_HEADER;
 
 use super::rig::*;
@@ -25,15 +25,19 @@ fn assert_fails(finished: Finished, code: i32, step: &str, why: &str) {
 #[test]
 #[ignore = "needs tests/run"]
 fn it_runs_the_real_decision_and_mints_and_writes_nothing() {
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
-    let server = lab.server(&cluster, "x509", &[]);
-    let mut client = lab.machine(&cluster, &format!("https://127.0.0.1:9,{}", server.url), "new");
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let (server, name) = (lab.server(cluster, "x509", &[]), unique("new"));
+    let mut client = lab.machine(cluster, &format!("https://127.0.0.1:9,{}", server.url), &name);
     let finished = client.args(["--dry-run", "--kubelet-env", &lab.file("env")]).finish().succeeds();
     let expected = "ok configuration,ok clock,ok kubelet,ok identity,warn server,ok server,ok decision,ok api server";
     assert_eq!(marks(&finished).join(","), expected);
-    assert_has(&finished.stdout, "would grant a token for the name new");
+    assert_has(&finished.stdout, &format!("would grant a token for the name {name}"));
     assert_has(&server.logs("event=dry-run"), "outcome=allowed reason=- token=-");
-    assert!(cluster.token_count() == 0 && !lab.has("env") && !lab.has("bootstrap.kubeconfig"));
+    let secrets = cluster.get("/api/v1/namespaces/kube-system/secrets").unwrap();
+    let values = secrets["items"].as_array().unwrap().iter().flat_map(|it| it["data"].as_object().unwrap().values());
+    let mut texts = values.map(|value| from_base64(value.as_str().unwrap()).unwrap());
+    assert!(texts.all(|text| !String::from_utf8_lossy(&text).contains(&name)));
+    assert!(!lab.has("env") && !lab.has("bootstrap.kubeconfig"));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! One run of the client heals each state of the disk, and moves only what it must.
 
 use super::client::{TOKEN, grant};
+use super::following::{joined_to_a_mock, lone_follower, vouching};
 use super::rig::*;
 use crate::support::*;
 
@@ -64,7 +65,7 @@ fn a_certificate_from_an_earlier_ca_of_the_same_name_goes_once_a_token_is_in_han
     let run = |url: &str, more: &[&str]| node(&lab, cluster, url, &name).args(more).finish();
 
     assert_has(&run(NOWHERE, &["--kubeapi-url", NOWHERE]).ends(0, "skipped").stderr, "not from the cluster's CA");
-    assert_has(&run(NOWHERE, &["--timeout=5s"]).ends(1, "no server answered").stderr, "rejects kubelet's certificate");
+    assert_has(&run(NOWHERE, &["--timeout=4s"]).ends(1, "no server answered").stderr, "rejects kubelet's certificate");
     assert_has(&run(&server.url, &["--dry-run"]).succeeds().stdout, "would then move aside kubelet-server-2026.pem");
     assert_eq!(kubelets_files(&lab), before);
 
@@ -110,7 +111,7 @@ fn a_serving_certificate_for_another_name_goes_though_the_client_certificate_is_
 }
 
 #[test]
-fn what_is_not_a_workers_kubelet_certificate_is_never_moved() {
+fn what_is_not_a_kubelets_certificate_is_never_moved() {
     let lab = Lab::new();
     let server = Mock::start_tls(&lab, |_| grant("other", TOKEN));
     let run = || lab.lone_client(&server.url, "alwaysallow", &["--node-name=other"]).finish();
@@ -118,13 +119,6 @@ fn what_is_not_a_workers_kubelet_certificate_is_never_moved() {
     let (kubeconfig, files) = (lab.read("kubelet.kubeconfig"), kubelets_files(&lab));
     let certificate = format!("client-certificate: {CURRENT}, client-key: {CURRENT}");
 
-    for sign in ["controller-manager.conf", "manifests/kube-apiserver.yaml"] {
-        shell(&lab, &format!("mkdir -p manifests; touch {sign}"));
-        run().ends(2, "a master's credentials are never moved");
-        shell(&lab, &format!("mv {CURRENT} link; touch {CURRENT}"));
-        run().ends(2, "a master's credentials are never moved");
-        shell(&lab, &format!("mv link {CURRENT}; rm {sign}"));
-    }
     lab.write("kubelet.kubeconfig", kubeconfig.replace(&certificate, &format!("{certificate}, exec: {{command: x}}")));
     run().ends(2, "so it is never moved");
     assert!(kubelets_files(&lab) == files && !lab.has("bootstrap.kubeconfig"));
@@ -152,6 +146,24 @@ fn an_operators_serving_certificate_is_no_damage() {
         lab.lone_client(NOWHERE, "alwaysallow", &["--node-name=n"]).finish().ends(0, "skipped");
         assert!(lab.has("pki/kubelet.crt"));
     }
+}
+
+#[test]
+fn a_client_pair_of_an_unknown_kind_is_no_damage_and_still_follows() {
+    let (lab, next) = (Lab::new(), Lab::new());
+    let api_server = joined_to_a_mock(&lab, |_| MockReply::new(401, "{}"));
+    let both = lab.read("ca.pem") + &next.read("ca.pem");
+    let server = vouching(&lab, &api_server.url, &both);
+    for kind in ["ed448", "ec -pkeyopt ec_paramgen_curve:P-521"] {
+        lab.issue("odd", kind, "/O=system:nodes/CN=system:node:n", Lab::CLIENT_USE, 1);
+        shell(&lab, "cat odd.pem odd-key.pem | tee pki/*-2026.pem");
+        lone_follower(&lab, &server.url, &[]).finish().ends(0, "skipped");
+        assert!(kubelets_files(&lab).len() == 4 && !lab.has("bootstrap.kubeconfig"));
+        assert_has(&lab.read("kubelet.kubeconfig"), &node_authorizer::base::text::to_base64(&both));
+    }
+    // A key that does not load is damage where the certificate is of the usual kind.
+    shell(&lab, &format!("cat kubelet.pem odd-key.pem >{CURRENT}"));
+    assert_has(&lone_follower(&lab, &server.url, &[]).finish().ends(0, "authorized").stderr, "moved aside");
 }
 
 #[test]

@@ -58,7 +58,12 @@ fn a_kubelet_under_another_name_is_denied_and_logs_why() {
 
     // It has written a kubeconfig that points at no certificate, which must not count as joined.
     assert!(lab.has("kubelet.kubeconfig"));
+    let again = || node(&lab, cluster, &server.url, &name).finish().succeeds().stderr;
+    assert_has(&again(), "kubelet did not use its last token");
     joined(cluster, &lab, &server, &name);
+    mark_gone(cluster, &name);
+    shell(&lab, &format!(": >{CURRENT}"));
+    assert!(!again().contains("did not use"));
 }
 
 #[test]

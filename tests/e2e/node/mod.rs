@@ -9,3 +9,5 @@ mod following;
 mod healing;
 mod kubelet;
 pub mod rig;
+mod staying;
+mod stepping_aside;

@@ -71,7 +71,7 @@ pub fn await_ready(cluster: &Cluster, name: &str) {
     until("the Node is Ready", || is_ready(cluster, name));
 }
 
-/// What the node lifecycle controller does about a minute after a kubelet dies.
+/// Spares a test the wait until the cluster has noticed that a kubelet died.
 pub fn mark_gone(cluster: &Cluster, name: &str) {
     let status = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
     cluster.must("PATCH", &format!("/api/v1/nodes/{name}/status"), status);
@@ -88,7 +88,9 @@ pub fn joined(cluster: &Cluster, lab: &Lab, server: &Server, name: &str) {
     node(lab, cluster, &server.url, name).finish().ends(0, "authorized");
     let kubelet = Kubelet::start(lab, name);
     kubelet.becomes(cluster, name);
-    until("the token is deleted", || cluster.token_secret(&lab.token()).is_none());
+    // The server would do this half a minute later.
+    let token = format!("/api/v1/namespaces/kube-system/secrets/bootstrap-token-{}", &lab.token()[..6]);
+    cluster.admin("DELETE", &token, Value::Null);
 }
 
 /// Starts kubelet as the client has told it to, until it is Ready under this name, and stops it again.

@@ -1,0 +1,43 @@
+//! What the files show of others' work: that kubeadm is setting this machine up, or that kubelet left a token unused.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::Disk;
+use super::cert_dir::CLIENT;
+use super::kubeconfig::Kubeconfig;
+use crate::base::files::folder_of;
+use crate::client::cluster::BOOTSTRAP_CONTEXT;
+use crate::client::config::Config;
+
+/// What kubeadm and kOps leave beside kubelet's kubeconfig on a master only.
+const SIGNS_OF_A_MASTER: [&str; 3] =
+    ["controller-manager.conf", "manifests/kube-apiserver.yaml", "manifests/kube-apiserver.manifest"];
+const KUBEADMS_BOOTSTRAP_KUBECONFIG: &str = "bootstrap-kubelet.conf";
+
+/// Why this kubelet is not ours to prepare, if it is not.
+pub fn reason_to_step_aside(config: &Config) -> Option<String> {
+    let beside_kubeconfigs = config.kubelet_kubeconfigs.iter().map(|place| folder_of(place));
+    let folders: Vec<_> = beside_kubeconfigs.chain([Path::new("/etc/kubernetes")]).collect();
+    let mut signs = folders.iter().flat_map(|folder| SIGNS_OF_A_MASTER.map(|sign| folder.join(sign)));
+    if let Some(sign) = signs.find(|sign| sign.exists()) {
+        return Some(format!("{} shows that this is a master, so kubelet gets nothing from us", sign.display()));
+    }
+    let is_foreign = |path: &Path| Kubeconfig::read(path).is_ok_and(|it| !it.text.contains(BOOTSTRAP_CONTEXT));
+    let foreign = folders.iter().map(|folder| folder.join(KUBEADMS_BOOTSTRAP_KUBECONFIG)).find(|it| is_foreign(it))?;
+    // Beside a certificate that works, such a file is left over and kubelet does not read it.
+    let is_waiting = !Disk::read(config).configured.is_ok_and(|pair| pair.expires() >= SystemTime::now());
+    is_waiting.then(|| {
+        format!("{} is not ours, so kubelet joins with that; remove it if no `kubeadm join` runs", foreign.display())
+    })
+}
+
+/// A warning, if our last token is still there and kubelet has stored no certificate since.
+pub fn unused_token(config: &Config, disk: &Disk) -> Option<&'static str> {
+    let written = |path: &Path| path.symlink_metadata().and_then(|metadata| metadata.modified()).ok();
+    let token_written = written(&config.bootstrap_kubeconfig)?;
+    let is_used = disk.cert_dir.files_of(CLIENT).iter().any(|file| written(file) >= Some(token_written));
+    (!is_used).then_some(
+        "kubelet did not use its last token, unless its files were removed since; `journalctl -u kubelet` says why",
+    )
+}
