@@ -57,7 +57,7 @@ fn it_is_refused_for_good_only_when_every_server_that_answered_said_so() {
     let busy = Mock::start_tls(&lab, |_| refusal(503, "overloaded: later"));
     let run = |urls: &[&str]| lab.lone_client(&urls.join(","), "alwaysallow", &["--timeout=3s"]).finish();
 
-    run(&["https://127.0.0.1:9", &firm.url]).ends(3, "banned: no (request id-1); remove the ban");
+    run(&["https://127.0.0.1:9", &firm.url]).ends(3, "banned: no (request id-1); an administrator lifts a ban");
     assert_eq!(firm.requests().len(), 1);
     run(&[&firm.url, &busy.url]).ends(1, "overloaded: later");
     run(&["https://127.0.0.1:9"]).ends(1, "no server answered");

@@ -48,7 +48,7 @@ fn the_failing_line_has_the_reason_and_the_remedy_and_sets_the_exit_status() {
     cluster.add_node(&live, "True", json!({}));
     let run = |name: &str, more: &[&str]| lab.machine(cluster, &server.url, name).arg("--dry-run").args(more).finish();
 
-    assert_fails(run("outlaw", &[]), 3, "decision", "remove the ban");
+    assert_fails(run("outlaw", &[]), 3, "decision", "`node-authorizer unban`");
     assert_fails(run(&live, &[]), 1, "decision", "name-in-use");
     assert_fails(run("new", &["--kubeapi-ca", &lab.file("ca.pem")]), 1, "api server", "--kubeapi-ca");
     assert_fails(run("new", &["--tls-client-ca", &lab.write("empty", "")]), 2, "configuration", "is empty");
