@@ -1,11 +1,8 @@
 //! CMS signed data (RFC 5652), as clouds sign their documents: BER, one signer, RSA with SHA-256.
 
-use std::convert::Infallible;
-
-use anyhow::{Result, anyhow, ensure};
-use bcder::decode::{Constructed, Content, DecodeError, Source};
-use bcder::{Mode, Tag};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use der::asn1::ObjectIdentifier;
+use der::{Decode, EncodingRules, ErrorKind, Header, Length, Reader, SliceReader, Tag, TagNumber};
 use ring::digest::{SHA256, digest};
 use ring::signature::{RSA_PKCS1_2048_8192_SHA256, UnparsedPublicKey};
 
@@ -21,10 +18,14 @@ const DSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10040.4.1");
 const DSA_WITH_SHA_1: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10040.4.3");
 
 const SET_OF: u8 = 0x31;
+/// Such an element ends with two zeros, which the library counts as part of it.
+const INDEFINITE_LENGTH: u8 = 0x80;
+/// The tags of the optional fields.
+const FIELD_0: Tag = Tag::ContextSpecific { constructed: true, number: TagNumber(0) };
+const FIELD_1: Tag = Tag::ContextSpecific { constructed: true, number: TagNumber(1) };
 /// BER lets the chunks of a string nest without end, which could overflow the stack. Nothing else here recurses.
 const MAX_CHUNK_DEPTH: u8 = 4;
-
-type Decoded<T> = Result<T, DecodeError<Infallible>>;
+const TOO_DEEP: &str = "it is nested too deeply";
 
 pub struct SignedData {
     /// The certificates that the sender embedded. Nothing vouches for them yet.
@@ -46,15 +47,19 @@ struct SignedAttributes {
     message_digest: Vec<u8>,
 }
 
+/// The BER elements that are left of a document or of a constructed element.
+struct Elements<'a>(&'a [u8]);
+
+struct Element<'a> {
+    header: Header,
+    value: &'a [u8],
+    /// With its header.
+    whole: &'a [u8],
+}
+
 impl SignedData {
     pub fn parse(ber: &[u8]) -> Result<Self> {
-        let parsed = Mode::Ber.decode(ber, |outer| {
-            outer.take_sequence(|info| {
-                expect_oid(info, SIGNED_DATA)?;
-                info.take_constructed_if(Tag::CTX_0, |explicit| explicit.take_sequence(Self::take))
-            })
-        });
-        parsed.map_err(|error| anyhow!("not CMS signed data: {error}"))
+        Self::take(Elements(ber)).map_err(|error| anyhow!("not CMS signed data: {error:#}"))
     }
 
     pub fn is_signed_with_dsa(&self) -> bool {
@@ -83,104 +88,96 @@ impl SignedData {
         Ok(&self.content)
     }
 
-    fn take<S: Source<Error = Infallible>>(fields: &mut Constructed<S>) -> Decoded<Self> {
-        let _version = fields.take_u8()?;
-        fields.take_set(skip_rest)?;
-        let content = fields.take_sequence(|encapsulated| {
-            expect_oid(encapsulated, DATA)?;
-            encapsulated.take_constructed_if(Tag::CTX_0, take_octets)
-        })?;
-        let certificates = fields.take_opt_constructed_if(Tag::CTX_0, take_certificates)?.unwrap_or_default();
-        let _revocations = fields.take_opt_constructed_if(Tag::CTX_1, skip_rest)?;
-        let signer = fields.take_set(|signers| signers.take_sequence(Signer::take))?;
+    fn take(mut document: Elements) -> Result<Self> {
+        let mut fields = document.content_of_type(SIGNED_DATA)?.enter(Tag::Sequence)?;
+        let (_version, _digest_algorithms) = (fields.take(Tag::Integer)?, fields.take(Tag::Set)?);
+        let content = fields.content_of_type(DATA)?.octets(MAX_CHUNK_DEPTH)?;
+        let mut embedded = Elements(fields.take_optional(FIELD_0)?.map_or(&[], |field| field.value));
+        let mut certificates = Vec::new();
+        while !embedded.0.is_empty() {
+            certificates.push(Certificate::from_der(embedded.take(Tag::Sequence)?.whole)?);
+        }
+        let _revocations = fields.take_optional(FIELD_1)?;
+        let mut signers = fields.enter(Tag::Set)?;
+        let signer = Signer::take(signers.enter(Tag::Sequence)?)?;
+        ensure!(signers.0.is_empty(), "it has more than one signer");
         Ok(Self { certificates, content, signer })
     }
 }
 
 impl Signer {
-    fn take<S: Source<Error = Infallible>>(fields: &mut Constructed<S>) -> Decoded<Self> {
-        let _version = fields.take_u8()?;
-        let _signer_id = fields.skip_one()?;
-        let digest_algorithm = take_algorithm(fields)?;
-        let attributes = SignedAttributes::take(fields)?;
-        let signature_algorithm = take_algorithm(fields)?;
-        let signature = take_octets(fields)?;
-        let _unsigned_attributes = fields.take_opt_constructed_if(Tag::CTX_1, skip_rest)?;
-        Ok(Self { digest_algorithm, attributes, signature_algorithm, signature })
+    fn take(mut fields: Elements) -> Result<Self> {
+        let (_version, _signer_id) = (fields.take(Tag::Integer)?, fields.take_any()?);
+        // An algorithm's parameters are ignored: AWS has sent them both as NULL and not at all.
+        Ok(Self {
+            digest_algorithm: fields.enter(Tag::Sequence)?.oid()?,
+            attributes: fields.take_optional(FIELD_0)?.map(SignedAttributes::read).transpose()?,
+            signature_algorithm: fields.enter(Tag::Sequence)?.oid()?,
+            signature: fields.octets(MAX_CHUNK_DEPTH)?,
+        })
     }
 }
 
 impl SignedAttributes {
-    fn take<S: Source<Error = Infallible>>(fields: &mut Constructed<S>) -> Decoded<Option<Self>> {
-        let mut digests = Vec::new();
-        let tagged = fields.capture(|fields| {
-            fields.take_opt_constructed_if(Tag::CTX_0, |attributes| {
-                while let Some(digest) = attributes.take_opt_sequence(take_message_digest)? {
-                    digests.extend(digest);
-                }
-                Ok(())
-            })?;
-            Ok(())
-        })?;
-        let Some((_, untagged)) = tagged.split_first() else { return Ok(None) };
-        let [message_digest] = digests.try_into().map_err(|_| fields.content_err("not exactly one message digest"))?;
-        Ok(Some(Self { encoded: [&[SET_OF], untagged].concat(), message_digest }))
-    }
-}
-
-fn take_message_digest<S: Source<Error = Infallible>>(attribute: &mut Constructed<S>) -> Decoded<Option<Vec<u8>>> {
-    if take_oid(attribute)? == MESSAGE_DIGEST {
-        attribute.take_set(take_octets).map(Some)
-    } else {
-        attribute.skip_all().map(|()| None)
-    }
-}
-
-fn take_certificates<S: Source<Error = Infallible>>(set: &mut Constructed<S>) -> Decoded<Vec<Certificate>> {
-    let mut certificates = Vec::new();
-    loop {
-        let der = set.capture(|set| set.take_opt_sequence(skip_rest).map(drop))?;
-        if der.is_empty() {
-            return Ok(certificates);
+    fn read(field: Element) -> Result<Self> {
+        let (mut attributes, mut digests) = (Elements(field.value), Vec::new());
+        while !attributes.0.is_empty() {
+            let mut attribute = attributes.enter(Tag::Sequence)?;
+            if attribute.oid()? == MESSAGE_DIGEST {
+                digests.push(attribute.enter(Tag::Set)?.octets(MAX_CHUNK_DEPTH)?);
+            }
         }
-        certificates.push(Certificate::from_der(&der).map_err(|_| set.content_err("a malformed certificate"))?);
+        let Ok([message_digest]) = <[_; 1]>::try_from(digests) else { bail!("not exactly one message digest") };
+        Ok(Self { encoded: [&[SET_OF], &field.whole[1..]].concat(), message_digest })
     }
 }
 
-/// Parameters are ignored: AWS has sent them both as NULL and not at all.
-fn take_algorithm<S: Source<Error = Infallible>>(fields: &mut Constructed<S>) -> Decoded<ObjectIdentifier> {
-    fields.take_sequence(|identifier| {
-        let algorithm = take_oid(identifier)?;
-        identifier.skip_all().map(|()| algorithm)
-    })
-}
-
-fn expect_oid<S: Source<Error = Infallible>>(fields: &mut Constructed<S>, expected: ObjectIdentifier) -> Decoded<()> {
-    if take_oid(fields)? == expected { Ok(()) } else { Err(fields.content_err("another type of content")) }
-}
-
-fn take_oid<S: Source<Error = Infallible>>(fields: &mut Constructed<S>) -> Decoded<ObjectIdentifier> {
-    let encoded = fields.take_primitive_if(Tag::OID, |primitive| primitive.take_all())?;
-    ObjectIdentifier::from_bytes(&encoded).map_err(|_| fields.content_err("a malformed object identifier"))
-}
-
-fn take_octets<S: Source<Error = Infallible>>(fields: &mut Constructed<S>) -> Decoded<Vec<u8>> {
-    let mut octets = Vec::new();
-    fields.take_value_if(Tag::OCTET_STRING, |string| append_chunks(string, &mut octets, MAX_CHUNK_DEPTH))?;
-    Ok(octets)
-}
-
-fn append_chunks<S: Source<Error = Infallible>>(string: &mut Content<S>, to: &mut Vec<u8>, depth: u8) -> Decoded<()> {
-    match string {
-        Content::Primitive(chunk) => to.extend_from_slice(&chunk.take_all()?),
-        Content::Constructed(chunks) => {
-            let depth = depth.checked_sub(1).ok_or_else(|| chunks.content_err("a string is nested too deeply"))?;
-            while chunks.take_opt_value_if(Tag::OCTET_STRING, |chunk| append_chunks(chunk, to, depth))?.is_some() {}
+impl<'a> Elements<'a> {
+    fn take_any(&mut self) -> Result<Element<'a>> {
+        let mut reader = SliceReader::new_with_encoding_rules(self.0, EncodingRules::Ber)?;
+        let header = Header::decode(&mut reader)
+            .map_err(|error| if error.kind() == ErrorKind::NestingDepth { anyhow!(TOO_DEEP) } else { error.into() })?;
+        let mut value = reader.read_slice(Length::new(header.length().into()))?;
+        if self.0.get(1) == Some(&INDEFINITE_LENGTH) {
+            value = value.strip_suffix(&[0, 0]).context("an element has no end")?;
         }
+        let whole = self.0.split_off(..usize::try_from(reader.position())?).context("it ends early")?;
+        Ok(Element { header, value, whole })
     }
-    Ok(())
-}
 
-fn skip_rest<S: Source<Error = Infallible>>(fields: &mut Constructed<S>) -> Decoded<()> {
-    fields.skip_all()
+    fn take_optional(&mut self, tag: Tag) -> Result<Option<Element<'a>>> {
+        let is_next = Elements(self.0).take_any()?.header.tag() == tag;
+        is_next.then(|| self.take_any()).transpose()
+    }
+
+    fn take(&mut self, tag: Tag) -> Result<Element<'a>> {
+        self.take_optional(tag)?.with_context(|| format!("expected {tag}"))
+    }
+
+    fn enter(&mut self, tag: Tag) -> Result<Self> {
+        Ok(Self(self.take(tag)?.value))
+    }
+
+    fn oid(&mut self) -> Result<ObjectIdentifier> {
+        ObjectIdentifier::from_bytes(self.take(Tag::ObjectIdentifier)?.value).ok().context("a malformed identifier")
+    }
+
+    fn content_of_type(&mut self, expected: ObjectIdentifier) -> Result<Self> {
+        let mut info = self.enter(Tag::Sequence)?;
+        ensure!(info.oid()? == expected, "another type of content");
+        info.enter(FIELD_0)
+    }
+
+    /// A string, which may come in chunks.
+    fn octets(&mut self, depth: u8) -> Result<Vec<u8>> {
+        let string = self.take(Tag::OctetString)?;
+        if !string.header.is_constructed() {
+            return Ok(string.value.to_vec());
+        }
+        let (mut chunks, mut octets) = (Self(string.value), Vec::new());
+        while !chunks.0.is_empty() {
+            octets.extend(chunks.octets(depth.checked_sub(1).context(TOO_DEEP)?)?);
+        }
+        Ok(octets)
+    }
 }
