@@ -4,6 +4,7 @@ pub mod agenda;
 pub mod failure;
 pub mod files;
 pub mod glibc;
+pub mod json;
 pub mod logging;
 pub mod random;
 pub mod retry;

@@ -9,6 +9,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::json::{Strict, wipe};
+
 /// Escapes whatever could end a line, move a terminal's cursor or reorder text.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
@@ -47,12 +49,15 @@ pub fn from_base64(text: &str) -> Result<Vec<u8>> {
     STANDARD.decode(&*packed).map_err(|_| anyhow!("not valid base64"))
 }
 
+/// Keeps only what `T` has, so it suits what a stranger sends.
 pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(without_values)
 }
 
-pub fn from_value<T: DeserializeOwned>(value: Value) -> Result<T> {
-    serde_json::from_value(value).map_err(without_values)
+pub fn from_value<T: DeserializeOwned>(mut value: Value) -> Result<T> {
+    let read = T::deserialize(Strict(&value));
+    wipe(&mut value);
+    read.map_err(without_values)
 }
 
 /// The documents of a YAML or JSON file, without empty ones, and with each List's items in its place.

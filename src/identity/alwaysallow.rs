@@ -1,9 +1,8 @@
 //! For trials: whoever holds the shared client certificate gets the name that it asks for.
 
-use super::by_certificate::{ByCertificate, needs_no_challenge};
+use super::by_certificate::ByCertificate;
 use crate::identity::machine::{Enrolment, Machine, Ownership};
-use crate::identity::source::{Authorizer, Challenge, JoinRequest, Naming, ProofKind, Source};
-use crate::inventory::Machines;
+use crate::identity::source::{JoinRequest, Naming, ProofKind, Source};
 use crate::protocol::{Identity, Refusal};
 
 const NAME: &str = "alwaysallow";
@@ -21,23 +20,11 @@ pub const SOURCE: Source = Source {
         let enrolment = move || Ok(Enrolment { identity: Identity::new(NAME, name.as_str()), name: name.clone() });
         Ok(Box::new(ByCertificate(enrolment)))
     },
-    authorizer: |_| Ok(Box::new(AlwaysAllowAuthorizer)),
+    authorizer: |_| Ok(Box::new(ByCertificate(authorize))),
 };
 
-struct AlwaysAllowAuthorizer;
-
-impl Authorizer for AlwaysAllowAuthorizer {
-    fn proof_kind(&self) -> ProofKind {
-        ProofKind::Certificate
-    }
-
-    fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
-        Err(needs_no_challenge(NAME))
-    }
-
-    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
-        let name = join.asked_name;
-        let machine = Machine::owning_name(Identity::new(NAME, name.as_str()), name.clone());
-        Ok(Machine { ownership: Ownership::Nothing, ..machine })
-    }
+fn authorize(join: &JoinRequest) -> Result<Machine, Refusal> {
+    let name = join.asked_name;
+    let machine = Machine::owning_name(Identity::new(NAME, name.as_str()), name.clone());
+    Ok(Machine { ownership: Ownership::Nothing, ..machine })
 }

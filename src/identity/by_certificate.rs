@@ -5,11 +5,12 @@ use zeroize::Zeroizing;
 
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
-use crate::identity::machine::Enrolment;
-use crate::identity::source::Prover;
+use crate::identity::machine::{Enrolment, Machine};
+use crate::identity::source::{Authorizer, Challenge, JoinRequest, ProofKind, Prover};
+use crate::inventory::Machines;
 use crate::protocol::{Reason, Refusal};
 
-/// A node's half that sends nothing. The function says what the machine would prove.
+/// Either half, around a function that says which machine this is. The node sends nothing.
 pub struct ByCertificate<F>(pub F);
 
 impl<F: Fn() -> Result<Enrolment>> Prover for ByCertificate<F> {
@@ -26,6 +27,16 @@ impl<F: Fn() -> Result<Enrolment>> Prover for ByCertificate<F> {
     }
 }
 
-pub fn needs_no_challenge(source: &str) -> Refusal {
-    Reason::BadProof.because(format!("the server's --authorizer is {source}, which has no challenge"))
+impl<F: Fn(&JoinRequest) -> Result<Machine, Refusal> + Send + Sync> Authorizer for ByCertificate<F> {
+    fn proof_kind(&self) -> ProofKind {
+        ProofKind::Certificate
+    }
+
+    fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
+        Err(Reason::BadProof.because("the server's --authorizer is x509 or alwaysallow, which has no challenge"))
+    }
+
+    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
+        self.0(join)
+    }
 }

@@ -36,27 +36,6 @@ pub struct ProviderId {
     pub(super) is_needed_by_kubelet: bool,
 }
 
-impl ProviderId {
-    /// Whether a Node's `providerID` names this machine.
-    pub fn matches(&self, registered: &str) -> bool {
-        (self.is_same)(&self.text, registered)
-    }
-}
-
-impl std::ops::Deref for ProviderId {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        &self.text
-    }
-}
-
-impl PartialEq<String> for ProviderId {
-    fn eq(&self, other: &String) -> bool {
-        self.matches(other)
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Worker,
@@ -89,7 +68,7 @@ impl Machine {
 
     /// Whether a Node's `providerID` names this machine. It never does for a machine outside a cloud.
     pub fn has_provider_id(&self, registered: &str) -> bool {
-        matches!(&self.ownership, Ownership::ProviderId(id) if id.matches(registered))
+        matches!(&self.ownership, Ownership::ProviderId(id) if (id.is_same)(&id.text, registered))
     }
 
     /// The value for kubelet's `--provider-id`, if the cloud's controller cannot do without it.

@@ -4,10 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::by_certificate::{ByCertificate, needs_no_challenge};
+use super::by_certificate::ByCertificate;
 use crate::identity::machine::{Enrolment, Machine};
-use crate::identity::source::{Authorizer, Challenge, JoinRequest, Naming, ProofKind, Source};
-use crate::inventory::Machines;
+use crate::identity::source::{JoinRequest, Naming, ProofKind, Source};
 use crate::pki::{pem, sha256_hex};
 use crate::protocol::{Identity, Reason, Refusal};
 
@@ -25,7 +24,10 @@ pub const SOURCE: Source = Source {
         let path = settings.certificate.clone().context("--authorizer=x509 needs --tls-cert")?;
         Ok(Box::new(ByCertificate(move || enrolment(&path))))
     },
-    authorizer: |settings| Ok(Box::new(X509Authorizer { shared_name: settings.client_common_name.clone() })),
+    authorizer: |settings| {
+        let shared_name = settings.client_common_name.clone();
+        Ok(Box::new(ByCertificate(move |join: &JoinRequest| authorize(join, &shared_name))))
+    },
 };
 
 fn enrolment(certificate: &Path) -> Result<Enrolment> {
@@ -37,34 +39,19 @@ fn enrolment(certificate: &Path) -> Result<Enrolment> {
     Ok(Enrolment { identity: Identity::new(NAME, &sha256_hex(&leaf.public_key())), name })
 }
 
-struct X509Authorizer {
-    /// The name in the certificate that all nodes share under other sources.
-    shared_name: String,
-}
-
-impl Authorizer for X509Authorizer {
-    fn proof_kind(&self) -> ProofKind {
-        ProofKind::Certificate
+/// `shared_name` is in the certificate that all nodes share under other sources.
+fn authorize(join: &JoinRequest, shared_name: &str) -> Result<Machine, Refusal> {
+    let certificate = join.certificate.ok_or_else(|| Reason::BadClientCert.because("none was presented"))?;
+    let identity = Identity::new(NAME, &certificate.key_hash);
+    let refuse = |detail| Reason::BadClientCert.because(detail).of(&identity);
+    let common_name = certificate.common_name.as_deref().ok_or_else(|| refuse("it does not have one common name"))?;
+    let shared_names = [shared_name, crate::protocol::DEFAULT_CLIENT_COMMON_NAME];
+    if shared_names.iter().any(|shared| common_name.trim().eq_ignore_ascii_case(shared)) {
+        return Err(refuse("the shared client certificate names no machine"));
     }
-
-    fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
-        Err(needs_no_challenge(NAME))
+    if certificate.resembles_our_certificate {
+        return Err(refuse("the server's certificate names no machine"));
     }
-
-    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
-        let certificate = join.certificate.ok_or_else(|| Reason::BadClientCert.because("none was presented"))?;
-        let identity = Identity::new(NAME, &certificate.key_hash);
-        let refuse = |detail| Reason::BadClientCert.because(detail).of(&identity);
-        let common_name =
-            certificate.common_name.as_deref().ok_or_else(|| refuse("it does not have one common name"))?;
-        let shared_names = [self.shared_name.as_str(), crate::protocol::DEFAULT_CLIENT_COMMON_NAME];
-        if shared_names.iter().any(|shared| common_name.trim().eq_ignore_ascii_case(shared)) {
-            return Err(refuse("the shared client certificate names no machine"));
-        }
-        if certificate.resembles_our_certificate {
-            return Err(refuse("the server's certificate names no machine"));
-        }
-        let name = common_name.parse().map_err(|error| Reason::BadName.because(error).of(&identity))?;
-        Ok(Machine::owning_name(identity, name))
-    }
+    let name = common_name.parse().map_err(|error| Reason::BadName.because(error).of(&identity))?;
+    Ok(Machine::owning_name(identity, name))
 }

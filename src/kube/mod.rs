@@ -18,6 +18,7 @@ pub mod token;
 pub mod token_auth;
 pub mod watch;
 
+pub use abridged::Abridged;
 pub use api::{Api, JSON, MERGE_PATCH};
 pub use status::{Rejected, accepted, is_not_found};
 pub use stream::each_entry;

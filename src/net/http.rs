@@ -58,11 +58,6 @@ struct Limits {
 }
 
 impl Http {
-    /// A public service, such as a cloud's API.
-    pub fn public(base: BaseUrl) -> Result<Self> {
-        Self::new(base, Trust::default(), Route::Environment)
-    }
-
     /// A service on this machine or its link, such as cloud metadata.
     pub fn local(base: BaseUrl) -> Result<Self> {
         Self::new(base, Trust::default(), Route::Direct)

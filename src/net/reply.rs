@@ -3,30 +3,20 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use ureq::http::HeaderMap;
 use zeroize::Zeroizing;
 
-use crate::base::text::{excerpt, from_json};
+use crate::base::json::Fields;
+use crate::base::text::{excerpt, from_json, from_value};
+
+const MALFORMED: &str = "malformed reply";
 
 pub struct Reply {
     pub status: u16,
     pub body: Zeroizing<Vec<u8>>,
     pub(super) headers: HeaderMap,
-}
-
-/// Kubernetes explains an error in `message`, and an OAuth server in `error_description`.
-#[derive(Deserialize)]
-struct Complaint {
-    message: Option<String>,
-    error_description: Option<String>,
-}
-
-/// Azure and Google Cloud wrap their explanation in an object.
-#[derive(Deserialize)]
-struct WrappedComplaint {
-    error: Complaint,
 }
 
 impl Reply {
@@ -52,20 +42,25 @@ impl Reply {
         if self.is_success() { Ok(self) } else { Err(anyhow!("status {}: {}", self.status, self.complaint())) }
     }
 
-    /// The message of an error reply from Kubernetes, a cloud or an OAuth server.
+    /// The message of an error reply from Azure or Google Cloud, from Kubernetes, or from an OAuth server.
     pub fn complaint(&self) -> String {
-        let complaint =
-            from_json(&self.body).map(|WrappedComplaint { error }| error).or_else(|_| from_json(&self.body));
-        let message = complaint.ok().and_then(|complaint| complaint.message.or(complaint.error_description));
-        excerpt(&message.unwrap_or_else(|| String::from_utf8_lossy(&self.body).into_owned()))
+        let body = self.value().unwrap_or_default();
+        let message =
+            ["error.message", "message", "error_description"].iter().find_map(|path| body.required(path).ok());
+        excerpt(message.unwrap_or(&String::from_utf8_lossy(&self.body)))
     }
 
     pub fn text(&self) -> Result<&str> {
         str::from_utf8(&self.body).context("the reply is not text")
     }
 
+    pub fn value(&self) -> Result<Value> {
+        from_json(&self.body).context(MALFORMED)
+    }
+
+    /// This parses the whole reply first, so it is not for what a node can write.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
-        from_json(&self.body).context("malformed reply")
+        from_value(self.value()?).context(MALFORMED)
     }
 }
 

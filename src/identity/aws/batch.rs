@@ -16,12 +16,12 @@ const ENOUGH: usize = 16;
 /// A batch also takes the look-ups that are already waiting, up to this size. It bounds the memory for a reply.
 const LARGEST: usize = 40;
 /// A smaller batch goes when nobody has joined it for this long.
-const QUIET: Duration = Duration::from_millis(150);
+const GAP: Duration = Duration::from_millis(150);
 /// The wait is longer after a large batch, because its members keep their workers busy for a while.
-const QUIET_IN_STORM: Duration = Duration::from_millis(300);
+const GAP_AFTER_FULL_BATCH: Duration = Duration::from_millis(300);
 const LONGEST_GATHERING: Duration = Duration::from_secs(1);
 /// For this long after look-ups overlapped, more are expected.
-const RUSH: Duration = Duration::from_secs(1);
+const EXPECT_MORE_FOR: Duration = Duration::from_secs(1);
 
 /// The error is text, because several look-ups may share it.
 pub type Answer<T> = Result<T, String>;
@@ -56,9 +56,9 @@ impl<T: Send + 'static> Batcher<T> {
 }
 
 fn serve<T>(questions: &Receiver<Question<T>>, call: &Call<T>) {
-    let (mut quiet, mut rush_ends, mut overlapping) = (Duration::ZERO, Deadline::after(Duration::ZERO), None);
+    let (mut gap, mut expect_more_until, mut overlapping) = (Duration::ZERO, Deadline::after(Duration::ZERO), None);
     while let Some(first) = overlapping.take().or_else(|| questions.recv().ok()) {
-        let batch = gather(first, questions, if rush_ends.passed() { Duration::ZERO } else { quiet });
+        let batch = gather(first, questions, if expect_more_until.passed() { Duration::ZERO } else { gap });
         let Some(deadline) = batch.iter().map(|question| question.deadline).max() else { continue };
         let ids: Vec<_> = batch.iter().map(|question| question.id.clone()).collect();
         // After a panic there are no answers, so the questions are dropped and their askers get an error.
@@ -66,14 +66,14 @@ fn serve<T>(questions: &Receiver<Question<T>>, call: &Call<T>) {
 
         // This comes before the answers go out. Otherwise a join that merely follows this one would seem to overlap it.
         overlapping = questions.try_recv().ok();
-        (quiet, rush_ends) = (quiet_after(batch.len(), overlapping.is_some()), Deadline::after(RUSH));
+        (gap, expect_more_until) = (gap_after(batch.len(), overlapping.is_some()), Deadline::after(EXPECT_MORE_FOR));
         for (question, answer) in batch.into_iter().zip(answers) {
             let _asker_may_have_left = question.answer.send(answer);
         }
     }
 }
 
-fn gather<T>(first: Question<T>, questions: &Receiver<Question<T>>, quiet: Duration) -> Vec<Question<T>> {
+fn gather<T>(first: Question<T>, questions: &Receiver<Question<T>>, gap: Duration) -> Vec<Question<T>> {
     // Most of the time that the oldest member has left is kept for the call.
     let latest = Deadline::after(LONGEST_GATHERING.min(first.deadline.left() / 4));
     let (mut batch, mut next) = (Vec::new(), Some(first));
@@ -82,7 +82,7 @@ fn gather<T>(first: Question<T>, questions: &Receiver<Question<T>>, quiet: Durat
             batch.push(question);
         }
         next = match batch.len() {
-            ..ENOUGH => questions.recv_timeout(quiet.min(latest.left())).ok(),
+            ..ENOUGH => questions.recv_timeout(gap.min(latest.left())).ok(),
             ENOUGH..LARGEST => questions.try_recv().ok(),
             _ => None,
         };
@@ -91,11 +91,11 @@ fn gather<T>(first: Question<T>, questions: &Receiver<Question<T>>, quiet: Durat
 }
 
 /// How long the next batch waits for each further member.
-fn quiet_after(members: usize, was_overlapped: bool) -> Duration {
+fn gap_after(members: usize, was_overlapped: bool) -> Duration {
     match members {
-        ENOUGH.. => QUIET_IN_STORM,
+        ENOUGH.. => GAP_AFTER_FULL_BATCH,
         1 if !was_overlapped => Duration::ZERO,
-        _ => QUIET,
+        _ => GAP,
     }
 }
 
@@ -107,8 +107,8 @@ mod tests {
 
     #[test]
     fn only_an_overlap_makes_the_next_look_up_wait() {
-        assert!(quiet_after(1, false).is_zero());
-        assert!(!quiet_after(1, true).is_zero() && !quiet_after(2, false).is_zero());
+        assert!(gap_after(1, false).is_zero());
+        assert!(!gap_after(1, true).is_zero() && !gap_after(2, false).is_zero());
     }
 
     #[test]

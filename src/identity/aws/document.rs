@@ -4,9 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use der::asn1::ObjectIdentifier;
-use serde::Deserialize;
+use serde_json::Value;
 
 use super::ids::{Account, InstanceId, Region};
+use crate::base::json::Fields;
 use crate::base::text::from_json;
 use crate::pki::cms::SignedData;
 use crate::pki::{Certificate, pem};
@@ -21,25 +22,17 @@ pub struct Document {
     pub instance: InstanceId,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Fields {
-    account_id: String,
-    region: String,
-    instance_id: String,
-}
-
 /// The certificates in `--aws-identity-cert`.
 pub struct Signers(Vec<Certificate>);
 
 impl Document {
     pub fn parse(json: &[u8]) -> Result<Self> {
         let read = || {
-            let fields: Fields = from_json(json)?;
+            let fields: Value = from_json(json)?;
             anyhow::Ok(Self {
-                account: Account::parse(&fields.account_id)?,
-                region: Region::parse(&fields.region)?,
-                instance: InstanceId::parse(&fields.instance_id)?,
+                account: Account::parse(fields.required("accountId")?)?,
+                region: Region::parse(fields.required("region")?)?,
+                instance: InstanceId::parse(fields.required("instanceId")?)?,
             })
         };
         read().context("malformed instance identity document")

@@ -12,7 +12,7 @@ use super::document::Document;
 use super::ids::{Account, InstanceId, Region};
 use super::sigv4::{self, DATE_HEADER, TOKEN_HEADER};
 use super::xml;
-use crate::base::text::{excerpt, from_json};
+use crate::base::text::excerpt;
 use crate::base::time::Deadline;
 use crate::identity::cloud::Nonce;
 use crate::identity::source::{Challenge, JoinRequest};
@@ -25,16 +25,6 @@ const CLUSTER_HEADER: &str = "X-Node-Authorizer-Cluster";
 /// No role that a person can create has a colon in its name, so only EC2 can choose this role's session names.
 const INSTANCE_IDENTITY_ROLE: &str = "assumed-role/aws:ec2-instance/";
 const MAX_TOKEN_BYTES: usize = 8 << 10;
-
-/// The server's answer to `POST /challenge`: a [`Nonce`] with one more field.
-#[derive(Deserialize, Serialize)]
-#[serde(rename_all = "PascalCase")]
-struct StsChallenge {
-    nonce: String,
-    cluster: String,
-    /// A signature covers the host, so the node must know which one the server will call.
-    sts_url: Option<String>,
-}
 
 /// The values that a node contributes to the request. The server supplies the URL, the body and the list of
 /// signed headers itself, so STS rejects a signature that leaves out the nonce or the cluster.
@@ -59,10 +49,8 @@ pub struct Sts {
 impl SignedRequest {
     /// Signs the request on the node. The node never calls the URL in the challenge itself.
     pub fn answering(challenge: &[u8], region: &Region, credentials: &Credentials, now: SystemTime) -> Result<Self> {
-        let Nonce { nonce, cluster } = Nonce::parse(challenge)?;
-        let url = from_json::<StsChallenge>(challenge)?
-            .sts_url
-            .context("the challenge is not for AWS; is the server's --authorizer aws?")?;
+        let Nonce { nonce, cluster, sts_url } = Nonce::parse(challenge)?;
+        let url = sts_url.context("the challenge is not for AWS; is the server's --authorizer aws?")?;
         let url: BaseUrl = url.parse().ok().context("malformed challenge")?;
         let token = credentials.token.as_ref().context("the instance identity credentials have no token")?;
         let mut request = Self {
@@ -110,9 +98,7 @@ impl Sts {
     }
 
     pub fn challenge(&self) -> Result<Challenge, Refusal> {
-        let challenge = Nonce::issue(&self.cluster)?;
-        let reply = StsChallenge { sts_url: Some(self.api.url().to_string()), ..from_json(&challenge.reply)? };
-        Ok(Challenge { reply: serde_json::to_vec(&reply).context("cannot encode the challenge")?, ..challenge })
+        Nonce::issue(&self.cluster, Some(self.api.url().to_string()))
     }
 
     pub fn verify(&self, request: &SignedRequest, join: &JoinRequest) -> Result<Document, Refusal> {

@@ -4,10 +4,11 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use serde_json::Value;
 
 use super::login::Login;
 use super::resource_id::ResourceId;
+use crate::base::json::Fields;
 use crate::base::sync::lock;
 use crate::base::time::{Backoff, Deadline};
 use crate::identity::cloud::Denied;
@@ -35,22 +36,12 @@ struct Pause {
 /// The inner error says that Azure has no such resource.
 pub type Found<T> = Result<Result<T, String>>;
 
-#[derive(Deserialize)]
-struct ErrorReply {
-    error: ErrorCode,
-}
-
-#[derive(Deserialize)]
-struct ErrorCode {
-    code: String,
-}
-
 impl ResourceManager {
     pub fn new(http: Http, login: Login) -> Self {
         Self { http, login, pauses: Mutex::default() }
     }
 
-    pub fn read(&self, id: &ResourceId, deadline: Deadline) -> Found<Reply> {
+    pub fn read(&self, id: &ResourceId, deadline: Deadline) -> Found<Value> {
         let read = || {
             let reply = self.get(&id.request(), deadline)?;
             let (status, code) = (reply.status, error_code(&reply));
@@ -65,7 +56,7 @@ impl ResourceManager {
                     bail!(denied(&format!("give the server's identity {}", id.permission())))
                 }
                 (401, code) if !code.is_empty() => bail!(denied("check the server's identity and its tenant")),
-                _ => reply.success().map(Ok),
+                _ => reply.success()?.value().map(Ok),
             }
         };
         read().with_context(|| format!("cannot read {id} from Azure"))
@@ -122,6 +113,6 @@ impl ResourceManager {
 
 /// Empty for a success, and for a reply that is not Azure's.
 fn error_code(reply: &Reply) -> String {
-    let error = (!reply.is_success()).then(|| reply.json::<ErrorReply>().ok()).flatten();
-    error.map(|reply| reply.error.code).unwrap_or_default()
+    let body = if reply.is_success() { Value::Null } else { reply.value().unwrap_or_default() };
+    body.required("error.code").unwrap_or_default().to_owned()
 }

@@ -3,11 +3,11 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
-use serde::Deserialize;
+use serde_json::Value;
 
 use super::chain::Chains;
 use super::environment::Environment;
-use super::field::{optional, required};
+use crate::base::json::Fields;
 use crate::base::text::{excerpt, from_base64, from_json};
 use crate::base::time::{Deadline, rfc3339};
 use crate::pki::cms::SignedData;
@@ -35,23 +35,6 @@ pub struct Attested {
     nonce: String,
     created: SystemTime,
     expires: SystemTime,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Content {
-    vm_id: Option<String>,
-    subscription_id: Option<String>,
-    nonce: Option<String>,
-    #[serde(default)]
-    time_stamp: TimeStamp,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct TimeStamp {
-    created_on: Option<String>,
-    expires_on: Option<String>,
 }
 
 impl Signed {
@@ -100,13 +83,13 @@ impl Signed {
 
 impl Attested {
     fn parse(content: &[u8]) -> Result<Self> {
-        let content: Content = from_json(content)?;
+        let content: Value = from_json(content)?;
         Ok(Self {
-            vm_id: required(&content.vm_id, "vmId")?.to_owned(),
-            subscription: optional(&content.subscription_id).map(str::to_owned),
-            nonce: required(&content.nonce, "nonce")?.to_owned(),
-            created: parse_time(required(&content.time_stamp.created_on, "timeStamp.createdOn")?)?,
-            expires: parse_time(required(&content.time_stamp.expires_on, "timeStamp.expiresOn")?)?,
+            vm_id: content.required("vmId")?.to_owned(),
+            subscription: content.optional("subscriptionId")?.map(str::to_owned),
+            nonce: content.required("nonce")?.to_owned(),
+            created: parse_time(content.required("timeStamp.createdOn")?)?,
+            expires: parse_time(content.required("timeStamp.expiresOn")?)?,
         })
     }
 

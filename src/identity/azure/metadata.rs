@@ -1,9 +1,8 @@
 //! The Instance Metadata Service.
 
 use anyhow::{Context, Result};
-use serde::Deserialize;
+use serde_json::Value;
 
-use super::resources::OsProfile;
 use crate::base::time::Deadline;
 use crate::identity::cloud::Denied;
 use crate::net::{BaseUrl, Http, Reply, form};
@@ -14,25 +13,14 @@ const API_VERSION: (&str, &str) = ("api-version", "2021-02-01");
 
 pub struct Metadata(Http);
 
-/// What the service says of this machine. None of it is signed.
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Compute {
-    pub vm_id: Option<String>,
-    pub resource_id: Option<String>,
-    pub az_environment: Option<String>,
-    pub subscription_id: Option<String>,
-    pub resource_group_name: Option<String>,
-    pub os_profile: Option<OsProfile>,
-}
-
 impl Metadata {
     pub fn new(url: Option<&BaseUrl>) -> Result<Self> {
         Http::local(url.cloned().map_or_else(|| DEFAULT_URL.parse(), Ok)?).map(Self)
     }
 
-    pub fn compute(&self, deadline: Deadline) -> Result<Compute> {
-        self.get("instance/compute", &[API_VERSION], deadline, &|_| false)?.json()
+    /// What the service says of this machine. None of it is signed.
+    pub fn compute(&self, deadline: Deadline) -> Result<Value> {
+        self.get("instance/compute", &[API_VERSION], deadline, &|_| false)?.value()
     }
 
     /// Asks again while `is_outdated` holds for the reply.

@@ -4,7 +4,6 @@ mod arm;
 pub mod chain;
 pub mod document;
 pub mod environment;
-mod field;
 pub mod issuers;
 mod login;
 mod metadata;

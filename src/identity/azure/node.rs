@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 use zeroize::Zeroizing;
 
 use super::document::Signed;
-use super::field::required;
 use super::metadata::Metadata;
 use super::proof::{Proof, identity};
+use crate::base::json::Fields;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{CloudNode, Nonce};
 use crate::identity::machine::Enrolment;
@@ -18,11 +17,6 @@ use crate::net::Reply;
 
 /// After this the round fails, and the next one starts with a new challenge.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(20);
-
-#[derive(Deserialize)]
-struct AttestedReply {
-    signature: Option<String>,
-}
 
 pub struct AzureProver(Metadata);
 
@@ -36,8 +30,7 @@ impl CloudNode for AzureProver {
     fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
         let deadline = deadline.within(PROOF_TIMEOUT);
         let Nonce { nonce, .. } = Nonce::parse(challenge)?;
-        let resource_id =
-            required(&self.0.compute(deadline)?.resource_id, "resourceId").context(INCOMPLETE)?.to_owned();
+        let resource_id = self.0.compute(deadline)?.required("resourceId").context(INCOMPLETE)?.to_owned();
         // The service may answer from a cache. A document that we cannot read is for the server to judge.
         let is_outdated = |reply: &Reply| nonce_in(reply).is_some_and(|signed| signed != nonce);
         let reply = self.0.attested(&nonce, deadline, &is_outdated)?;
@@ -48,10 +41,8 @@ impl CloudNode for AzureProver {
     fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
         let compute = self.0.compute(deadline)?;
         Ok(Enrolment {
-            identity: identity(required(&compute.vm_id, "vmId").context(INCOMPLETE)?),
-            name: required(&compute.os_profile.and_then(|profile| profile.computer_name), "osProfile.computerName")
-                .context(INCOMPLETE)?
-                .parse()?,
+            identity: identity(compute.required("vmId").context(INCOMPLETE)?),
+            name: compute.required("osProfile.computerName").context(INCOMPLETE)?.parse()?,
         })
     }
 }
@@ -59,7 +50,7 @@ impl CloudNode for AzureProver {
 const INCOMPLETE: &str = "incomplete reply from Azure's metadata service";
 
 fn signature_in(reply: &Reply) -> Result<String> {
-    required(&reply.json::<AttestedReply>()?.signature, "signature").context(INCOMPLETE).map(str::to_owned)
+    reply.value()?.required("signature").context(INCOMPLETE).map(str::to_owned)
 }
 
 fn nonce_in(reply: &Reply) -> Option<String> {

@@ -1,127 +1,65 @@
 //! The fields that the server reads of Resource Manager's replies. Azure leaves a field out, or sets it to null,
 //! while it has no value for it.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use serde::Deserialize;
+use serde_json::Value;
 
-use super::field::optional;
+use crate::base::json::Fields;
 
-#[derive(Deserialize)]
-pub struct VirtualMachine {
-    name: Option<String>,
-    tags: Option<BTreeMap<String, String>>,
-    #[serde(default)]
-    properties: VmProperties,
-}
+pub struct VirtualMachine(pub Value);
 
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct VmProperties {
-    vm_id: Option<String>,
-    os_profile: Option<OsProfile>,
-    instance_view: Option<InstanceView>,
-    network_profile: Option<NetworkProfile>,
-    /// Only a member of a flexible scale set has this.
-    virtual_machine_scale_set: Option<Reference>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct OsProfile {
-    pub computer_name: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct InstanceView {
-    statuses: Option<Vec<Status>>,
-}
-
-#[derive(Deserialize)]
-struct Status {
-    code: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct NetworkProfile {
-    network_interfaces: Option<Vec<Reference>>,
-}
-
-#[derive(Deserialize)]
-pub struct Reference {
-    pub id: String,
-}
-
-/// A network interface, one of its IP configurations, or a public address. Each has its own few of the properties.
-#[derive(Deserialize)]
-pub struct NetworkResource {
-    #[serde(default)]
-    properties: NetworkProperties,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct NetworkProperties {
-    ip_configurations: Option<Vec<NetworkResource>>,
-    #[serde(rename = "privateIPAddress")]
-    private_address: Option<String>,
-    #[serde(rename = "publicIPAddress")]
-    public_address: Option<Reference>,
-    ip_address: Option<String>,
-}
+pub struct Interface(pub Value);
 
 impl VirtualMachine {
     pub fn vm_id(&self) -> Option<&str> {
-        optional(&self.properties.vm_id)
+        self.0.required("properties.vmId").ok()
     }
 
     pub fn vm_name(&self) -> Option<&str> {
-        optional(&self.name)
+        self.0.required("name").ok()
     }
 
     /// The instance view has a computer name too, but the guest reports that one, so it proves nothing.
     pub fn computer_name(&self) -> Option<&str> {
-        optional(&self.properties.os_profile.as_ref()?.computer_name)
+        self.0.required("properties.osProfile.computerName").ok()
     }
 
     pub fn is_in_flexible_set(&self) -> bool {
-        self.properties.virtual_machine_scale_set.is_some()
+        !self.0.at("properties.virtualMachineScaleSet").is_null()
     }
 
     pub fn power_state(&self) -> Option<&str> {
-        let statuses = self.properties.instance_view.as_ref()?.statuses.as_ref()?;
-        statuses.iter().find_map(|status| status.code.as_ref()?.strip_prefix("PowerState/"))
+        let statuses = self.0.items("properties.instanceView.statuses");
+        statuses.iter().find_map(|status| status["code"].as_str()?.strip_prefix("PowerState/"))
     }
 
     /// The names come in lower case, because Azure ignores their case.
     pub fn tags(&self) -> Vec<(String, String)> {
-        self.tags.iter().flatten().map(|(name, value)| (name.to_lowercase(), value.clone())).collect()
+        self.0.entries("tags").into_iter().map(|(name, value)| (name.to_lowercase(), value)).collect()
     }
 
-    pub fn interfaces(&self) -> &[Reference] {
-        self.properties.network_profile.as_ref().and_then(|it| it.network_interfaces.as_deref()).unwrap_or_default()
+    /// The ids of its network interfaces.
+    pub fn interfaces(&self) -> impl Iterator<Item = &str> {
+        self.0.items("properties.networkProfile.networkInterfaces").iter().filter_map(|it| it["id"].as_str())
     }
 }
 
-impl NetworkResource {
-    /// An interface's private addresses.
+impl Interface {
     pub fn private_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.configurations().filter_map(|it| it.private_address.as_ref()?.parse().ok())
+        self.of_each_configuration("properties.privateIPAddress").filter_map(|address| address.parse().ok())
     }
 
-    /// Where an interface's public addresses can be read.
-    pub fn public_addresses(&self) -> impl Iterator<Item = &Reference> {
-        self.configurations().filter_map(|it| it.public_address.as_ref())
+    /// The ids under which its public addresses can be read.
+    pub fn public_addresses(&self) -> impl Iterator<Item = &str> {
+        self.of_each_configuration("properties.publicIPAddress.id")
     }
 
-    /// The value of a public address.
-    pub fn into_address(self) -> Option<String> {
-        self.properties.ip_address
+    fn of_each_configuration(&self, path: &str) -> impl Iterator<Item = &str> {
+        self.0.items("properties.ipConfigurations").iter().filter_map(move |it| it.required(path).ok())
     }
+}
 
-    fn configurations(&self) -> impl Iterator<Item = &NetworkProperties> {
-        self.properties.ip_configurations.iter().flatten().map(|configuration| &configuration.properties)
-    }
+pub fn public_address(resource: &Value) -> Option<String> {
+    resource.required("properties.ipAddress").ok().map(str::to_owned)
 }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 
 use super::environment::Environment;
-use super::field::required;
-use super::metadata::{Compute, Metadata};
+use super::metadata::Metadata;
 use super::resource_id::{Name, ResourceId};
 use super::settings::Settings;
+use crate::base::json::Fields;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::protocol::{Reason, Refusal};
@@ -30,23 +31,18 @@ impl Scope {
     ) -> Result<Self, AttemptError> {
         let cloud = flags.cloud.or(identitys_cloud);
         let own = if cloud.is_some() && flags.subscription.is_some() && flags.group.is_some() {
-            Compute::default()
+            Value::Null
         } else {
             let own = metadata.compute(Deadline::after(METADATA_TIMEOUT));
             own.context("outside Azure, give --azure-cloud, --azure-subscription and --azure-resource-group")
                 .or_try_again()?
         };
+        let name = |flag: &Option<Name>, path| flag.clone().map_or_else(|| own.required(path)?.parse(), Ok);
         let complete = || {
             anyhow::Ok(Self {
-                cloud: cloud.map_or_else(|| required(&own.az_environment, "azEnvironment")?.parse(), Ok)?,
-                subscription: flags
-                    .subscription
-                    .clone()
-                    .map_or_else(|| required(&own.subscription_id, "subscriptionId")?.parse(), Ok)?,
-                group: flags
-                    .group
-                    .clone()
-                    .map_or_else(|| required(&own.resource_group_name, "resourceGroupName")?.parse(), Ok)?,
+                cloud: cloud.map_or_else(|| own.required("azEnvironment")?.parse(), Ok)?,
+                subscription: name(&flags.subscription, "subscriptionId")?,
+                group: name(&flags.group, "resourceGroupName")?,
             })
         };
         complete().context("this machine's metadata").or_stop()

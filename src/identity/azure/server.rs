@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, anyhow};
 use log::info;
+use serde_json::Value;
 
 use super::arm::{Found, ResourceManager};
 use super::chain::Chains;
@@ -12,7 +13,7 @@ use super::metadata::Metadata;
 use super::proof::{Proof, identity};
 use super::recent::Recent;
 use super::resource_id::ResourceId;
-use super::resources::{NetworkResource, Reference, VirtualMachine};
+use super::resources::{Interface, VirtualMachine, public_address};
 use super::scope::Scope;
 use super::settings::{NamedBy, Settings};
 use crate::base::retry::{AttemptError, OrRetry};
@@ -83,8 +84,10 @@ impl AzureAuthorizer {
         }
         // This comes before the interfaces, so that a machine which is refused costs only one read.
         instance.check_is_member(&self.cluster_tags)?;
-        for reference in vm.interfaces() {
-            instance.addresses.extend(self.read_network(reference, deadline)?.map_err(not_yet)?.private_addresses());
+        for id in vm.interfaces() {
+            instance
+                .addresses
+                .extend(Interface(self.read_network(id, deadline)?.map_err(not_yet)?).private_addresses());
         }
         instance.into_machine(&self.cluster_tags)
     }
@@ -101,16 +104,14 @@ impl AzureAuthorizer {
             return Ok(None);
         }
         let mut interfaces = Vec::new();
-        for reference in vm.interfaces() {
-            interfaces.extend(self.read_network(reference, deadline)?);
+        for id in vm.interfaces() {
+            interfaces.extend(self.read_network(id, deadline)?.map(Interface));
         }
-        instance.addresses = interfaces.iter().flat_map(NetworkResource::private_addresses).collect();
+        instance.addresses = interfaces.iter().flat_map(Interface::private_addresses).collect();
         // Public addresses cost further reads and another permission, so they are read only for a node that claims one.
         if node.addresses.iter().any(|address| !instance.addresses.contains(address)) {
-            for reference in interfaces.iter().flat_map(NetworkResource::public_addresses) {
-                instance
-                    .other_names
-                    .extend(self.read_network(reference, deadline)?.ok().and_then(NetworkResource::into_address));
+            for id in interfaces.iter().flat_map(Interface::public_addresses) {
+                instance.other_names.extend(self.read_network(id, deadline)?.iter().filter_map(public_address));
             }
         }
         Ok(Some(instance.into_record()))
@@ -118,8 +119,8 @@ impl AzureAuthorizer {
 
     /// The instance has no addresses yet, because those are in other resources.
     fn read_machine(&self, id: &ResourceId, deadline: Deadline) -> Found<(VirtualMachine, Instance)> {
-        let vm: VirtualMachine = match self.resource_manager.read(id, deadline)? {
-            Ok(reply) => reply.json().with_context(|| format!("cannot read {id} from Azure"))?,
+        let vm = match self.resource_manager.read(id, deadline)? {
+            Ok(resource) => VirtualMachine(resource),
             Err(absent) => return Ok(Err(absent)),
         };
         let Some(vm_id) = vm.vm_id() else { return Ok(Err(format!("Azure shows no vmId for {id} yet"))) };
@@ -142,12 +143,8 @@ impl AzureAuthorizer {
         Ok(Ok((vm, instance)))
     }
 
-    fn read_network(&self, reference: &Reference, deadline: Deadline) -> Found<NetworkResource> {
-        let id = reference.id.parse().context("the machine's network interface")?;
-        Ok(match self.resource_manager.read(&id, deadline)? {
-            Ok(reply) => Ok(reply.json().with_context(|| format!("cannot read {id} from Azure"))?),
-            Err(absent) => Err(absent),
-        })
+    fn read_network(&self, id: &str, deadline: Deadline) -> Found<Value> {
+        self.resource_manager.read(&id.parse().context("the machine's network interface")?, deadline)
     }
 
     /// Azure has no dry run for a read, so this asks for resources that do not exist.
@@ -162,7 +159,7 @@ impl Authorizer for AzureAuthorizer {
     }
 
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
-        Nonce::issue(&self.cluster_name)
+        Nonce::issue(&self.cluster_name, None)
     }
 
     fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {

@@ -15,11 +15,14 @@ pub struct Nonce {
     /// 32 hex digits.
     pub nonce: String,
     pub cluster: String,
+    /// Only on AWS. A signature covers the host, so the node must know which one the server will call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sts_url: Option<String>,
 }
 
 impl Nonce {
-    pub fn issue(cluster: &str) -> Result<Challenge, Refusal> {
-        let issued = Self { nonce: hex::encode(random::bytes::<16>()?), cluster: cluster.to_owned() };
+    pub fn issue(cluster: &str, sts_url: Option<String>) -> Result<Challenge, Refusal> {
+        let issued = Self { nonce: hex::encode(random::bytes::<16>()?), cluster: cluster.to_owned(), sts_url };
         let reply = serde_json::to_vec(&issued).context("cannot encode the challenge")?;
         Ok(Challenge { reply, kept: issued.nonce.into_bytes().into() })
     }

@@ -1,21 +1,23 @@
 //! Compute Engine's `instances.get`.
 
-use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::endpoints;
-use super::entries::Entries;
 use super::metadata::Metadata;
 use super::token::Place;
+use crate::base::json::Fields;
 use crate::base::secret::Secret;
+use crate::base::text::from_json;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{Cached, Denied, PROBE_NAME, service};
-use crate::net::{Call, Http, Reply, encode, form};
+use crate::kube::Abridged;
+use crate::net::{Http, Reply, encode, form};
 
 /// This leaves out the metadata's values, which hold start-up scripts and can reach 512 KB.
 const SUMMARY_FIELDS: &str = "id,status,hostname,labels,metadata/items/key,\
@@ -23,6 +25,8 @@ const SUMMARY_FIELDS: &str = "id,status,hostname,labels,metadata/items/key,\
 const METADATA_FIELDS: &str = "id,metadata/items";
 /// JSON's escapes can take six bytes for one.
 const MAX_STREAM_BYTES: u64 = 4 << 20;
+/// This is longer than any cluster's name, and spares us holding the start-up scripts.
+const LONGEST_VALUE: usize = 254;
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 /// A token that Google rejects is replaced no more often than this.
 const MIN_TOKEN_AGE: Duration = Duration::from_secs(10);
@@ -37,60 +41,26 @@ pub struct Compute {
 }
 
 /// The part of an `Instance` resource that [`SUMMARY_FIELDS`] asks for.
+pub struct Summary(Value);
+
+/// The part that [`METADATA_FIELDS`] asks for.
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Summary {
-    pub id: String,
-    pub status: String,
-    /// Empty unless the instance was given a host name of its own.
-    pub hostname: String,
-    pub labels: Option<BTreeMap<String, String>>,
-    metadata: MetadataKeys,
-    network_interfaces: Vec<Interface>,
+#[serde(default)]
+struct Entries {
+    id: String,
+    metadata: Items,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct MetadataKeys {
-    items: Vec<MetadataKey>,
+struct Items {
+    items: Vec<Entry>,
 }
 
 #[derive(Deserialize)]
-struct MetadataKey {
+struct Entry {
     key: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Interface {
-    #[serde(rename = "networkIP")]
-    network_ip: String,
-    ipv6_address: String,
-    access_configs: Vec<AccessConfig>,
-    ipv6_access_configs: Vec<AccessConfig>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct AccessConfig {
-    #[serde(rename = "natIP")]
-    nat_ip: String,
-    external_ipv6: String,
-}
-
-#[derive(Deserialize)]
-struct ErrorReply {
-    error: Errors,
-}
-
-#[derive(Deserialize)]
-struct Errors {
-    errors: Vec<ErrorReason>,
-}
-
-#[derive(Deserialize)]
-struct ErrorReason {
-    reason: String,
+    value: Option<String>,
 }
 
 impl Compute {
@@ -100,27 +70,16 @@ impl Compute {
 
     /// `None` if there is no such instance. A spent quota lasts up to a minute, so retrying that is left to the node.
     pub fn summary(&self, place: &Place, deadline: Deadline) -> Result<Option<Summary>> {
-        self.get(place, SUMMARY_FIELDS, deadline, |call| {
-            let reply = call.send(deadline)?;
-            if !reply.is_success() {
-                return Ok(Err(reply));
-            }
-            Some(reply.json::<Summary>()?)
-                .filter(|summary| !summary.id.is_empty())
-                .map(Ok)
-                .context("the reply has no id")
-        })
+        let Some(reply) = self.get(place, SUMMARY_FIELDS, deadline).context("instances.get")? else { return Ok(None) };
+        let summary = Summary(reply.value().context("instances.get")?);
+        ensure!(!summary.id().is_empty(), "instances.get: the reply has no id");
+        Ok(Some(summary))
     }
 
-    /// The metadata entries with these keys, of the instance with this id.
-    pub fn entries(&self, place: &Place, id: &str, keys: &[&str], deadline: Deadline) -> Result<Vec<(String, String)>> {
-        let entries =
-            self.get(place, METADATA_FIELDS, deadline, |call| match call.stream(deadline, LONGEST_SILENCE)? {
-                (reply, body) if reply.is_success() => Entries::read(&mut body.take(MAX_STREAM_BYTES), keys).map(Ok),
-                (reply, _) => Ok(Err(reply)),
-            })?;
-        // Another instance may have taken the name since the summary was read.
-        Ok(entries.filter(|entries| entries.id.as_deref() == Some(id)).map(|entries| entries.found).unwrap_or_default())
+    /// The values of the metadata entries with these keys, of the instance with this id.
+    pub fn values(&self, place: &Place, id: &str, keys: &[&str], deadline: Deadline) -> Result<Vec<String>> {
+        let reply = self.get(place, METADATA_FIELDS, deadline).context("instances.get")?;
+        reply.map_or(Ok(Vec::new()), |reply| values_in(&reply.body, id, keys).context("instances.get: malformed reply"))
     }
 
     /// Google has no dry run for a read, so this asks for an instance that does not exist, in the server's own zone.
@@ -129,26 +88,25 @@ impl Compute {
         self.summary(&Place::new(&zone, PROBE_NAME)?, deadline).map(drop)
     }
 
-    /// `fetch` makes the call. Its inner error is a reply whose status is no success.
-    fn get<T>(
-        &self,
-        place: &Place,
-        fields: &str,
-        deadline: Deadline,
-        fetch: impl Fn(Call) -> Result<Result<T, Reply>>,
-    ) -> Result<Option<T>> {
+    fn get(&self, place: &Place, fields: &str, deadline: Deadline) -> Result<Option<Reply>> {
         let (project, query) = (encode(&self.project), form(&[("fields", fields), ("prettyPrint", "false")]));
         let path = format!("/projects/{project}/zones/{}/instances/{}?{query}", place.zone(), place.name());
         let bearer = self.access_token.get(deadline, &|| self.metadata.access_token(deadline))?.bearer();
-        match fetch(self.http.call("GET", &path).header("Authorization", bearer.expose())).context("instances.get")? {
-            Ok(resource) => Ok(Some(resource)),
-            Err(reply) => self.check_is_absent(&reply).map(|()| None).context("instances.get"),
-        }
+        let call = self.http.call("GET", &path).header("Authorization", bearer.expose());
+        let reply = if fields == METADATA_FIELDS {
+            let (mut reply, body) = call.stream(deadline, LONGEST_SILENCE)?;
+            Abridged::new(Box::new(body.take(MAX_STREAM_BYTES)), LONGEST_VALUE).read_to_end(&mut reply.body)?;
+            reply
+        } else {
+            call.send(deadline)?
+        };
+        if reply.is_success() { Ok(Some(reply)) } else { self.check_is_absent(&reply).map(|()| None) }
     }
 
     fn check_is_absent(&self, reply: &Reply) -> Result<()> {
         let complaint = reply.complaint();
-        let reasons = reply.json::<ErrorReply>().map(|reply| reply.error.errors).unwrap_or_default();
+        let body = reply.value().unwrap_or_default();
+        let reasons = body.items("error.errors");
         let remedy = match reply.status {
             404 if complaint.contains(&format!("'projects/{}'", self.project)) => "; check --gcp-project",
             404 => return Ok(()),
@@ -156,7 +114,7 @@ impl Compute {
                 self.access_token.forget_if_older(MIN_TOKEN_AGE);
                 if reasons.is_empty() { "" } else { "; check the master's service account" }
             }
-            403 if reasons.iter().any(|error| REFUSALS.contains(&error.reason.as_str())) => {
+            403 if reasons.iter().any(|error| REFUSALS.iter().any(|refusal| error["reason"] == *refusal)) => {
                 "; the master needs the permission compute.instances.get, and the scope compute.readonly or cloud-platform"
             }
             _ => "",
@@ -165,20 +123,58 @@ impl Compute {
     }
 }
 
+fn values_in(json: &[u8], id: &str, keys: &[&str]) -> Result<Vec<String>> {
+    let entries: Entries = from_json(json)?;
+    // Another instance may have taken the name since the summary was read.
+    let is_wanted = |entry: &Entry| entries.id == id && keys.contains(&entry.key.as_str());
+    Ok(entries.metadata.items.into_iter().filter(is_wanted).filter_map(|entry| entry.value).collect())
+}
+
 impl Summary {
+    pub fn id(&self) -> &str {
+        self.0.required("id").unwrap_or_default()
+    }
+
+    pub fn status(&self) -> &str {
+        self.0.required("status").unwrap_or_default()
+    }
+
+    /// The API shows only a host name that the instance was given as its own.
+    pub fn hostname(&self) -> Option<&str> {
+        self.0.required("hostname").ok()
+    }
+
+    pub fn labels(&self) -> Vec<(String, String)> {
+        self.0.entries("labels")
+    }
+
     pub fn has_metadata_key(&self, key: &str) -> bool {
-        self.metadata.items.iter().any(|item| item.key == key)
+        self.0.items("metadata.items").iter().any(|item| item["key"] == key)
     }
 
     /// Alias ranges are left out, because they belong to pods.
     pub fn addresses(&self) -> Vec<IpAddr> {
         let mut found = Vec::new();
-        for interface in &self.network_interfaces {
-            found.extend([&interface.network_ip, &interface.ipv6_address]);
-            for config in interface.access_configs.iter().chain(&interface.ipv6_access_configs) {
-                found.extend([&config.nat_ip, &config.external_ipv6]);
+        for interface in self.0.items("networkInterfaces") {
+            found.extend([&interface["networkIP"], &interface["ipv6Address"]]);
+            for config in interface.items("accessConfigs").iter().chain(interface.items("ipv6AccessConfigs")) {
+                found.extend([&config["natIP"], &config["externalIpv6"]]);
             }
         }
-        found.into_iter().filter_map(|address| address.parse().ok()).collect()
+        found.into_iter().filter_map(|address| address.as_str()?.parse().ok()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_wanted_entries_are_kept_in_either_order() {
+        let json = br#"{"metadata": {"items": [{"key": "script", "value": "\"}, {\"key\": \"a\""},
+            {"key": "a", "value": "1"}, {"value": "2", "key": "b"}, {"value": "3", "key": "c"}]}, "id": "7"}"#;
+        assert_eq!(values_in(json, "7", &["a", "b"]).unwrap(), ["1", "2"]);
+        assert!(values_in(json, "8", &["a", "b"]).unwrap().is_empty());
+        assert!(values_in(&json[..40], "7", &[]).is_err());
     }
 }

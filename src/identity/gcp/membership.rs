@@ -37,10 +37,9 @@ impl Membership {
         of_kops.into_iter().chain([self.cluster_tag.as_str()]).filter(|key| summary.has_metadata_key(key)).collect()
     }
 
-    /// The cluster's tag, if one of the entries that [`Self::keys_to_read`] chose names the cluster.
-    pub fn tag_from(&self, entries: &[(String, String)]) -> Option<(String, String)> {
-        let names_us = entries.iter().any(|(_, value)| *value == self.cluster_name);
-        names_us.then(|| (self.cluster_tag.clone(), self.cluster_name.clone()))
+    /// The cluster's tag, if one of the values that [`Self::keys_to_read`] chose names the cluster.
+    pub fn tag_from(&self, values: &[String]) -> Option<(String, String)> {
+        values.contains(&self.cluster_name).then(|| (self.cluster_tag.clone(), self.cluster_name.clone()))
     }
 }
 

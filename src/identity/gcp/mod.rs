@@ -2,7 +2,6 @@
 
 mod compute;
 mod endpoints;
-mod entries;
 mod keys;
 mod membership;
 mod metadata;

@@ -30,7 +30,7 @@ impl CloudNode for GcpProver {
     }
 
     fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
-        let Nonce { nonce, cluster } = Nonce::parse(challenge)?;
+        let Nonce { nonce, cluster, .. } = Nonce::parse(challenge)?;
         let reply = self.0.identity_token(&audience(&cluster, &nonce), deadline)?;
         // A malformed token is caught here and retried. The server would refuse it for good.
         parse(&reply.body)?;

@@ -65,7 +65,7 @@ impl GcpAuthorizer {
         let NamedInstance { id, place, .. } = &claims.instance;
         let (name, zone) = (place.name(), place.zone());
         match self.compute.summary(place, join.deadline)? {
-            Some(summary) if summary.id == *id => {
+            Some(summary) if summary.id() == id => {
                 self.instance(place, summary, join.deadline)?.into_machine(&self.membership.cluster_tags)
             }
             // A name can be used again, but an id cannot.
@@ -99,9 +99,10 @@ impl GcpAuthorizer {
 
     /// The metadata's values cost a second call, so they are read only if no label shows the cluster.
     fn instance(&self, place: &Place, summary: Summary, deadline: Deadline) -> Result<Instance> {
-        let (hostname, keys) = (self.hostname(place, &summary), self.membership.keys_to_read(&summary));
+        let hostname = summary.hostname().map_or_else(|| self.default_hostname(place), str::to_owned);
+        let keys = self.membership.keys_to_read(&summary);
         let mut instance = Instance {
-            identity: Identity::new(SOURCE_NAME, &summary.id),
+            identity: Identity::new(SOURCE_NAME, summary.id()),
             name: if self.named_by == NamedBy::Hostname { hostname.clone() } else { place.name().to_owned() },
             provider_id: ProviderId {
                 text: format!("gce://{}/{}/{}", self.project, place.zone(), place.name()),
@@ -110,26 +111,18 @@ impl GcpAuthorizer {
             },
             addresses: summary.addresses(),
             other_names: vec![hostname],
-            state: summary.status,
-            tags: summary.labels.into_iter().flatten().collect(),
+            state: summary.status().to_owned(),
+            tags: summary.labels(),
         };
         if !keys.is_empty() && instance.check_is_member(&self.membership.cluster_tags).is_err() {
-            instance.tags.extend(self.membership.tag_from(&self.compute.entries(
-                place,
-                &summary.id,
-                &keys,
-                deadline,
-            )?));
+            let values = self.compute.values(place, summary.id(), &keys, deadline)?;
+            instance.tags.extend(self.membership.tag_from(&values));
         }
         Ok(instance)
     }
 
-    /// The API shows only a custom host name. The default is the name in zonal DNS, in which a domain-scoped
-    /// project's domain comes after its name.
-    fn hostname(&self, place: &Place, summary: &Summary) -> String {
-        if !summary.hostname.is_empty() {
-            return summary.hostname.clone();
-        }
+    /// The name in zonal DNS, in which a domain-scoped project's domain comes after its name.
+    fn default_hostname(&self, place: &Place) -> String {
         let project = self.project.rsplit(':').collect::<Vec<_>>().join(".");
         format!("{}.{}.c.{project}.internal", place.name(), place.zone())
     }
@@ -141,7 +134,7 @@ impl Authorizer for GcpAuthorizer {
     }
 
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
-        Nonce::issue(&self.cluster)
+        Nonce::issue(&self.cluster, None)
     }
 
     fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {

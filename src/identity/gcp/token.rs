@@ -7,7 +7,9 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ring::signature::{RSA_PKCS1_2048_8192_SHA256, RsaPublicKeyComponents};
 use serde::Deserialize;
+use serde_json::Value;
 
+use crate::base::json::Fields;
 use crate::base::text::from_json;
 use crate::base::time::{from_unix_seconds, rfc3339, unix_seconds};
 use crate::protocol::{Identity, Reason, Refusal};
@@ -56,44 +58,6 @@ struct Header {
     kid: String,
 }
 
-#[derive(Deserialize)]
-struct Payload {
-    iss: String,
-    aud: String,
-    iat: u64,
-    exp: u64,
-    email: Option<String>,
-    email_verified: Option<bool>,
-    google: Option<GoogleClaims>,
-}
-
-#[derive(Deserialize)]
-struct GoogleClaims {
-    compute_engine: Option<ComputeEngineClaims>,
-}
-
-#[derive(Deserialize)]
-struct ComputeEngineClaims {
-    instance_id: String,
-    instance_name: String,
-    project_id: String,
-    zone: String,
-}
-
-#[derive(Deserialize)]
-struct WebKeySet {
-    keys: Vec<WebKey>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct WebKey {
-    kty: String,
-    kid: String,
-    n: String,
-    e: String,
-}
-
 pub struct KeySet(Vec<Key>);
 
 pub struct Key {
@@ -129,21 +93,22 @@ impl<'a> IdentityToken<'a> {
 
 impl Claims {
     fn parse(payload: &[u8]) -> Result<Self> {
-        let claims: Payload = from_json(payload)?;
-        ensure!(ISSUERS.contains(&claims.iss.as_str()), "its issuer is not Google");
+        let claims: Value = from_json(payload)?;
+        ensure!(ISSUERS.contains(&claims.required("iss")?), "its issuer is not Google");
         // Whoever may use a service account can get its token, but only an instance gets this block.
-        let block = claims.google.and_then(|google| google.compute_engine);
-        let block = block.context("it has no compute_engine block, so it names no instance")?;
+        let block = claims.at("google.compute_engine");
+        ensure!(!block.is_null(), "it has no compute_engine block, so it names no instance");
+        let time = |name: &str| claims[name].as_u64().with_context(|| format!("its {name} is not a time"));
         Ok(Self {
             instance: NamedInstance {
-                id: label(&block.instance_id, "instance_id")?,
-                project: block.project_id,
-                place: Place::new(&block.zone, &block.instance_name)?,
+                id: label(block.required("instance_id")?, "instance_id")?,
+                project: block.required("project_id")?.to_owned(),
+                place: Place::new(block.required("zone")?, block.required("instance_name")?)?,
             },
-            service_account: claims.email.filter(|_| claims.email_verified == Some(true)),
-            audience: claims.aud,
-            issued: claims.iat,
-            expires: claims.exp,
+            service_account: claims.optional("email")?.filter(|_| claims["email_verified"] == true).map(str::to_owned),
+            audience: claims.required("aud")?.to_owned(),
+            issued: time("iat")?,
+            expires: time("exp")?,
         })
     }
 
@@ -185,8 +150,8 @@ impl Place {
 impl KeySet {
     /// A JSON Web Key Set. Keys of other kinds are passed over.
     pub fn parse(json: &[u8]) -> Result<Self> {
-        let set: WebKeySet = from_json(json)?;
-        let keys: Vec<_> = set.keys.into_iter().filter_map(|key| Key::parse(key).ok()).collect();
+        let set: Value = from_json(json)?;
+        let keys: Vec<_> = set.items("keys").iter().filter_map(|key| Key::parse(key).ok()).collect();
         ensure!(!keys.is_empty(), "the reply holds no RSA key");
         Ok(Self(keys))
     }
@@ -197,10 +162,11 @@ impl KeySet {
 }
 
 impl Key {
-    fn parse(WebKey { kty, kid, n, e }: WebKey) -> Result<Self> {
-        ensure!(kty == "RSA" && !n.is_empty() && !e.is_empty(), "not an RSA key");
-        let number = |text: &str| decode(text.trim_end_matches('='));
-        Ok(Self { id: kid, public: RsaPublicKeyComponents { n: number(&n)?, e: number(&e)? } })
+    fn parse(key: &Value) -> Result<Self> {
+        ensure!(key["kty"] == "RSA", "not an RSA key");
+        let number = |name| decode(key.required(name)?.trim_end_matches('='));
+        let public = RsaPublicKeyComponents { n: number("n")?, e: number("e")? };
+        Ok(Self { id: key.required("kid")?.to_owned(), public })
     }
 }
 

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use ring::hmac::{self, HMAC_SHA256};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde_json::json;
 
 use super::credential::Credential;
 use crate::base::text::{from_base64, from_json, to_base64};
@@ -21,25 +22,21 @@ pub struct PublicAreas {
 pub struct Proof(Vec<u8>);
 
 /// The fields of all three bodies, in base64. Each body has only its own.
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default, rename_all = "PascalCase")]
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
 struct Body {
-    #[serde(skip_serializing_if = "Option::is_none")]
     endorsement_key: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     object: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     credential: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     seed: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     proof: Option<String>,
 }
 
 impl PublicAreas {
     pub fn to_json(&self) -> Vec<u8> {
-        Body { endorsement_key: encode(&self.endorsement_key), object: encode(&self.object), ..Body::default() }
-            .to_json()
+        json!({"EndorsementKey": to_base64(&self.endorsement_key), "Object": to_base64(&self.object)})
+            .to_string()
+            .into()
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
@@ -53,7 +50,7 @@ impl PublicAreas {
 
 impl Credential {
     pub fn to_json(&self) -> Vec<u8> {
-        Body { credential: encode(&self.blob), seed: encode(&self.seed), ..Body::default() }.to_json()
+        json!({"Credential": to_base64(&self.blob), "Seed": to_base64(&self.seed)}).to_string().into()
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
@@ -73,23 +70,12 @@ impl Proof {
     }
 
     pub fn to_json(&self) -> Vec<u8> {
-        Body { proof: encode(&self.0), ..Body::default() }.to_json()
+        json!({"Proof": to_base64(&self.0)}).to_string().into()
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
         decode(from_json::<Body>(json)?.proof, "Proof").map(Self)
     }
-}
-
-impl Body {
-    fn to_json(&self) -> Vec<u8> {
-        // A struct of strings always encodes.
-        serde_json::to_vec(self).unwrap_or_default()
-    }
-}
-
-fn encode(bytes: &[u8]) -> Option<String> {
-    Some(to_base64(bytes))
 }
 
 fn decode(field: Option<String>, name: &str) -> Result<Vec<u8>> {

@@ -11,8 +11,8 @@ fn each_claim_is_checked() {
     let now = site.cloud.fleet.claims(0, "")["iat"].as_u64().unwrap();
     for (claim, value, status, code, detail) in [
         ("/iss", json!("https://issuer.example"), 403, "bad-proof", "issuer"),
-        ("/aud", json!(null), 403, "bad-proof", "expected a string"),
-        ("/exp", json!(null), 403, "bad-proof", "expected u64"),
+        ("/aud", json!(null), 403, "bad-proof", "aud is missing"),
+        ("/exp", json!(null), 403, "bad-proof", "its exp is not a time"),
         ("/google", json!(null), 403, "bad-proof", "no compute_engine block"),
         ("/google/compute_engine/zone", json!(".."), 403, "bad-proof", "zone"),
         ("/google/compute_engine/instance_name", json!("a/b?c"), 403, "bad-proof", "instance_name"),
