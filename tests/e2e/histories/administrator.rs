@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::file::{File, ban_line, enrolment_line};
+use super::file::{File, RACK_LABEL, ban_line, enrolment_line};
 use super::model::{Order, OrderKind, Outcome};
 use super::steps::{By, Command, Edit, Name};
 use super::world::World;
@@ -159,6 +159,17 @@ impl World {
             Outcome::Done => checks::the_folder_has_lost_nothing(self, &folder.last_commit().file(), &folder.file()),
             _ => folder.become_copy_of(&folder.last_commit()),
         }
+    }
+
+    /// The folder is made from the cluster, because those of the history may be old. Returns the new file.
+    pub fn relabel_all_from_a_new_folder(&self) -> File {
+        let folder = Folder(self.lab.file("new-folder"));
+        let install = || self.command(&["install", "--timeout=90s", "--dir", &folder.0]).finish().succeeds();
+        install();
+        assert_eq!(&folder.file(), self.model.cluster_file());
+        folder.write(&File(folder.file().0.replace(&format!("{RACK_LABEL}="), &format!("{RACK_LABEL}=new-"))));
+        install();
+        folder.file()
     }
 
     /// Lifts whatever is left of the bans of a name, as an administrator would after reading the file.

@@ -77,6 +77,7 @@ pub fn is_soon_shut_out_again(world: &World, name: Name) {
 
 pub fn once_faults_stop(world: &mut World, journal: &mut Journal) {
     world.play(&Step::MendServers, journal);
+    let mut joined = Vec::new();
     for name in NAMES {
         let Some(line) = world.model.cluster_file().enrolment_of(name) else { continue };
         match world.model.standing(name) {
@@ -86,10 +87,25 @@ pub fn once_faults_stop(world: &mut World, journal: &mut Journal) {
         }
         let machine = world.machines.iter().find(|machine| machine.identity == line.identity).unwrap();
         until(&format!("{name} has joined"), || world.boot(machine, SOON, journal) == Some(Writes::Accepted));
-        let rack =
-            || world.api.get(&format!("/api/v1/nodes/{name}")).map(|it| it["metadata"]["labels"][RACK_LABEL].clone());
-        until(&format!("{name} has the label rack={}", line.rack), || rack() == Some(json!(line.rack)));
+        gets_its_label(world, name, &line.rack);
+        joined.push(name);
     }
+    world.note_cluster_file();
+    always(world);
+
+    // Whatever the kubelets have written to their Nodes, an edit still reaches them.
+    let relabelled = world.relabel_all_from_a_new_folder();
+    joined.iter().for_each(|name| gets_its_label(world, name, &relabelled.enrolment_of(name).unwrap().rack));
+    no_token_is_left(world);
+    world.watch.assert_as_expected();
+}
+
+fn gets_its_label(world: &World, name: Name, rack: &str) {
+    let label = || Some(world.api.get(&format!("/api/v1/nodes/{name}"))?["metadata"]["labels"][RACK_LABEL].take());
+    until(&format!("{name} has the label rack={rack}"), || label() == Some(json!(rack)));
+}
+
+fn no_token_is_left(world: &World) {
     until("no token is left", || {
         let tokens = world.api.get(TOKENS).unwrap();
         tokens["items"].as_array().unwrap().iter().all(|token| is_for_the_token_cleaner(world, token))

@@ -4,7 +4,7 @@
 //! compares the two. A seed fixes the steps but not their timing, so a failure may need several runs to come back.
 //!
 //! `HISTORY_SEEDS=3,10..20` plays those seeds, and `HISTORY_DURATION=1h` plays new ones for that long.
-//! `HISTORY_LANES` is how many histories run at once; the default is 3.
+//! `HISTORY_LANES` is how many histories run at once; the default is 4.
 
 mod administrator;
 mod checks;
@@ -29,13 +29,14 @@ type Seeds = Box<dyn Iterator<Item = u64> + Send>;
 #[test]
 #[ignore = "needs tests/run"]
 fn the_promises_hold() {
-    play_all(chosen_seeds().unwrap_or(Box::new(1..4)));
+    // Between them, these have every kind of step, and a restore right after a ban.
+    play_all(chosen_seeds().unwrap_or(Box::new([32, 43, 47, 817].into_iter())));
 }
 
 #[test]
 #[ignore = "needs tests/run"]
 fn slow_the_promises_hold_for_more_seeds() {
-    play_all(Box::new(4..34));
+    play_all(Box::new(1..=28));
 }
 
 fn chosen_seeds() -> Option<Seeds> {
@@ -62,7 +63,7 @@ struct Tally {
 /// A failure does not stop the other seeds, because one long run should show all that it can.
 fn play_all(seeds: Seeds) {
     need!(Cluster::available().and(isolated()));
-    let lanes = std::env::var("HISTORY_LANES").map_or(3, |lanes| lanes.parse().expect("HISTORY_LANES"));
+    let lanes = std::env::var("HISTORY_LANES").map_or(4, |lanes| lanes.parse().expect("HISTORY_LANES"));
     let (seeds, tally) = (Mutex::new(seeds), Mutex::new(Tally::default()));
     let started = Instant::now();
     let lane = || {
@@ -97,7 +98,6 @@ fn play(history: &History, journal: &mut Journal) {
     }
     journal.begin("the faults stop");
     checks::once_faults_stop(&mut world, journal);
-    checks::always(&world);
 }
 
 /// What has happened so far, to print after a failure.

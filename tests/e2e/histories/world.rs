@@ -201,8 +201,8 @@ impl World {
         }
     }
 
-    /// The promise is about servers that have the ban, so kubelet may bring the restored file only afterwards.
     fn restore_etcd(&mut self) {
+        // So that each server still has this file when the API server goes.
         self.replicas.iter().for_each(|replica| replica.hold_volumes(true));
         let files: Vec<_> = self.replicas.iter().filter_map(|replica| replica.file_in_force(&self.lab)).collect();
         let comes_back = |name: &Name| {
@@ -212,12 +212,12 @@ impl World {
         self.model.note_restore();
         self.expect_what_the_model_says();
         self.cluster.control("restore");
+        self.replicas.iter().for_each(|replica| replica.hold_volumes(false));
         self.tokens_orphaned_at = SystemTime::now();
         for name in coming_back {
             checks::is_soon_shut_out_again(self, name);
             self.model.note_shut_out_again(name);
         }
         self.expect_what_the_model_says();
-        self.replicas.iter().for_each(|replica| replica.hold_volumes(false));
     }
 }
