@@ -84,7 +84,7 @@ fn play_all(seeds: Seeds) {
     let seconds = started.elapsed().as_secs();
     let Tally { histories, steps, failed_seeds } = tally.into_inner().unwrap();
     // Straight to the stream, because the test harness hides what a passing test prints.
-    writeln!(std::io::stderr(), "played {histories} histories with {steps} steps in {seconds} s").unwrap();
+    let _ = writeln!(std::io::stderr(), "played {histories} histories with {steps} steps in {seconds} s");
     assert!(histories > 0 && failed_seeds.is_empty(), "these seeds failed: {failed_seeds:?}");
 }
 
