@@ -464,3 +464,5 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: node-authorizer-banned
+  # An apply must own some field, or Kubernetes would hand it the list at the next one.
+  labels: {k8s-app: node-authorizer}

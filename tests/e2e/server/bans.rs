@@ -187,12 +187,16 @@ fn neither_an_old_file_nor_half_a_file_lets_a_banned_machine_in() {
 fn a_server_puts_back_what_a_restore_of_etcd_has_lost_even_if_its_file_is_restored_too() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
     let relay = Relay::to(&cluster.url, Flow::Open);
-    let flags =
-        ["--machines", &lab.write("machines", NOBODY), "--kubeconfig", &cluster.kubeconfig_through(&lab, &relay.url)];
+    let flags = [
+        "--machines",
+        &lab.write("machines.txt", NOBODY),
+        "--kubeconfig",
+        &cluster.kubeconfig_through(&lab, &relay.url),
+    ];
     let server = lab.server(&cluster, "x509", &flags);
     cluster.control("snapshot");
     cluster.redeem(&lab.authorize_machine(&server, "stolen").token(), "stolen");
-    lab.write("machines", format!("ban {}\n", lab.identity_of("stolen")));
+    lab.write("machines.txt", format!("ban {}\n", lab.identity_of("stolen")));
     until("it is shut out", || is_shut_out(&cluster, "stolen"));
 
     // The server gets the restored file before it sees the restored list.
@@ -200,7 +204,7 @@ fn a_server_puts_back_what_a_restore_of_etcd_has_lost_even_if_its_file_is_restor
     cluster.control("restore");
     assert!(!is_shut_out(&cluster, "stolen"));
     lab.await_metric(&server, "node_authorizer_missing_shut_outs 1");
-    lab.write("machines", "ban later\n");
+    lab.write("machines.txt", "ban later\n");
     server.logs("the file no longer bans");
     relay.set(Flow::Open);
     until("both are shut out", || ["stolen", "later"].iter().all(|name| is_shut_out(&cluster, name)));
@@ -212,7 +216,7 @@ fn six_hundred_retired_machines_leave_room_for_the_next_ban() {
     let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let retired = |n: usize| format!("x509:{n:064} retired-{n}.example\nban x509:{n:064}\nban retired-{n}.example\n");
     let file: String = (0..600).map(retired).collect();
-    let server = lab.server(&cluster, "x509", &["--machines", &lab.write("machines", file + "ban the-next\n")]);
+    let server = lab.server(&cluster, "x509", &["--machines", &lab.write("machines.txt", file + "ban the-next\n")]);
     until("the next is shut out", || is_shut_out(&cluster, "the-next"));
     lab.await_metric(&server, "node_authorizer_shut_outs 601");
     lab.await_metric(&server, "node_authorizer_missing_shut_outs 0");

@@ -41,7 +41,7 @@ fn a_node_that_registers_stuffed_is_marked_follows_the_file_and_is_reached_by_a_
         ("busy", json!({"metadata": {}})),
     ];
     let (volume, relay) = (
-        lab.write("machines", format!("node * {ZONE}=a {TRUSTED}=\n")),
+        lab.write("machines.txt", format!("node * {ZONE}=a {TRUSTED}=\n")),
         Relay::delayed(&cluster.url, Duration::from_millis(10)),
     );
     let start = || {
@@ -75,7 +75,7 @@ fn a_node_that_registers_stuffed_is_marked_follows_the_file_and_is_reached_by_a_
                 );
             }
         });
-        lab.write("machines", format!("node * {ZONE}=much-longer\n"));
+        lab.write("machines.txt", format!("node * {ZONE}=much-longer\n"));
         for (name, _) in &nodes {
             until(&format!("{name} follows the file"), || {
                 let labels = labels(&cluster, name);
@@ -88,7 +88,10 @@ fn a_node_that_registers_stuffed_is_marked_follows_the_file_and_is_reached_by_a_
 
     drop(server);
     cluster.kubectl(&["delete", "csr", "--all"]).finish().succeeds();
-    lab.write("machines", nodes.iter().map(|(name, _)| format!("ban {}\n", lab.identity_of(name))).collect::<String>());
+    lab.write(
+        "machines.txt",
+        nodes.iter().map(|(name, _)| format!("ban {}\n", lab.identity_of(name))).collect::<String>(),
+    );
     let _restarted = start();
     until("all are shut out", || nodes.iter().all(|(name, _)| is_shut_out(&cluster, name)));
 }
