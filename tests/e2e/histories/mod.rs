@@ -4,7 +4,8 @@
 //! compares the two. A seed fixes the steps but not their timing, so a failure may need several runs to come back.
 //!
 //! `HISTORY_SEEDS=3,10..20` plays those seeds, and `HISTORY_DURATION=1h` plays new ones for that long.
-//! `HISTORY_LANES` is how many histories run at once; the default is 4.
+//! `HISTORY_LANES` is how many histories run at once; the default is 4. `HISTORY_VERBOSE=1`, with `--nocapture`,
+//! also shows the steps of those that pass.
 
 mod administrator;
 mod checks;
@@ -71,8 +72,9 @@ fn play_all(seeds: Seeds) {
             let mut journal = Journal::new();
             let history = History::of(seed);
             let has_passed = catch_unwind(AssertUnwindSafe(|| play(&history, &mut journal))).is_ok();
-            if !has_passed {
-                eprintln!("HISTORY_SEEDS={seed} failed, with {} servers, after:\n{}", history.servers, journal.text);
+            if !has_passed || std::env::var_os("HISTORY_VERBOSE").is_some() {
+                let verdict = if has_passed { "passed" } else { "failed" };
+                eprintln!("HISTORY_SEEDS={seed} {verdict}, with {} servers, after:\n{}", history.servers, journal.text);
             }
             let mut tally = tally.lock().unwrap();
             tally.histories += 1;

@@ -22,7 +22,7 @@ impl Replica {
         Self { pod: Pod::start(cluster), is_frozen: false, has_wrong_file: false }
     }
 
-    pub fn is_awake(&self) -> bool {
+    fn is_awake(&self) -> bool {
         self.pod.is_running() && !self.is_frozen
     }
 
@@ -56,20 +56,36 @@ impl Replica {
         self.pod.hold_volumes(true);
         self.pod.give_machines_file(&file.0);
         self.has_wrong_file = true;
-        if self.is_awake() {
-            self.pod.signal(Signal::SIGHUP);
-            happens_within(TIME_TO_LOAD, || self.file_in_force(lab).is_some());
-        }
+        self.load(lab);
     }
 
-    /// Keeps the volumes as they are, or lets kubelet go on if nothing is wrong with the file.
-    pub fn hold_volumes(&self, hold: bool) {
-        self.pod.hold_volumes(hold || self.has_wrong_file);
+    /// Lets the server catch up, and keeps its file as it is until [`Self::release_file`]. Returns that file.
+    pub fn pin_file(&self, lab: &Lab) -> Option<File> {
+        self.pod.hold_volumes(true);
+        if !self.has_wrong_file {
+            self.pod.sync_volumes();
+        }
+        self.load(lab)
+    }
+
+    pub fn release_file(&self) {
+        self.pod.hold_volumes(self.has_wrong_file);
+    }
+
+    /// `None` if the server does not run, or does not take the file that is in its volume.
+    fn load(&self, lab: &Lab) -> Option<File> {
+        if !self.is_awake() {
+            return None;
+        }
+        let text = self.pod.machines_file();
+        let sample = format!("node_authorizer_machines_file_info{{sha256=\"{}\"}} 1", sha256_hex(text.as_bytes()));
+        self.pod.signal(Signal::SIGHUP);
+        happens_within(TIME_TO_LOAD, || lab.get(&self.pod, "/metrics").body.contains(&sample)).then_some(File(text))
     }
 
     pub fn mend(&mut self, lab: &Lab) {
         self.has_wrong_file = false;
-        self.hold_volumes(false);
+        self.release_file();
         self.pod.sync_volumes();
         if std::mem::take(&mut self.is_frozen) {
             self.pod.signal(Signal::SIGCONT);
@@ -78,12 +94,5 @@ impl Replica {
             self.restart();
         }
         lab.await_readiness(&self.pod, 200);
-    }
-
-    /// `None` unless it runs, and has loaded the file that is in its volume.
-    pub fn file_in_force(&self, lab: &Lab) -> Option<File> {
-        let text = self.pod.machines_file();
-        let sample = format!("node_authorizer_machines_file_info{{sha256=\"{}\"}} 1", sha256_hex(text.as_bytes()));
-        (self.is_awake() && lab.get(&self.pod, "/metrics").body.contains(&sample)).then_some(File(text))
     }
 }

@@ -117,7 +117,7 @@ impl World {
                 self.cluster.control("snapshot");
                 self.model.note_snapshot();
             }
-            Step::RestoreEtcd => self.restore_etcd(),
+            Step::RestoreEtcd => self.restore_etcd(journal),
         }
         self.note_cluster_file();
     }
@@ -201,18 +201,17 @@ impl World {
         }
     }
 
-    fn restore_etcd(&mut self) {
-        // So that each server still has this file when the API server goes.
-        self.replicas.iter().for_each(|replica| replica.hold_volumes(true));
-        let files: Vec<_> = self.replicas.iter().filter_map(|replica| replica.file_in_force(&self.lab)).collect();
+    fn restore_etcd(&mut self, journal: &mut Journal) {
+        let files: Vec<_> = self.replicas.iter().filter_map(|replica| replica.pin_file(&self.lab)).collect();
         let comes_back = |name: &Name| {
             self.model.standing(name) == Standing::Banned && files.iter().any(|file| file.shuts_out(name))
         };
         let coming_back: Vec<_> = NAMES.into_iter().filter(comes_back).collect();
+        journal.note(&format!("running servers have the bans of {coming_back:?}"));
         self.model.note_restore();
         self.expect_what_the_model_says();
         self.cluster.control("restore");
-        self.replicas.iter().for_each(|replica| replica.hold_volumes(false));
+        self.replicas.iter().for_each(Replica::release_file);
         self.tokens_orphaned_at = SystemTime::now();
         for name in coming_back {
             checks::is_soon_shut_out_again(self, name);
