@@ -113,16 +113,6 @@ impl Credential {
         std::iter::once(&self.leaf).chain(&self.others)
     }
 
-    /// When the first certificate of the chain expires.
-    pub fn expires(&self) -> SystemTime {
-        self.chain().map(Certificate::not_after).fold(self.leaf.not_after(), SystemTime::min)
-    }
-
-    /// Whether one of these CAs signed the leaf or an intermediate that came with it.
-    pub fn is_from(&self, authorities: &[Certificate]) -> bool {
-        self.chain().any(|certificate| authorities.iter().any(|authority| certificate.is_signed_by(authority)))
-    }
-
     pub fn certified_key(&self) -> CertifiedKey {
         CertifiedKey::new(self.chain().map(|it| it.der().clone()).collect(), self.key.signer.clone())
     }

@@ -1,5 +1,6 @@
 //! Signature Version 4, in its header form.
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use ring::hmac::{self, HMAC_SHA256, Key};
@@ -55,16 +56,15 @@ impl Request<'_> {
         Zeroizing::new(format!("{method}\n{path}\n\n{headers}\n{names}\n{body}"))
     }
 
-    fn canonical_headers(&self) -> Vec<(String, String)> {
+    fn canonical_headers(&self) -> BTreeMap<String, String> {
         let squeezed = |value: &str| value.split_ascii_whitespace().collect::<Vec<_>>().join(" ");
-        let mut headers: Vec<_> =
-            self.headers.iter().map(|(name, value)| (name.to_ascii_lowercase(), squeezed(value))).collect();
-        headers.sort_unstable();
+        let mut headers = BTreeMap::new();
+        headers.extend(self.headers.iter().map(|(name, value)| (name.to_ascii_lowercase(), squeezed(value))));
         headers
     }
 
     fn header_names(&self) -> String {
-        self.canonical_headers().into_iter().map(|(name, _)| name).collect::<Vec<_>>().join(";")
+        self.canonical_headers().into_keys().collect::<Vec<_>>().join(";")
     }
 
     fn date(&self) -> &str {
