@@ -15,7 +15,7 @@ use crate::identity::{Flag, Naming, ProofKind, SOURCES, ServerSettings, Source};
 use crate::net::BaseUrl;
 use crate::pki::HostName;
 use crate::protocol::DEFAULT_CLIENT_COMMON_NAME;
-use crate::server::{self, Config, Features, MAX_NAMES, ServingSource};
+use crate::server::{self, Config, Features, MAX_NAMES, TlsSettings};
 
 /// On the masters: check each machine's proof, and issue a token for its name.
 #[derive(FromArgs, ArgsInfo)]
@@ -188,7 +188,8 @@ impl Flags {
             flags.cluster_name.len() <= 253 && flags.cluster_name.bytes().all(|byte| byte.is_ascii_graphic()),
             "--cluster-name must be at most 253 ASCII characters, with no spaces"
         );
-        let (sources, serving) = (parse_sources(&flags.authorizer)?, flags.serving_source()?);
+        let sources = parse_sources(&flags.authorizer)?;
+        let mut tls = flags.tls_settings(&sources)?;
         let identity = ServerSettings {
             cluster_name: flags.cluster_name,
             cluster_tag: flags.cluster_tag,
@@ -202,7 +203,8 @@ impl Flags {
         let proofs = sources.iter().map(|source| (source.check)(&identity)).collect::<Result<Vec<_>>>()?;
         check_features(features, &proofs)?;
         let needs_client_ca = features.verify_client_cert || proofs.iter().any(|proof| *proof != ProofKind::Fresh);
-        ensure!(flags.tls_client_ca.is_some() || !needs_client_ca, "--tls-client-ca (or $TLS_CLIENT_CA) is required");
+        ensure!(tls.client_ca.is_some() || !needs_client_ca, "--tls-client-ca (or $TLS_CLIENT_CA) is required");
+        tls.client_ca.take_if(|_| !needs_client_ca);
         let network = |text: &str| text.parse().with_context(|| format!("--node-network {text:?} is not a CIDR"));
         Ok(Config {
             sources,
@@ -210,9 +212,8 @@ impl Flags {
             api_url: flags.kubeapi_url.as_deref().map(BaseUrl::parse_https).transpose().context("--kubeapi-url")?,
             node_networks: items(&flags.node_network).map(network).collect::<Result<_>>()?,
             features,
-            serving,
+            tls,
             listen: flags.listen,
-            client_ca: flags.tls_client_ca.filter(|_| needs_client_ca),
             kubeconfig: flags.kubeconfig,
             token_ttl: flags.token_ttl,
             authorization_timeout: flags.authorization_timeout,
@@ -223,25 +224,24 @@ impl Flags {
 }
 
 impl CommonFlags {
-    fn serving_source(&self) -> Result<ServingSource> {
+    fn tls_settings(&self, sources: &[&Source]) -> Result<TlsSettings> {
         let names =
             items(&self.tls_san).map(str::parse).collect::<Result<BTreeSet<HostName>>>().context("--tls-san")?;
         ensure!(names.len() <= MAX_NAMES, "--tls-san takes at most {MAX_NAMES} names");
-        match (self.tls_ca_cert.clone(), self.tls_ca_key.clone()) {
-            (Some(certificate), Some(key)) => {
-                ensure!(
-                    self.tls_cert.is_none() && self.tls_private_key.is_none(),
-                    "give --tls-cert or --tls-ca-cert, not both"
-                );
-                Ok(ServingSource { certificate, key, issue_for: Some(names.into_iter().collect()) })
+        let (certificate, key, issue_for) = match (self.tls_ca_cert.clone(), self.tls_ca_key.clone()) {
+            (Some(_), _) if self.tls_cert.is_some() || self.tls_private_key.is_some() => {
+                bail!("give --tls-cert or --tls-ca-cert, not both")
             }
-            (None, None) if names.is_empty() => Ok(ServingSource {
-                certificate: self.tls_cert.clone().unwrap_or("/certs/node-authorizer.pem".into()),
-                key: self.tls_private_key.clone().unwrap_or("/certs/node-authorizer-key.pem".into()),
-                issue_for: None,
-            }),
+            (Some(certificate), Some(key)) => (certificate, key, Some(names.into_iter().collect())),
+            (None, None) if names.is_empty() => (
+                self.tls_cert.clone().unwrap_or("/certs/node-authorizer.pem".into()),
+                self.tls_private_key.clone().unwrap_or("/certs/node-authorizer-key.pem".into()),
+                None,
+            ),
             _ => bail!("issuing the serving certificate (--tls-san) needs both --tls-ca-cert and --tls-ca-key"),
-        }
+        };
+        let certificates_name_nodes = sources.iter().any(|source| source.naming == Naming::ClientCertificate);
+        Ok(TlsSettings { certificate, key, issue_for, client_ca: self.tls_client_ca.clone(), certificates_name_nodes })
     }
 }
 
@@ -312,7 +312,7 @@ mod tests {
     fn the_client_ca_stays_while_any_source_needs_it() {
         for (sources, has_ca) in [("tpm,gcp", false), ("tpm,x509", true)] {
             let config = check_with(&format!("AUTHORIZER={sources} FEATURES=verify-client-cert=false")).unwrap();
-            assert_eq!(config.client_ca.is_some(), has_ca, "{sources}");
+            assert_eq!(config.tls.client_ca.is_some(), has_ca, "{sources}");
         }
     }
 

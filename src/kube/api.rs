@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::kubeconfig::Access;
 use super::status::{accepted, found};
+use crate::base::json::Fields;
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
 use crate::net::{BaseUrl, Call, Http, Reply, Route, Trust};
@@ -156,33 +156,16 @@ impl Api {
     }
 
     pub fn user_name(&self, deadline: Deadline) -> Result<String> {
-        let review: Review = accepted(self.ask(WHO_AM_I, &json!({}), deadline)?)?.json()?;
-        Ok(review.status.user_info.context("the API server did not name us")?.username)
+        let review: Value = accepted(self.ask(WHO_AM_I, &json!({}), deadline)?)?.json()?;
+        Ok(review.required("status.userInfo.username").context("the API server did not name us")?.to_owned())
     }
 
     /// Whether we may do what these `resourceAttributes` describe.
     pub fn may(&self, attributes: Value, deadline: Deadline) -> Result<bool> {
         let question = json!({"spec": {"resourceAttributes": attributes}});
         let reply = self.ask("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &question, deadline)?;
-        Ok(accepted(reply)?.json::<Review>()?.status.allowed)
+        Ok(accepted(reply)?.json::<Value>()?.at("status.allowed") == true)
     }
-}
-
-#[derive(Deserialize)]
-struct Review {
-    status: ReviewStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ReviewStatus {
-    allowed: bool,
-    user_info: Option<UserInfo>,
-}
-
-#[derive(Deserialize)]
-struct UserInfo {
-    username: String,
 }
 
 /// Waits out 429, and tries again a few times after a 5xx, so that one hiccup of the API server costs nothing.

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::Api;
-use crate::base::text::from_value;
+use crate::base::json::Fields;
 use crate::base::time::Deadline;
 use crate::net::encode;
 
@@ -48,24 +47,6 @@ impl Kind {
     }
 }
 
-/// The fields that say which object a manifest is.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Header {
-    api_version: String,
-    kind: String,
-    metadata: HeaderMetadata,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct HeaderMetadata {
-    name: String,
-    namespace: String,
-    resource_version: String,
-    generation: Option<u64>,
-}
-
 pub struct Object {
     pub kind: &'static str,
     pub name: String,
@@ -87,25 +68,22 @@ impl Object {
     }
 
     fn new(body: Value, kinds: &[Kind]) -> Result<Self> {
-        let header: Header = from_value(body.clone())?;
-        let Some(rank) = kinds.iter().position(|kind| kind.name == header.kind) else {
+        let text = |path| body.optional(path).map(Option::unwrap_or_default);
+        let (given_kind, given_version) = (text("kind")?, text("apiVersion")?);
+        let Some(rank) = kinds.iter().position(|kind| kind.name == given_kind) else {
             let allowed: Vec<_> = kinds.iter().map(|kind| kind.name).collect();
-            bail!("its kind is {:?}, and a grant may hold only {}", header.kind, allowed.join(", "));
+            bail!("its kind is {given_kind:?}, and a grant may hold only {}", allowed.join(", "));
         };
         let Kind { name: kind, api_version, resource, namespaced } = kinds[rank];
-        ensure!(
-            header.api_version == api_version,
-            "{kind} needs apiVersion {api_version}, not {:?}",
-            header.api_version
-        );
-        let HeaderMetadata { name, namespace, .. } = header.metadata;
+        ensure!(given_version == api_version, "{kind} needs apiVersion {api_version}, not {given_version:?}");
+        let (name, namespace) = (text("metadata.name")?.to_owned(), text("metadata.namespace")?);
         // A dot or two would make the URL lead to another object.
-        let is_usable = |text: &str| !matches!(text.trim(), "" | "." | "..");
+        let is_usable = |text: &str| !matches!(text, "" | "." | "..");
         ensure!(is_usable(&name), "{kind} has no metadata.name");
-        ensure!(!namespaced || is_usable(&namespace), "{kind} has no metadata.namespace");
+        ensure!(!namespaced || is_usable(namespace), "{kind} has no metadata.namespace");
         let root = if api_version == "v1" { "api" } else { "apis" };
         let (scope, title) = if namespaced {
-            (format!("/namespaces/{}", encode(&namespace)), format!("{kind} {namespace}/{name}"))
+            (format!("/namespaces/{}", encode(namespace)), format!("{kind} {namespace}/{name}"))
         } else {
             (String::new(), format!("{kind} {name}"))
         };
@@ -131,8 +109,8 @@ impl Object {
     pub fn revision(&self, api: &Api) -> Result<Option<String>> {
         let reply = api.get(&self.path, Deadline::after(APPLY_TIMEOUT));
         let Some(reply) = reply.with_context(|| format!("cannot read {}", self.title))? else { return Ok(None) };
-        let HeaderMetadata { generation, resource_version, .. } = from_value::<Header>(reply.json()?)?.metadata;
-        Ok(Some(generation.map_or(resource_version, |generation| generation.to_string())))
+        let metadata = &reply.json::<Value>()?["metadata"];
+        Ok(Some(metadata.get("generation").unwrap_or(&metadata["resourceVersion"]).to_string()))
     }
 
     fn patch(&self, api: &Api, options: &str) -> Result<crate::net::Reply> {

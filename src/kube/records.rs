@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::NAME;
 use crate::protocol::{Identity, NodeName, Reason};
 
 /// The label on the tokens and Events that the server makes.
@@ -71,16 +72,15 @@ impl Refused {
             "node-authorizer/address": self.address.to_string(),
             "node-authorizer/reason": self.reason.code(),
         });
+        let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "namespace": "kube-system", "name": NAME});
         json!({
-                   "metadata": {"name": event_name, "labels": {MANAGED_BY.0: MANAGED_BY.1}, "annotations": annotations},
-                   "involvedObject": {
-                       "apiVersion": "v1", "kind": "ServiceAccount", "namespace": "kube-system", "name": "node-authorizer",
-                   },
-                   "source": {"component": "node-authorizer"},
-                   "type": if is_warning { "Warning" } else { "Normal" },
-        "reason": "JoinRefused", "message": self.message,
-                   "count": 1, "firstTimestamp": self.time, "lastTimestamp": self.time,
-               })
+            "metadata": {"name": event_name, "labels": {MANAGED_BY.0: MANAGED_BY.1}, "annotations": annotations},
+            "involvedObject": account,
+            "source": {"component": NAME},
+            "type": if is_warning { "Warning" } else { "Normal" },
+            "reason": "JoinRefused", "message": self.message,
+            "count": 1, "firstTimestamp": self.time, "lastTimestamp": self.time,
+        })
     }
 
     /// `None` for an Event that is not one of the server's refusals.

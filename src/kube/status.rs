@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use percent_encoding::percent_decode_str;
-use serde::Deserialize;
+use serde_json::Value;
 
 use crate::net::Reply;
 
@@ -18,20 +18,6 @@ impl fmt::Display for Rejected {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.0)
     }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    kind: String,
-    reason: String,
-    details: Details,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Details {
-    name: String,
 }
 
 /// Turns any status but 2xx into an error, which is a [`Rejected`] unless the cause may pass.
@@ -54,8 +40,8 @@ pub fn is_not_found(reply: &Reply, name: &str) -> bool {
 
 /// The API server also says `NotFound` for a path that it does not know, but then it names no object.
 fn names_missing_object(body: &[u8], name: &str) -> bool {
-    serde_json::from_slice::<Status>(body)
-        .is_ok_and(|status| status.kind == "Status" && status.reason == "NotFound" && status.details.name == name)
+    let status: Value = serde_json::from_slice(body).unwrap_or_default();
+    status["kind"] == "Status" && status["reason"] == "NotFound" && status["details"]["name"] == name
 }
 
 #[cfg(test)]

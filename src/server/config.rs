@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 
+use super::TlsSettings;
 use crate::identity::{SOURCES, ServerSettings, Source};
 use crate::net::BaseUrl;
-use crate::pki::HostName;
 
 pub struct Config {
     /// At least one. A client that does not name its source gets the first.
@@ -16,9 +16,7 @@ pub struct Config {
     pub identity: ServerSettings,
     pub features: Features,
     pub listen: String,
-    pub serving: ServingSource,
-    /// `None` only if no source needs a client certificate: `verify-client-cert` is off, and every proof is fresh.
-    pub client_ca: Option<PathBuf>,
+    pub tls: TlsSettings,
     pub kubeconfig: Option<PathBuf>,
     pub machines: Option<PathBuf>,
     /// The API server's URL to give to nodes, in place of the one in `cluster-info`.
@@ -28,13 +26,6 @@ pub struct Config {
     pub token_ttl: Duration,
     pub authorization_timeout: Duration,
     pub wait_for_tls_files: Duration,
-}
-
-pub struct ServingSource {
-    pub certificate: PathBuf,
-    pub key: PathBuf,
-    /// If set, the files are a CA, which issues a certificate for these names and the masters'.
-    pub issue_for: Option<Vec<HostName>>,
 }
 
 #[derive(Clone, Copy)]

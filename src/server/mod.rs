@@ -39,14 +39,13 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use log::info;
 
-pub use config::{Config, Features, ServingSource};
-pub use tls::MAX_NAMES;
+pub use config::{Config, Features};
+pub use tls::{MAX_NAMES, Settings as TlsSettings};
 
 use crate::base::agenda::Agenda;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::sync::repeat;
 use crate::base::time::unix_seconds;
-use crate::identity::Naming;
 use crate::kube::Part;
 use cluster::Cluster;
 use csr::{ClientCsrs, ServingCsrs};
@@ -57,7 +56,7 @@ use ops::{Checker, Events, Metrics, Readiness, Reloaded, WatchedFiles, superviso
 use sources::Sources;
 use tls::Tls;
 use tokens::Tokens;
-use transport::{Listener, Stop};
+use transport::{Inbox, Listener};
 
 const LOOK_AT_FILES_EVERY: Duration = Duration::from_millis(500);
 
@@ -72,35 +71,29 @@ struct Loaded {
 }
 
 pub fn run(config: Config) -> Result<(), Failure> {
-    let (stop, must_reload) = (Arc::new(Stop::new().or_give_up()?), Arc::new(AtomicBool::new(false)));
-    let (on_stop, on_reload) = (stop.clone(), must_reload.clone());
-    supervisor::handle_signals(move || on_stop.request(), move || on_reload.store(true, Relaxed)).or_give_up()?;
+    let (inbox, must_reload) = (Inbox::new().or_give_up()?, Arc::new(AtomicBool::new(false)));
+    let (on_stop, on_reload) = (inbox.clone(), must_reload.clone());
+    supervisor::handle_signals(move || on_stop.ask_to_stop(), move || on_reload.store(true, Relaxed)).or_give_up()?;
     let metrics = Arc::new(Metrics::default());
     metrics.started.set(unix_seconds(SystemTime::now()));
 
-    if let Some(loaded) = load(&config, &metrics, &stop)? {
-        serve(&config, loaded, metrics, must_reload, &stop).or_give_up()?;
+    if let Some(loaded) = load(&config, &metrics, &inbox)? {
+        serve(&config, loaded, metrics, must_reload, inbox).or_give_up()?;
     }
     info!("stopped");
     Ok(())
 }
 
 /// `None` if the server is told to stop while it waits for its certificate.
-fn load(config: &Config, metrics: &Arc<Metrics>, stop: &Stop) -> Result<Option<Loaded>, Failure> {
+fn load(config: &Config, metrics: &Arc<Metrics>, inbox: &Inbox) -> Result<Option<Loaded>, Failure> {
     let kubernetes = KubernetesFiles::read(config.kubeconfig.as_deref(), metrics).or_misconfigured()?;
     let machines = MachinesFile::read(config.machines.as_deref(), metrics).or_misconfigured()?;
     let sources = Sources::start(&config.sources, &config.identity)?;
 
-    let settings = tls::Settings {
-        certificate: config.serving.certificate.clone(),
-        key: config.serving.key.clone(),
-        issue_for: config.serving.issue_for.clone(),
-        client_ca: config.client_ca.clone(),
-        certificates_name_nodes: config.sources.iter().any(|source| source.naming == Naming::ClientCertificate),
-    };
+    let settings = config.tls.clone();
     let (tls_files, api) = (WatchedFiles::new(Reloaded::Tls, settings.paths(), metrics), kubernetes.api.get());
     let tls =
-        Tls::wait_for_files(settings, &api.roots, metrics.clone(), config.wait_for_tls_files, &|| stop.is_requested())?;
+        Tls::wait_for_files(settings, &api.roots, metrics.clone(), config.wait_for_tls_files, &|| inbox.must_stop())?;
     let Some(tls) = tls else { return Ok(None) };
 
     let socket = transport::bind(&config.listen).or_misconfigured()?;
@@ -113,7 +106,7 @@ fn serve(
     loaded: Loaded,
     metrics: Arc<Metrics>,
     must_reload: Arc<AtomicBool>,
-    stop: &Stop,
+    inbox: Arc<Inbox>,
 ) -> Result<()> {
     let Loaded { mut kubernetes, mut machines, mut tls, mut tls_files, sources, socket } = loaded;
     let (api, inventory, features) = (kubernetes.api.clone(), machines.inventory(), config.features);
@@ -135,7 +128,7 @@ fn serve(
     .start()?;
 
     // Nodes, tokens and certificates.
-    let needs_addresses = features.serving_certificates || config.serving.issue_for.is_some();
+    let needs_addresses = features.serving_certificates || config.tls.issue_for.is_some();
     let nodes = Nodes::start(
         api.clone(),
         inventory.clone(),
@@ -182,7 +175,7 @@ fn serve(
 
     let (version, address, names) = (crate::VERSION, socket.local_addr()?, sources.names().join(" and "));
     info!("version {version} listening on {address} for {names} machines of {}", config.identity.cluster_name);
-    let listener = Listener::new(socket, Box::new(routes), stop)?;
+    let listener = Listener::new(socket, Box::new(routes), inbox)?;
     supervisor::announce_start();
     listener.run()?;
     tokens.clean_up();

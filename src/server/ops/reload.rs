@@ -13,7 +13,6 @@ use crate::base::time::Deadline;
 
 /// A load can fail for a cause that passes with no change to the files, such as a start date.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
-const REMIND_AFTER: Duration = Duration::from_secs(60);
 
 /// Files that are loaded together. Make it before they are first read, so that no edit is missed.
 pub struct WatchedFiles {
@@ -22,18 +21,14 @@ pub struct WatchedFiles {
     metrics: Arc<Metrics>,
     is_requested: bool,
     is_changing: bool,
-    failure: Option<Failure>,
-}
-
-struct Failure {
-    retry: Deadline,
-    remind: Deadline,
+    /// Set while the files are broken.
+    next_retry: Option<Deadline>,
 }
 
 impl WatchedFiles {
     pub fn new(what: Reloaded, paths: Vec<PathBuf>, metrics: &Arc<Metrics>) -> Self {
         let (changes, metrics) = (Changes::watch(paths), metrics.clone());
-        Self { what, changes, metrics, is_requested: false, is_changing: false, failure: None }
+        Self { what, changes, metrics, is_requested: false, is_changing: false, next_retry: None }
     }
 
     /// Changes which files are watched, as when a kubeconfig names new ones. They were read before we watched them,
@@ -46,25 +41,24 @@ impl WatchedFiles {
 
     /// Whether what was loaded last is what the files hold now.
     pub fn is_current(&self) -> bool {
-        !self.is_changing && self.failure.is_none()
+        !self.is_changing && self.next_retry.is_none()
     }
 
     pub fn load_if_due(&mut self, is_requested: bool, load: &mut dyn FnMut() -> Result<()>) {
         let look = self.changes.look();
         self.is_changing = look == Look::Changing;
         let is_new = std::mem::take(&mut self.is_requested) || is_requested || look == Look::ReadNow;
-        let is_retry = look == Look::Unchanged && self.failure.as_ref().is_some_and(|failure| failure.retry.passed());
+        let is_retry = look == Look::Unchanged && self.next_retry.is_some_and(Deadline::passed);
         if !is_new && !is_retry {
             return;
         }
         let (label, outcome) = (self.what.label(), load());
         self.metrics.record_reload(self.what, outcome.is_ok());
-        let quiet_until = self.failure.take().map(|failure| failure.remind).filter(|until| !is_new && !until.passed());
-        let Err(error) = outcome else { return info!("reloaded the {label} configuration") };
-        if quiet_until.is_none() {
-            error!("keeping the last good {label} configuration: {error:#}");
+        self.next_retry = outcome.is_err().then(|| Deadline::after(RETRY_AFTER));
+        match outcome {
+            Ok(()) => info!("reloaded the {label} configuration"),
+            Err(error) if is_new => error!("keeping the last good {label} configuration: {error:#}"),
+            Err(_) => {}
         }
-        let remind = quiet_until.unwrap_or(Deadline::after(REMIND_AFTER));
-        self.failure = Some(Failure { retry: Deadline::after(RETRY_AFTER), remind });
     }
 }

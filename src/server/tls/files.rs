@@ -11,11 +11,13 @@ use rustls::server::danger::ClientCertVerifier;
 use crate::base::time::rfc3339;
 use crate::pki::{self, Authority, Certificate, Credential, HostName, pem};
 
+#[derive(Clone)]
 pub struct Settings {
     pub certificate: PathBuf,
     pub key: PathBuf,
     /// If set, the two files are a CA, which issues a certificate for these names and the masters'.
     pub issue_for: Option<Vec<HostName>>,
+    /// `None` only if no source needs a client certificate: `verify-client-cert` is off, and every proof is fresh.
     pub client_ca: Option<PathBuf>,
     /// Whether a client's certificate names its node, as it does with `x509`.
     pub certificates_name_nodes: bool,

@@ -7,8 +7,8 @@ use std::time::Duration;
 use rustls::ServerConfig;
 use zeroize::Zeroizing;
 
-use super::answers::Answerer;
 use super::http::{Request, Response};
+use super::inbox::Answerer;
 use crate::protocol::Refusal;
 
 /// It runs on the one thread that serves every socket, so it must never wait.

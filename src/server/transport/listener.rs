@@ -14,13 +14,12 @@ use log::{debug, info};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
-use super::answers::{Answerer, Answers, ConnectionId};
 use super::connection::{Connection, Outcome, SCRATCH_BYTES, WORKER_SLACK};
 use super::flood_log::FloodLog;
 use super::handler::Handler;
+use super::inbox::{Answerer, ConnectionId, Inbox};
 use super::room::{self, Holdings, Stalled};
 use super::socket;
-use super::stop::Stop;
 use crate::base::sync::catch_panic;
 use crate::base::time::Deadline;
 
@@ -37,12 +36,11 @@ const WAIT_FOR_ROOM_MILLISECONDS: u16 = 20;
 
 // What epoll reports for the descriptors that are no connection. The ids of connections start above these.
 const SOCKET: u64 = 0;
-const STOP: u64 = 1;
-const ANSWERS: u64 = 2;
+const INBOX: u64 = 1;
 
 pub struct Listener {
     handler: Box<dyn Handler>,
-    answers: Arc<Answers>,
+    inbox: Arc<Inbox>,
     epoll: Epoll,
     /// `None` once we are stopping.
     socket: Option<TcpListener>,
@@ -67,21 +65,20 @@ struct Hello {
 }
 
 impl Listener {
-    pub fn new(socket: TcpListener, handler: Box<dyn Handler>, stop: &Stop) -> Result<Self> {
-        let (epoll, answers) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, Answers::new()?);
+    pub fn new(socket: TcpListener, handler: Box<dyn Handler>, inbox: Arc<Inbox>) -> Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, SOCKET))?;
-        epoll.add(stop, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, STOP))?;
-        epoll.add(&answers.wake_up, EpollEvent::new(EpollFlags::EPOLLIN, ANSWERS))?;
+        epoll.add(&inbox.wake_up, EpollEvent::new(EpollFlags::EPOLLIN, INBOX))?;
         Ok(Self {
             handler,
-            answers,
+            inbox,
             epoll,
             socket: Some(socket),
             stop_by: None,
             may_accept: false,
             connections: BTreeMap::new(),
             connection_limit: socket::connection_limit()?,
-            last_id: ANSWERS,
+            last_id: INBOX,
             sessions: Holdings::default(),
             hellos: VecDeque::new(),
             failed_handshakes: FloodLog::new("handshakes failed", 10),
@@ -127,11 +124,13 @@ impl Listener {
     fn dispatch(&mut self, event: &EpollEvent) {
         match event.data() {
             SOCKET => self.may_accept = self.socket.is_some(),
-            STOP => self.start_stopping(),
-            ANSWERS => {
-                for (id, response) in self.answers.take() {
+            INBOX => {
+                for (id, response) in self.inbox.take_answers() {
                     self.connections.entry(id).and_modify(|connection| connection.answer(&response));
                     self.advance(id);
+                }
+                if self.inbox.must_stop() && self.stop_by.is_none() {
+                    self.start_stopping();
                 }
             }
             id => {
@@ -146,7 +145,7 @@ impl Listener {
     fn start_stopping(&mut self) {
         info!("stopping, after the requests in flight");
         (self.socket, self.may_accept) = (None, false);
-        self.stop_by.get_or_insert(Deadline::after(self.handler.timeout() + WORKER_SLACK));
+        self.stop_by = Some(Deadline::after(self.handler.timeout() + WORKER_SLACK));
         self.close_where(Connection::is_silent);
     }
 
@@ -229,7 +228,7 @@ impl Listener {
                 }
                 Outcome::Closed => return self.close(id),
                 Outcome::Work(job, has_hung_up) => {
-                    return job(Answerer { answers: self.answers.clone(), connection: id, has_hung_up });
+                    return job(Answerer { inbox: self.inbox.clone(), connection: id, has_hung_up });
                 }
                 Outcome::HandshakeFailed(cause) => {
                     self.handler.note_failed_handshake();

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Instant;
 
-use super::answers::ConnectionId;
+use super::inbox::ConnectionId;
 
 /// How much each address holds.
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! How an answer gets from another thread back to the listener.
+//! How other threads reach the listener: with an answer, or to make it stop.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -13,28 +13,38 @@ use crate::base::sync::lock;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ConnectionId(pub u64);
 
-pub struct Answers {
-    given: Mutex<Vec<(ConnectionId, Response)>>,
-    /// It is readable while there are answers.
-    pub wake_up: EventFd,
+pub struct Inbox {
+    answers: Mutex<Vec<(ConnectionId, Response)>>,
+    must_stop: AtomicBool,
+    /// It is readable while there is news.
+    pub(super) wake_up: EventFd,
 }
 
 /// The way to answer one request later.
 pub struct Answerer {
-    pub(super) answers: Arc<Answers>,
+    pub(super) inbox: Arc<Inbox>,
     pub(super) connection: ConnectionId,
     pub(super) has_hung_up: Arc<AtomicBool>,
 }
 
-impl Answers {
+impl Inbox {
     pub fn new() -> Result<Arc<Self>> {
         let wake_up = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
-        Ok(Arc::new(Self { given: Mutex::default(), wake_up }))
+        Ok(Arc::new(Self { answers: Mutex::default(), must_stop: false.into(), wake_up }))
     }
 
-    pub fn take(&self) -> Vec<(ConnectionId, Response)> {
+    pub fn ask_to_stop(&self) {
+        self.must_stop.store(true, Ordering::SeqCst);
+        let _ = self.wake_up.write(1);
+    }
+
+    pub fn must_stop(&self) -> bool {
+        self.must_stop.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn take_answers(&self) -> Vec<(ConnectionId, Response)> {
         let _ = self.wake_up.read();
-        std::mem::take(&mut lock(&self.given))
+        std::mem::take(&mut lock(&self.answers))
     }
 }
 
@@ -44,7 +54,7 @@ impl Answerer {
     }
 
     pub fn answer(self, response: Response) {
-        lock(&self.answers.given).push((self.connection, response));
-        let _ = self.answers.wake_up.write(1);
+        lock(&self.inbox.answers).push((self.connection, response));
+        let _ = self.inbox.wake_up.write(1);
     }
 }
