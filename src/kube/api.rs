@@ -164,7 +164,7 @@ impl Api {
     pub fn may(&self, attributes: Value, deadline: Deadline) -> Result<bool> {
         let question = json!({"spec": {"resourceAttributes": attributes}});
         let reply = self.ask("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &question, deadline)?;
-        Ok(accepted(reply)?.json::<Value>()?.at("status.allowed") == true)
+        Ok(accepted(reply)?.value()?.at("status.allowed") == true)
     }
 }
 

@@ -109,7 +109,7 @@ impl Object {
     pub fn revision(&self, api: &Api) -> Result<Option<String>> {
         let reply = api.get(&self.path, Deadline::after(APPLY_TIMEOUT));
         let Some(reply) = reply.with_context(|| format!("cannot read {}", self.title))? else { return Ok(None) };
-        let metadata = &reply.json::<Value>()?["metadata"];
+        let metadata = &reply.value()?["metadata"];
         Ok(Some(metadata.get("generation").unwrap_or(&metadata["resourceVersion"]).to_string()))
     }
 

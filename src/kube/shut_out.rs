@@ -14,7 +14,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::objects::Object;
 use super::{Api, MERGE_PATCH, accepted};
@@ -45,30 +45,11 @@ pub enum Cause {
 
 /// The default is an empty list that cannot be stored.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(from = "Role")]
+#[serde(from = "Value")]
 pub struct ShutOutList {
     resource_version: String,
     text: String,
     entries: BTreeSet<ShutOut>,
-}
-
-#[derive(Deserialize)]
-struct Role {
-    metadata: RoleMetadata,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct RoleMetadata {
-    resource_version: String,
-    annotations: Annotations,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Annotations {
-    #[serde(rename = "node-authorizer/shut-out")]
-    list: String,
 }
 
 /// The entries that these bans call for. `enrolled_as` gives the name on a machine's line, and `holders` has each
@@ -104,7 +85,7 @@ impl ShutOutList {
     /// `None` if the cluster does not have today's grant.
     pub fn read(api: &Api, deadline: Deadline) -> Result<Option<Self>> {
         let reply = api.get(&format!("{CLUSTER_ROLES}/{ROLE}"), deadline).context("cannot read the shut-out list")?;
-        reply.map(|reply| reply.json()).transpose()
+        reply.map(|reply| reply.value().map(Self::from)).transpose()
     }
 
     /// Returns false, and stores nothing, if somebody else has changed the list since it was read.
@@ -168,9 +149,10 @@ impl ShutOutList {
     }
 }
 
-impl From<Role> for ShutOutList {
-    fn from(Role { metadata }: Role) -> Self {
-        let (text, mut entries) = (metadata.annotations.list, BTreeSet::new());
+impl From<Value> for ShutOutList {
+    fn from(role: Value) -> Self {
+        let as_text = |field: &Value| field.as_str().unwrap_or_default().to_owned();
+        let (text, mut entries) = (as_text(&role["metadata"]["annotations"][ANNOTATION]), BTreeSet::new());
         let mut words = text.split(' ').peekable();
         while let Some(word) = words.next() {
             // The policy compares letter for letter, so a name in capitals or beside a line break shuts nobody out.
@@ -181,7 +163,7 @@ impl From<Role> for ShutOutList {
             };
             entries.extend(name.map(|name| ShutOut { name, cause }));
         }
-        Self { resource_version: metadata.resource_version, text, entries }
+        Self { resource_version: as_text(&role["metadata"]["resourceVersion"]), text, entries }
     }
 }
 
@@ -207,7 +189,7 @@ impl fmt::Display for ShutOut {
 #[cfg(test)]
 impl ShutOutList {
     pub fn of(text: &str) -> Self {
-        serde_json::from_value(json!({"metadata": {"annotations": {ANNOTATION: text}}})).unwrap()
+        json!({"metadata": {"annotations": {ANNOTATION: text}}}).into()
     }
 }
 

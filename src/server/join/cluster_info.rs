@@ -60,18 +60,19 @@ impl ClusterInfoSource {
 
     fn read(&self) -> Result<ClusterInfo> {
         let api = self.api.get();
-        let Published { url, authorities } =
-            match &self.own_url {
-                Some(url) => Published { url: url.clone(), authorities: api.roots.clone() },
-                None => cluster_info::read(&api, Deadline::for_one_call())
-                    .map_err(|error| {
-                        if error.is::<Rejected>() { anyhow!("{error}; run `node-authorizer grant`") } else { error }
-                    })
-                    .with_context(|| format!("kube-public/cluster-info is not usable, so {REMEDY}"))?
-                    .with_context(|| format!("the cluster has no kube-public/cluster-info; {REMEDY}"))?,
-            };
+        let Published { url, authorities } = match &self.own_url {
+            Some(url) => Published { url: url.clone(), authorities: api.roots.clone() },
+            None => cluster_info::read(&api, Deadline::for_one_call())
+                .map_err(suggest_grant)
+                .with_context(|| format!("kube-public/cluster-info is not usable, so {REMEDY}"))?
+                .with_context(|| format!("the cluster has no kube-public/cluster-info; {REMEDY}"))?,
+        };
         ensure!(!authorities.is_empty(), "the server's kubeconfig has no certificate-authority to pass on");
         self.pins.set(authorities.iter().map(Certificate::pin).collect());
         Ok(ClusterInfo { server: url.to_string(), certificate_authority: pem::encode_certificates(&authorities)? })
     }
+}
+
+fn suggest_grant(error: anyhow::Error) -> anyhow::Error {
+    if error.is::<Rejected>() { anyhow!("{error}; run `node-authorizer grant`") } else { error }
 }

@@ -111,15 +111,12 @@ impl Routes {
         }
         let (source, tls, id) = (self.cluster_info.clone(), self.tls.get(), facts.id.to_string());
         let tell = move |answerer: Answerer| {
-            answerer.answer(
-                match source
-                    .get(facts.received)
-                    .and_then(|info| tls.check_has_caught_up(&source.pins.get()).map(|()| info))
-                {
-                    Ok(info) => Response::new(facts.id, 200, JSON, serde_json::to_vec(&info).unwrap_or_default()),
-                    Err(refusal) => facts.refuse_unaudited(refusal),
-                },
-            );
+            let info = source.get(facts.received);
+            let response = match info.and_then(|info| tls.check_has_caught_up(&source.pins.get()).map(|()| info)) {
+                Ok(info) => Response::new(facts.id, 200, JSON, serde_json::to_vec(&info).unwrap_or_default()),
+                Err(refusal) => facts.refuse_unaudited(refusal),
+            };
+            answerer.answer(response);
         };
         work_on(&self.cluster_info.reader, id, Box::new(tell))
     }
