@@ -141,7 +141,11 @@ fn past_its_capacity_it_answers_503_and_it_never_works_for_a_client_that_has_gon
     let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     allow_many_sockets();
     let (server, relay) = held(&cluster, &lab);
-    let waiting: Vec<_> = (0..340).map(|number| lab.ask_without_waiting(&server, &format!("n{number}"))).collect();
+    let waiting = std::sync::Mutex::new(Vec::new());
+    in_parallel(340, 20, |number| {
+        let wire = lab.ask_without_waiting(&server, &format!("n{number}"));
+        waiting.lock().unwrap().push(wire);
+    });
     lab.authorize(&server, "one-more").is_refused(503, "overloaded");
     assert_eq!(lab.get(&server, "/health").status, 200);
 

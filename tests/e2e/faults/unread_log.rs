@@ -48,7 +48,9 @@ fn a_slow_reader_does_not_hold_up_the_listener() {
         let asker = scope.spawn(|| {
             // The listener itself logs each of these.
             let method = "A".repeat(380);
-            (0..refusals).for_each(|_| assert_eq!(lab.connect(&server, None).request(&method, &path, b"").status, 404));
+            in_parallel(refusals, 20, |_| {
+                assert_eq!(lab.connect(&server, None).request(&method, &path, b"").status, 404)
+            });
             assert_eq!(lab.get(&server, "/health").status, 200);
         });
         // This is 20 KiB a second. The pipe is full, so there is always something to read.
