@@ -7,6 +7,7 @@ use node_authorizer::pki::pem;
 
 use super::client::{TOKEN, grant};
 use super::rig::*;
+use crate::server::alone::Alone;
 use crate::support::*;
 
 pub fn follower(lab: &Lab, cluster: &Cluster, url: &str, name: &str) -> Command {
@@ -73,7 +74,7 @@ fn kubelet_follows_a_moved_address_but_not_one_that_does_not_work() {
 #[test]
 #[ignore = "needs tests/run"]
 fn kubelet_follows_a_rebuilt_cluster_only_once_the_servers_certificate_names_it_and_never_if_pinned() {
-    let (earlier, rebuilt) = (need!(Kubelet::available()), need!(Cluster::own()));
+    let (earlier, rebuilt) = (need!(Kubelet::available()), need!(Alone::cluster()));
     let (lab, name) = (Lab::new(), unique("follower"));
     let run = |server: &Server, more: &[&str]| follower(&lab, &rebuilt, &server.url, &name).args(more).finish();
     let server_of = |cluster: &Cluster| lab.server(cluster, "x509", &["--kubeapi-url", &cluster.url]);

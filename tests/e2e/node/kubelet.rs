@@ -1,6 +1,7 @@
 //! A real kubelet through its ordinary life: reboots, expiry, registration and renewal.
 
 use super::rig::*;
+use crate::server::alone::Alone;
 use crate::support::*;
 
 #[test]
@@ -98,7 +99,7 @@ fn taints_and_the_provider_id_reach_the_node_also_after_a_run_that_skips() {
 #[ignore = "needs tests/run"]
 fn a_pending_csr_outlives_its_token_and_the_certificate_can_be_renewed() {
     need!(Kubelet::available());
-    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     lab.machine(&cluster, &lab.server(&cluster, "x509", &[]).url, "patient").finish().succeeds();
     let _kubelet = Kubelet::start(&lab, "patient");
     until("kubelet has asked", || !cluster.csrs().is_empty());
