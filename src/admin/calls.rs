@@ -3,13 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::base::time::{Backoff, Deadline};
-use crate::kube::node::Node;
-use crate::kube::objects::NODES;
 use crate::kube::{Api, JSON, Part};
 use crate::net::Reply;
 
@@ -18,10 +15,19 @@ pub fn deadline() -> Deadline {
     Deadline::after(Duration::from_secs(30))
 }
 
-/// `None` if the object does not exist.
-pub fn get<T: DeserializeOwned>(api: &Api, path: &str) -> Result<Option<T>> {
-    let object = api.get(path, deadline()).and_then(|reply| reply.map(|reply| reply.json()).transpose());
+/// `Null` if the object does not exist.
+pub fn get(api: &Api, path: &str) -> Result<Value> {
+    let object = api.get(path, deadline()).and_then(|reply| reply.map_or(Ok(Value::Null), |reply| reply.json()));
     object.with_context(|| format!("cannot read {path}"))
+}
+
+/// Of a field that may be absent.
+pub fn items(field: &Value) -> &[Value] {
+    field.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn text(field: &Value) -> &str {
+    field.as_str().unwrap_or_default()
 }
 
 /// Every object of a collection. Long strings are cut, so no object is too large.
@@ -29,10 +35,6 @@ pub fn list<T: DeserializeOwned>(api: &Api, collection: &str) -> Result<Vec<T>> 
     let mut objects = Vec::new();
     api.list(collection, Part::Whole, &mut |object| objects.push(object))?;
     Ok(objects)
-}
-
-pub fn nodes(api: &Api) -> Result<Vec<Node>> {
-    list(api, NODES)
 }
 
 /// Says `false` if the merge patch names a `resourceVersion` that is no longer the object's.
@@ -68,19 +70,9 @@ pub fn delete(api: &Api, path: &str) -> Result<bool> {
     existed.with_context(|| format!("cannot delete {path}"))
 }
 
-#[derive(Deserialize)]
-struct Review {
-    status: ReviewStatus,
-}
-
-#[derive(Deserialize)]
-struct ReviewStatus {
-    allowed: bool,
-}
-
 /// Whether another user may do what these `resourceAttributes` describe.
 pub fn user_may(api: &Api, user: &str, groups: &[&str], attributes: Value) -> Result<bool> {
     let review = json!({"spec": {"user": user, "groups": groups, "resourceAttributes": attributes}});
     let reply = api.ask("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review, deadline())?;
-    Ok(reply.success()?.json::<Review>()?.status.allowed)
+    Ok(reply.success()?.json::<Value>()?["status"]["allowed"] == true)
 }

@@ -36,21 +36,6 @@ struct Variable {
     value: Secret,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ExecCredential {
-    api_version: String,
-    status: Value,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Status {
-    token: Option<Secret>,
-    client_certificate_data: Option<Secret>,
-    client_key_data: Option<Secret>,
-}
-
 impl Plugin {
     pub fn parse(exec: &Value) -> Result<Self> {
         let plugin: Self = from_value(without_empty_fields(exec)).context("exec")?;
@@ -96,20 +81,18 @@ impl Plugin {
     }
 
     fn take_credential(&self, output: &[u8], access: &mut Access) -> Result<()> {
-        let document = documents(&String::from_utf8_lossy(output)).map(|found| found.into_iter().next());
-        let answer = document.and_then(|document| from_value::<ExecCredential>(document.unwrap_or_default()));
-        let answer = answer.context("it did not print an ExecCredential")?;
-        ensure!(answer.api_version == self.api_version, "it must answer with apiVersion {}", self.api_version);
-        let status: Status = from_value(without_empty_fields(&answer.status))?;
-        access.credential = match (status.client_certificate_data, status.client_key_data) {
+        let answer = documents(&String::from_utf8_lossy(output)).ok().and_then(|found| found.into_iter().next());
+        let answer = answer.filter(Value::is_object).context("it did not print an ExecCredential")?;
+        ensure!(answer["apiVersion"] == *self.api_version, "it must answer with apiVersion {}", self.api_version);
+        let field = |name: &str| answer["status"][name].as_str().filter(|text| !text.is_empty());
+        access.token = field("token").map(|token| Secret::new(token.to_owned()));
+        access.credential = match (field("clientCertificateData"), field("clientKeyData")) {
             (Some(chain), Some(key)) => {
-                let key = PrivateKey::from_pem(key.expose().as_bytes())?;
-                Some(Credential::new(pem::certificates(chain.expose().as_bytes())?, key)?)
+                Some(Credential::new(pem::certificates(chain.as_bytes())?, PrivateKey::from_pem(key.as_bytes())?)?)
             }
-            (None, None) if status.token.is_some() => None,
+            (None, None) if access.token.is_some() => None,
             _ => bail!("it must print a token, or both a certificate and a key"),
         };
-        access.token = status.token;
         Ok(())
     }
 }

@@ -17,22 +17,16 @@ const RBAC: &str = "rbac.authorization.k8s.io/v1";
 /// We see only one API server. Each of the others loads new policies once a second.
 const TIME_FOR_OTHER_API_SERVERS: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
-pub struct OldList {
-    version: Value,
-    subjects: Vec<Value>,
-}
+/// The ClusterRoleBinding, or `Null`.
+pub struct OldList(Value);
 
 fn path() -> String {
     format!("/apis/{RBAC}/clusterrolebindings/{NAME}")
 }
 
 impl OldList {
-    pub fn read(api: &Api) -> Result<Option<Self>> {
-        Ok(calls::get(api, &path())?.map(|binding: Value| Self {
-            version: binding["metadata"]["resourceVersion"].clone(),
-            subjects: binding["subjects"].as_array().cloned().unwrap_or_default(),
-        }))
+    pub fn read(api: &Api) -> Result<Self> {
+        calls::get(api, &path()).map(Self)
     }
 
     /// A note, `node-authorizer:STATE:NAME:BAN`, says why a node is listed. A node without one was added by hand.
@@ -46,8 +40,9 @@ impl OldList {
             };
             Some(ShutOut { name: name.parse().ok()?, cause })
         };
-        let names: Vec<_> = self.subjects.iter().filter_map(node_of).collect();
-        let mut entries: Vec<_> = self.subjects.iter().filter_map(note).filter(|it| names.contains(&it.name)).collect();
+        let subjects = calls::items(&self.0["subjects"]);
+        let names: Vec<_> = subjects.iter().filter_map(node_of).collect();
+        let mut entries: Vec<_> = subjects.iter().filter_map(note).filter(|it| names.contains(&it.name)).collect();
         for name in names {
             if entries.iter().all(|entry| entry.name != name) {
                 entries.push(ShutOut { name, cause: Cause::ByHand });
@@ -58,7 +53,7 @@ impl OldList {
 
     /// Today's list holds only names. The old policy looked only at nodes, so other users never mattered.
     pub fn groups(&self) -> Vec<&Value> {
-        self.subjects.iter().filter(|subject| subject["kind"] == "Group").collect()
+        calls::items(&self.0["subjects"]).iter().filter(|subject| subject["kind"] == "Group").collect()
     }
 }
 
@@ -69,14 +64,15 @@ fn node_of(subject: &Value) -> Option<NodeName> {
 /// Every shut-out, for showing. Until it is carried over, the old list holds too.
 pub fn merged_with_todays(api: &Api) -> Result<ShutOutList> {
     let mut list = ShutOutList::read(api, calls::deadline())?.unwrap_or_default();
-    let old_entries = OldList::read(api)?.unwrap_or_default().entries();
+    let old_entries = OldList::read(api)?.entries();
     old_entries.into_iter().try_for_each(|entry| list.add(entry).map(drop)).map(|()| list)
 }
 
 /// Call this once today's grant is applied, which takes the old list away from the servers.
 pub fn carry_over(api: &Api, say: Say) -> Result<()> {
     calls::until_stored(NAME, &mut || {
-        let Some(old) = OldList::read(api)? else { return Ok(true) };
+        let old = OldList::read(api)?;
+        let Some(version) = old.0["metadata"].get("resourceVersion") else { return Ok(true) };
         let (entries, groups) = (old.entries(), old.groups());
         if !entries.is_empty() {
             shut_outs::add(api, &entries)?;
@@ -84,7 +80,7 @@ pub fn carry_over(api: &Api, say: Say) -> Result<()> {
             sleep(TIME_FOR_OTHER_API_SERVERS);
         }
         // This fails if a server has added a name since we read the list.
-        let rest = json!({"metadata": {"resourceVersion": old.version}, "subjects": groups});
+        let rest = json!({"metadata": {"resourceVersion": version}, "subjects": groups});
         if !calls::patch(api, &path(), &rest)? {
             return Ok(false);
         }

@@ -12,20 +12,8 @@ use crate::kube::token_auth::{self, TokenAuthOff};
 /// A node that does not exist. The checks ask what it would be allowed to do.
 const PROBE_NODE: &str = "node-authorizer-probe";
 
-enum Finding {
-    Present,
-    /// With the remedy.
-    Missing(String),
-}
-
-impl Finding {
-    fn missing(remedy: &str) -> Self {
-        Self::Missing(remedy.to_owned())
-    }
-}
-
-/// An error means that the check could not be made, for example for want of a right.
-type Check = fn(&Api) -> Result<Finding>;
+/// Gives the remedy if something is missing. An error means that the check could not be made, as for want of a right.
+type Check = fn(&Api) -> Result<Option<String>>;
 
 const CHECKS: [(&str, Check); 4] = [
     ("admission policies", admission_policies),
@@ -39,8 +27,8 @@ pub fn check(api: &Api, say: Say) -> Result<()> {
     let mut missing = Vec::new();
     for (what, check) in CHECKS {
         match check(api) {
-            Ok(Finding::Present) => say(&format!("ok: {what}")),
-            Ok(Finding::Missing(remedy)) => {
+            Ok(None) => say(&format!("ok: {what}")),
+            Ok(Some(remedy)) => {
                 say(&format!("missing: {what}; {remedy}"));
                 missing.push(what);
             }
@@ -51,51 +39,48 @@ pub fn check(api: &Api, say: Say) -> Result<()> {
     Ok(())
 }
 
-fn admission_policies(api: &Api) -> Result<Finding> {
+fn admission_policies(api: &Api) -> Result<Option<String>> {
     let reply =
         api.call("GET", &format!("/apis/{ADMISSION}/validatingadmissionpolicies?limit=1")).send(calls::deadline())?;
     if reply.status == 404 {
-        return Ok(Finding::missing("upgrade to Kubernetes 1.30 or later"));
+        return Ok(Some("upgrade to Kubernetes 1.30 or later".to_owned()));
     }
-    reply.success().map(|_| Finding::Present)
+    reply.success().map(|_| None)
 }
 
-fn bootstrap_tokens(api: &Api) -> Result<Finding> {
+fn bootstrap_tokens(api: &Api) -> Result<Option<String>> {
     match token_auth::check(api, calls::deadline()) {
-        Err(error) if error.is::<TokenAuthOff>() => Ok(Finding::Missing(error.to_string())),
-        outcome => outcome.map(|()| Finding::Present),
+        Err(error) if error.is::<TokenAuthOff>() => Ok(Some(error.to_string())),
+        outcome => outcome.map(|()| None),
     }
 }
 
 /// The Node authorizer lets any node register, and lets none list Secrets.
-fn node_authorizer(api: &Api) -> Result<Finding> {
+fn node_authorizer(api: &Api) -> Result<Option<String>> {
     let node_may = |verb: &str, resource: &str| {
-        calls::user_may(
-            api,
-            &format!("system:node:{PROBE_NODE}"),
-            &["system:nodes"],
-            json!({"verb": verb, "resource": resource}),
-        )
+        let attributes = json!({"verb": verb, "resource": resource});
+        calls::user_may(api, &format!("system:node:{PROBE_NODE}"), &["system:nodes"], attributes)
     };
     Ok(if !node_may("create", "nodes")? {
-        Finding::missing("start kube-apiserver with --authorization-mode=Node,RBAC")
+        Some("start kube-apiserver with --authorization-mode=Node,RBAC".to_owned())
     } else if node_may("list", "secrets")? {
-        Finding::missing(
+        Some(
             "every node may read every Secret, so start kube-apiserver with --authorization-mode=Node,RBAC, \
-             and bind the group system:nodes to no role that reads Secrets",
+             and bind the group system:nodes to no role that reads Secrets"
+                .to_owned(),
         )
     } else {
-        Finding::Present
+        None
     })
 }
 
 /// Acts as a node that registers under another's name, in a dry run.
-fn node_restriction(api: &Api) -> Result<Finding> {
+fn node_restriction(api: &Api) -> Result<Option<String>> {
     let other = json!({"metadata": {"name": "node-authorizer-other"}});
     let reply = calls::ask_as_node(api, PROBE_NODE, &[], "/api/v1/nodes?dryRun=All", &other)?;
     match reply.status {
-        201 => Ok(Finding::missing("start kube-apiserver with --enable-admission-plugins=NodeRestriction")),
-        403 if reply.complaint().contains("is not allowed to modify node") => Ok(Finding::Present),
+        201 => Ok(Some("start kube-apiserver with --enable-admission-plugins=NodeRestriction".to_owned())),
+        403 if reply.complaint().contains("is not allowed to modify node") => Ok(None),
         status => bail!("status {status}: {}", reply.complaint()),
     }
 }

@@ -3,17 +3,14 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::calls;
 use super::cluster_file::ClusterFile;
-use crate::base::random;
+use super::{Say, calls, lines};
 use crate::base::time::Deadline;
-use crate::inventory::Machines;
 use crate::kube::Api;
-use crate::kube::node::Node;
-use crate::kube::shut_out::{self, CLUSTER_ROLES, Cause, ROLE, ShutOut, ShutOutList};
+use crate::kube::shut_out::{CLUSTER_ROLES, Cause, ROLE, ShutOut, ShutOutList};
 use crate::protocol::{Ban, NodeName};
 
 const TITLE: &str = "the shut-out list";
@@ -30,33 +27,19 @@ pub fn read(api: &Api) -> Result<ShutOutList> {
     ShutOutList::read(api, calls::deadline())?.context(NO_GRANT)
 }
 
-/// The entries that the file's bans call for. A master is never shut out.
-pub fn called_for(machines: &Machines, nodes: &[Node]) -> Vec<ShutOut> {
-    let named: Vec<(NodeName, _)> = nodes.iter().filter_map(|node| Some((node.name.parse().ok()?, node))).collect();
-    let entries = shut_out::called_for(
-        &mut machines.bans(),
-        &|key| machines.enrolled_by_key(key).map(|enrolled| enrolled.name),
-        &mut named.iter().flat_map(|(name, node)| node.marks.iter().map(move |mark| (name, mark.holder.key))),
-    );
-    let masters: Vec<_> = named.iter().filter(|(_, node)| node.is_control_plane).map(|(name, _)| name).collect();
-    entries.into_iter().filter(|entry| !masters.contains(&&entry.name)).collect()
-}
-
-/// Whether the ban matches a Node, a mark or an enrolment, or a machine that the list remembers. If not, it may be
-/// mistyped.
-pub fn is_matched(ban: &Ban, machines: &Machines, nodes: &[Node], list: &ShutOutList) -> bool {
-    match ban {
-        Ban::Name(name) => {
-            nodes.iter().any(|node| node.name == name.as_str())
-                || machines.has_name(name)
-                || list.causes_of(name).any(|cause| matches!(cause, Cause::Machine(_)))
+/// Tells whether an entry stands for one of these bans.
+pub fn caused_by(bans: &[Ban]) -> impl Fn(&ShutOut) -> bool + use<> {
+    let (mut names, mut machines) = (Vec::new(), Vec::new());
+    for ban in bans {
+        match ban {
+            Ban::Name(name) => names.push(name.clone()),
+            Ban::Machine(identity) => machines.push(identity.key()),
         }
-        Ban::Machine(identity) => {
-            let key = identity.key();
-            nodes.iter().flat_map(|node| &node.marks).any(|mark| mark.holder.key == key)
-                || machines.enrolled_by_key(key).is_some()
-                || list.has_machine(key)
-        }
+    }
+    move |entry| match entry.cause {
+        Cause::Name => names.contains(&entry.name),
+        Cause::Machine(key) => machines.contains(&key),
+        Cause::ByHand => false,
     }
 }
 
@@ -74,49 +57,46 @@ pub fn add(api: &Api, entries: &[ShutOut]) -> Result<()> {
 /// Call this once the bans are in the cluster's file. A [`lift`] that read the file before then has either finished,
 /// and is undone here, or finds that the list has a new version, and reads the file again.
 pub fn add_despite_lifting(api: &Api, entries: &[ShutOut]) -> Result<()> {
-    let new_version = json!({"metadata": {"annotations": {"node-authorizer/last-ban": random::number().to_string()}}});
-    calls::patch(api, &format!("{CLUSTER_ROLES}/{ROLE}"), &new_version)?;
+    let version = ClusterFile::read(api)?.unwrap_or_default().version;
+    let note = json!({"metadata": {"annotations": {"node-authorizer/machines-version": version}}});
+    calls::patch(api, &format!("{CLUSTER_ROLES}/{ROLE}"), &note)?;
     add(api, entries)
 }
 
-/// Takes out these entries, but none whose ban is in the cluster's file. Returns those that it took out.
-pub fn lift(api: &Api, is_lifted: &dyn Fn(&ShutOut) -> bool) -> Result<Vec<ShutOut>> {
-    let mut lifted = Vec::new();
+/// Takes out these entries, but none whose ban is in the cluster's file. Gives the names that are now off the list.
+/// Every server must have that file by now, or it would put them back.
+pub fn lift(api: &Api, is_lifted: &dyn Fn(&ShutOut) -> bool, say: Say) -> Result<Vec<NodeName>> {
+    let (mut list, mut names) = (ShutOutList::default(), Vec::new());
     calls::until_stored(TITLE, &mut || {
-        let mut list = read(api)?;
-        let machines = ClusterFile::read(api)?.map(|file| file.parse()).transpose()?.unwrap_or_default();
-        lifted = list.remove(&|entry| is_lifted(entry) && !has_line(entry, &machines));
-        Ok(lifted.is_empty() || list.store(api, calls::deadline())?)
+        list = read(api)?;
+        let has_line = caused_by(&lines::bans(&ClusterFile::read(api)?.unwrap_or_default().text));
+        names = list.remove(&|entry| is_lifted(entry) && !has_line(entry)).into_iter().map(|it| it.name).collect();
+        Ok(names.is_empty() || list.store(api, calls::deadline())?)
     })?;
-    Ok(lifted)
+    names.dedup();
+    for name in names.extract_if(.., |name| list.has(name)) {
+        say(&format!("{name} stays shut out by another ban"));
+    }
+    Ok(names)
 }
 
-pub fn has_line(entry: &ShutOut, machines: &Machines) -> bool {
-    match entry.cause {
-        Cause::Name => machines.bans().any(|ban| matches!(ban, Ban::Name(name) if name == entry.name)),
-        Cause::Machine(key) => machines.bans_key(key),
-        Cause::ByHand => false,
+/// Fails unless each of these names stays off the list, and can write.
+pub fn confirm_lifted(api: &Api, names: &[NodeName], say: Say) -> Result<()> {
+    if !names.is_empty() {
+        sleep(TIME_TO_PUT_BACK);
     }
-}
-
-/// Fails if one of these entries comes back, or if a name that is off the list still cannot write.
-pub fn confirm_lifted(api: &Api, lifted: &[ShutOut]) -> Result<()> {
-    if lifted.is_empty() {
-        return Ok(());
-    }
-    sleep(TIME_TO_PUT_BACK);
     let list = read(api)?;
-    if let Some(ShutOut { name, .. }) = lifted.iter().find(|entry| list.entries().contains(entry)) {
-        bail!(
+    for name in names {
+        ensure!(
+            !list.has(name),
             "{name} was shut out again at once, by another administrator or by a server whose own machines file \
              still bans it; take the ban out of every server's file, and run `node-authorizer unban {name}`"
         );
+        wait_for(api, name, &[], &|refusal| refusal.is_none())
+            .with_context(|| format!("cannot see that {name} can write"))?;
+        say(&format!("{name} is no longer shut out: the API server allows its writes"));
     }
-    lifted.iter().filter(|entry| !list.has(&entry.name)).try_for_each(|entry| wait_until_allowed(api, &entry.name))
-}
-
-pub fn wait_until_allowed(api: &Api, name: &NodeName) -> Result<()> {
-    wait_for(api, name, &[], &|refusal| refusal.is_none()).with_context(|| format!("cannot see that {name} can write"))
+    Ok(())
 }
 
 /// Of several policies that refuse, the API server names only one. That may be the one of version 0.2.

@@ -6,16 +6,14 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::cluster_file::{self, ClusterFile};
+use super::cluster_file::ClusterFile;
 use super::connection::Connection;
 use super::old_list::{self, OldList};
-use super::workload::{DAEMON_SET_PATH, DaemonSet, MACHINES_CONFIG_MAP, NAME, NAMESPACE_PATH, Named, read_data};
+use super::workload::{DAEMON_SET_PATH, DaemonSet, NAME, NAMESPACE_PATH, kubelet_config, read_data};
 use super::{Kubeconfig, Say, calls};
 use crate::base::failure::{Failure, OrFail};
-use crate::base::text::documents;
 use crate::kube::Api;
 use crate::kube::grant::{Grant, Options, SERVICE_ACCOUNT_USER};
 use crate::kube::manifest::Object;
@@ -33,8 +31,8 @@ const TOKEN_CACHE: Duration = Duration::from_secs(11);
 /// `agrees` is asked once nothing else stands in the way.
 pub fn run(kubeconfig: &Kubeconfig, force: bool, agrees: &dyn Fn() -> bool, say: Say) -> Result<(), Failure> {
     let Connection { api, server, user } = &kubeconfig.connect()?;
-    let settings = read_data(api, "configmaps", NAME).or_give_up()?.unwrap_or_default();
-    let name = settings.get("CLUSTER_NAME").map_or("the cluster", |name| name.expose());
+    let settings = read_data(api, "configmaps", NAME).or_give_up()?;
+    let name = settings["CLUSTER_NAME"].as_str().unwrap_or("the cluster");
     say(&format!("uninstalling from {name} at {server} as {user}"));
     let shut_out = shut_out_subjects(api).or_give_up()?;
     let mut harms = Vec::new();
@@ -63,7 +61,7 @@ pub fn run(kubeconfig: &Kubeconfig, force: bool, agrees: &dyn Fn() -> bool, say:
 }
 
 fn shut_out_subjects(api: &Api) -> Result<Vec<String>> {
-    let (names, old) = (old_list::merged_with_todays(api)?.names(), OldList::read(api)?.unwrap_or_default());
+    let (names, old) = (old_list::merged_with_todays(api)?.names(), OldList::read(api)?);
     let groups = old.groups().into_iter().map(|group| format!("the group {}", group["name"]));
     Ok(names.iter().map(NodeName::to_string).chain(groups).collect())
 }
@@ -75,25 +73,19 @@ fn kubelets_need_us(api: &Api) -> Result<bool> {
     if !calls::user_may(api, SERVICE_ACCOUNT_USER, &[], approve)? {
         return Ok(false);
     }
-    let config = read_data(api, "configmaps", "kubelet-config")?.unwrap_or_default();
-    let config = config.get("kubelet").and_then(|text| documents(text.expose()).ok()?.pop());
     let has_asked = calls::list::<Csr>(api, CSRS)?.iter().any(|csr| csr.spec.signer_name == SERVING_SIGNER);
-    Ok(has_asked || config.is_none_or(|config| config["serverTLSBootstrap"] == true))
+    Ok(has_asked || kubelet_config(api).unwrap_or_default().is_none_or(|config| config["serverTLSBootstrap"] == true))
 }
 
 /// The file may be the only copy of the enrolments, so it goes only if it has nothing but remarks.
 fn remove_machines_file(api: &Api, say: Say) -> Result<()> {
     let Some(file) = ClusterFile::read(api)? else { return Ok(()) };
-    let title = format!("ConfigMap kube-system/{MACHINES_CONFIG_MAP}");
+    let Object { path, title, .. } = file.object()?;
     if file.text.split(['\r', '\n']).any(|line| !line.trim().is_empty() && !line.trim().starts_with('#')) {
-        // With this annotation, only the folder that made the file could take it up.
-        calls::patch(
-            api,
-            &cluster_file::path(),
-            &json!({"metadata": {"annotations": {"node-authorizer/setup": null}}}),
-        )?;
+        // With the set-up on it, only the folder that made the file could take it up.
+        ClusterFile::edit(api, &|file| file.setup = None)?;
         say(&format!("left: the machines file, in the {title}; a later install takes it up"));
-    } else if calls::delete(api, &cluster_file::path())? {
+    } else if calls::delete(api, &path)? {
         say(&format!("removed {title}"));
     }
     Ok(())
@@ -108,11 +100,9 @@ fn remove_all(api: &Api, say: Say) -> Result<()> {
     grant.retain(|object| object.name != RENEWAL_BINDING);
     let (policies, rights): (Vec<Object>, _) = grant.into_iter().partition(|it| it.kind.starts_with("Validating"));
 
-    let daemon_set = DaemonSet::read(api)?.unwrap_or_default();
-    let mut config_maps = vec![NAME];
-    config_maps.extend(daemon_set.server().into_iter().flat_map(|server| server.settings_config_maps()));
+    let daemon_set = DaemonSet::read(api)?;
     // One that was added by hand, under a name of its own, may serve other programs too.
-    for name in config_maps.into_iter().filter(|name| name.starts_with(NAME)) {
+    for name in [NAME].into_iter().chain(daemon_set.settings_config_maps()).filter(|name| name.starts_with(NAME)) {
         remove(&format!("{NAMESPACE_PATH}/configmaps/{}", encode(name)), &format!("ConfigMap kube-system/{name}"))?;
     }
     remove(DAEMON_SET_PATH, &format!("DaemonSet kube-system/{NAME}"))?;
@@ -136,20 +126,14 @@ fn remove_all(api: &Api, say: Say) -> Result<()> {
     policies.iter().rev().try_for_each(|object| remove(&object.path, &object.title))
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Token {
-    metadata: Named,
-}
-
 /// Says whether there were any.
 fn remove_tokens(api: &Api, say: Say) -> Result<bool> {
     let label = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
     let query = form(&[("labelSelector", &label), ("fieldSelector", "type=bootstrap.kubernetes.io/token")]);
-    let tokens: Vec<Token> = calls::list(api, &format!("{NAMESPACE_PATH}/secrets?{query}"))?;
-    for token in &tokens {
-        calls::delete(api, &format!("{NAMESPACE_PATH}/secrets/{}", encode(&token.metadata.name)))?;
-        say(&format!("removed Secret kube-system/{}", token.metadata.name));
+    let tokens: Vec<Value> = calls::list(api, &format!("{NAMESPACE_PATH}/secrets?{query}"))?;
+    for name in tokens.iter().map(|token| calls::text(&token["metadata"]["name"])) {
+        calls::delete(api, &format!("{NAMESPACE_PATH}/secrets/{}", encode(name)))?;
+        say(&format!("removed Secret kube-system/{name}"));
     }
     Ok(!tokens.is_empty())
 }

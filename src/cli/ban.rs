@@ -4,7 +4,8 @@ use std::time::Duration;
 use argh::{ArgsInfo, FromArgs};
 
 use super::output::say;
-use crate::admin::{Kubeconfig, bans};
+use crate::admin::Kubeconfig;
+use crate::admin::bans::Bans;
 use crate::base::failure::Failure;
 use crate::base::time::parse_duration;
 
@@ -46,12 +47,14 @@ pub struct UnbanFlags {
 
 impl BanFlags {
     pub fn run(self) -> Result<(), Failure> {
-        bans::ban(&self.targets, self.force, &Kubeconfig { file: self.kubeconfig, context: self.context }, &say)
+        let kubeconfig = Kubeconfig { file: self.kubeconfig, context: self.context };
+        Bans::read(&self.targets, &kubeconfig, &say)?.ban(self.force, &say)
     }
 }
 
 impl UnbanFlags {
     pub fn run(self) -> Result<(), Failure> {
-        bans::unban(&self.targets, self.timeout, &Kubeconfig { file: self.kubeconfig, context: self.context }, &say)
+        let kubeconfig = Kubeconfig { file: self.kubeconfig, context: self.context };
+        Bans::read(&self.targets, &kubeconfig, &say)?.unban(self.timeout, &say)
     }
 }

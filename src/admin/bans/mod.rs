@@ -1,9 +1,8 @@
-//! `ban` and `unban`. `plan` decides what they change, `lines` edits the file's text, and `theft` says what is left.
+//! `ban` and `unban`. `plan` decides what they change, and `theft` says what is left to do.
 //!
 //! Both can be run again after a failure. A shut-out comes before its line and goes after it, so whichever step fails,
 //! the node is not let in by mistake.
 
-mod lines;
 mod plan;
 mod theft;
 
@@ -12,94 +11,99 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use log::warn;
 
-use self::plan::{Change, Facts};
-use super::cluster_file::{self, ClusterFile, TITLE};
+use self::plan::Change;
+use super::cluster_file::{ClusterFile, TITLE};
+use super::connection::Connection;
 use super::old_list::OldList;
-use super::{Kubeconfig, Say, calls, shut_outs};
+use super::roster::Roster;
+use super::{Kubeconfig, Say, calls, lines, servers, shut_outs};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::Deadline;
-use crate::identity::check_identity;
-use crate::inventory::enrolments;
-use crate::kube::Api;
+use crate::inventory::Machines;
 use crate::kube::shut_out::ShutOutList;
+use crate::kube::{Api, Part};
 use crate::protocol::Ban;
 
 const UNCHANGED: &str = "nothing was changed";
 
-pub fn ban(targets: &[String], force: bool, kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
-    let (api, targets, facts) = prepare(targets, kubeconfig, say)?;
-    let change = facts.plan_ban(&targets, force, say).context(UNCHANGED).or_misconfigured()?;
-    shut_outs::add(&api, &change.entries).context(UNCHANGED).or_give_up()?;
-    let has_file = cluster_file::edit(&api, &|text| lines::add(text, &change.lines))
-        .context("the shut-out list has the ban, but the machines file does not")
-        .or_give_up()?;
-    say_lines(&change, has_file, ["in", "add this to"], say);
-    confirm_ban(&api, &change, has_file, say).or_give_up()?;
-    // The ban holds by now, so no failure of what follows may say otherwise.
-    if let Err(error) = cluster_file::nudge_servers(&api) {
-        warn!("the servers may take a minute or two to see the file: {error:#}");
-    }
-    for name in change.names.iter().filter(|name| facts.node(name).is_some()) {
-        theft::say_next_steps(&api, name, say);
-    }
-    Ok(())
+/// What both commands start from.
+pub struct Bans {
+    api: Api,
+    targets: Vec<Ban>,
+    file: ClusterFile,
+    roster: Roster,
 }
 
-fn confirm_ban(api: &Api, change: &Change, has_file: bool, say: Say) -> Result<()> {
-    ensure!(has_file || !change.names.is_empty(), "{UNCHANGED}: there is no name to shut out, and no file to edit");
-    shut_outs::add_despite_lifting(api, &change.entries)?;
-    for name in &change.names {
-        shut_outs::wait_until_refused(api, name)?;
-        say(&format!("{name} is shut out: the API server refuses its writes"));
+impl Bans {
+    pub fn read(targets: &[String], kubeconfig: &Kubeconfig, say: Say) -> Result<Self, Failure> {
+        if targets.is_empty() {
+            return Err(anyhow!("give at least one node name or identity")).or_misconfigured();
+        }
+        let targets = targets.iter().map(|target| lines::parse(target)).collect::<Result<_>>().or_misconfigured()?;
+        let Connection { api, server, user } = kubeconfig.connect()?;
+        say(&format!("in {server} as {user}"));
+        let list = ShutOutList::read(&api, calls::deadline()).or_give_up()?;
+        list.context(shut_outs::NO_GRANT).context(UNCHANGED).or_misconfigured()?;
+        let file = ClusterFile::read(&api).or_give_up()?.unwrap_or_default();
+        let roster = Roster::read(&api, &file.text, Part::Metadata).or_give_up()?;
+        Ok(Self { api, targets, file, roster })
     }
-    Ok(())
-}
 
-pub fn unban(targets: &[String], timeout: Duration, kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
-    let (api, targets, facts) = prepare(targets, kubeconfig, say)?;
-    // Applying the output of `--print` leaves the old list in force.
-    if !OldList::read(&api).or_give_up()?.unwrap_or_default().entries().is_empty() {
-        let remedy = "run `node-authorizer install` or `grant`, to carry over the shut-outs of version 0.2";
-        return Err(anyhow!("{UNCHANGED}; first {remedy}")).or_misconfigured();
+    pub fn ban(&self, force: bool, say: Say) -> Result<(), Failure> {
+        let change = plan::ban(&self.roster, &self.targets, force, say).context(UNCHANGED).or_misconfigured()?;
+        if let Err(error) = self.file.parse() {
+            say(&format!("the servers will take no new line until you correct {error:#}"));
+        }
+        self.shut_out(&change, say).or_give_up()?;
+        // The ban holds by now, so no failure of what follows may say otherwise.
+        if let Err(error) = servers::nudge(&self.api) {
+            warn!("the servers may take a minute or two to see the file: {error:#}");
+        }
+        for name in change.names.iter().filter(|name| self.roster.node(name).is_some()) {
+            theft::say_next_steps(&self.api, name, say);
+        }
+        Ok(())
     }
-    let change = facts.plan_unban(&targets).context(UNCHANGED).or_misconfigured()?;
-    lift(&api, &change, timeout, say).or_give_up()
-}
 
-fn lift(api: &Api, change: &Change, timeout: Duration, say: Say) -> Result<()> {
-    let has_file = cluster_file::edit(api, &|text| lines::remove(text, &change.lines))?;
-    say_lines(change, has_file, ["no longer in", "this must not be in"], say);
-    cluster_file::wait_for_servers(api, Deadline::after(timeout), say).context("no shut-out is lifted yet")?;
-    shut_outs::lift(api, &|entry| change.entries.contains(entry))?;
-    shut_outs::confirm_lifted(api, &change.entries)?;
-    for name in &change.names {
-        shut_outs::wait_until_allowed(api, name)?;
-        say(&format!("{name} can write"));
+    fn shut_out(&self, change: &Change, say: Say) -> Result<()> {
+        shut_outs::add(&self.api, &change.entries).context(UNCHANGED)?;
+        ClusterFile::edit(&self.api, &|file| file.text = lines::add(&file.text, &change.lines))
+            .context("the shut-out list has the ban, but the machines file does not")?;
+        self.say_lines(change, ["in", "add this to"], say);
+        let has_effect = self.file.version.is_some() || !change.names.is_empty();
+        ensure!(has_effect, "{UNCHANGED}: there is no name to shut out, and no file to edit");
+        shut_outs::add_despite_lifting(&self.api, &change.entries)?;
+        for name in &change.names {
+            shut_outs::wait_until_refused(&self.api, name)?;
+            say(&format!("{name} is shut out: the API server refuses its writes"));
+        }
+        Ok(())
     }
-    Ok(())
-}
 
-fn prepare(targets: &[String], kubeconfig: &Kubeconfig, say: Say) -> Result<(Api, Vec<Ban>, Facts), Failure> {
-    if targets.is_empty() {
-        return Err(anyhow!("give at least one node name or identity")).or_misconfigured();
+    pub fn unban(&self, timeout: Duration, say: Say) -> Result<(), Failure> {
+        // Applying the output of `--print` leaves the old list in force.
+        if !OldList::read(&self.api).or_give_up()?.entries().is_empty() {
+            let remedy = "run `node-authorizer install` or `grant`, to carry over the shut-outs of version 0.2";
+            return Err(anyhow!("{UNCHANGED}; first {remedy}")).or_misconfigured();
+        }
+        let plan = |file: Machines| plan::unban(&self.roster, &file.bans().collect::<Vec<_>>(), &self.targets);
+        let change = self.file.parse().and_then(plan).context(UNCHANGED).or_misconfigured()?;
+        self.let_in(&change, Deadline::after(timeout), say).or_give_up()
     }
-    let targets = targets.iter().map(|target| lines::parse(target)).collect::<Result<_>>().or_misconfigured()?;
-    let connection = kubeconfig.connect()?;
-    let api = connection.api;
-    say(&format!("in {} as {}", connection.server, connection.user));
-    let list = ShutOutList::read(&api, calls::deadline()).or_give_up()?;
-    let list = list.context(shut_outs::NO_GRANT).context(UNCHANGED).or_misconfigured()?;
-    let file = ClusterFile::read(&api).or_give_up()?;
-    let facts = Facts {
-        list,
-        nodes: calls::nodes(&api).or_give_up()?,
-        enrolments: file.iter().flat_map(|file| enrolments(&file.text, check_identity)).collect(),
-        machines: file.map(|file| file.parse()).transpose().map(Option::unwrap_or_default),
-    };
-    Ok((api, targets, facts))
-}
 
-fn say_lines(change: &Change, has_file: bool, [done, to_do]: [&str; 2], say: Say) {
-    let place = if has_file { format!("{done} {TITLE}") } else { format!("{to_do} each server's machines file") };
-    change.lines.iter().for_each(|ban| say(&format!("{place}: ban {ban}")));
+    fn let_in(&self, change: &Change, deadline: Deadline, say: Say) -> Result<()> {
+        let api = &self.api;
+        ClusterFile::edit(api, &|file| file.text = lines::remove(&file.text, &change.lines))?;
+        self.say_lines(change, ["no longer in", "this must not be in"], say);
+        servers::wait(deadline, say, &mut || servers::obstacles_to_file(api, say))
+            .context("no shut-out is lifted yet")?;
+        shut_outs::lift(api, &|entry| change.entries.contains(entry), say)?;
+        shut_outs::confirm_lifted(api, &change.names, say)
+    }
+
+    fn say_lines(&self, change: &Change, [done, to_do]: [&str; 2], say: Say) {
+        let has_file = self.file.version.is_some();
+        let place = if has_file { format!("{done} {TITLE}") } else { format!("{to_do} each server's machines file") };
+        change.lines.iter().for_each(|ban| say(&format!("{place}: ban {ban}")));
+    }
 }

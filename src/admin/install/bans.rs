@@ -2,20 +2,19 @@
 
 use anyhow::Result;
 
-use super::compare;
+use super::state::Facts;
 use crate::admin::cluster_file::ClusterFile;
-use crate::admin::{Say, calls, shut_outs};
-use crate::identity::check_identity;
-use crate::inventory::Machines;
-use crate::kube::Api;
-use crate::kube::shut_out::{Cause, ShutOutList};
+use crate::admin::roster::Roster;
+use crate::admin::{Say, lines, shut_outs};
+use crate::kube::shut_out::Cause;
+use crate::kube::{Api, Part};
 
 pub fn warn_of_unmatched(old: &str, new: &str, api: &Api, say: Say) -> Result<()> {
-    let (old, machines) = (compare::bans(old), Machines::parse(new, check_identity)?);
-    let added: Vec<_> = machines.bans().filter(|ban| !old.contains(&ban.to_string())).collect();
+    let (old, mut added) = (lines::bans(old), lines::bans(new));
+    added.retain(|ban| !old.contains(ban));
     if !added.is_empty() {
-        let (nodes, list) = (calls::nodes(api)?, ShutOutList::read(api, calls::deadline())?.unwrap_or_default());
-        for ban in added.iter().filter(|ban| !shut_outs::is_matched(ban, &machines, &nodes, &list)) {
+        let roster = Roster::read(api, new, Part::Metadata)?;
+        for ban in added.iter().filter(|ban| !roster.matches(ban)) {
             say(&format!("warning: the ban on {ban} matches no Node and no enrolment; is it mistyped?"));
         }
     }
@@ -23,51 +22,35 @@ pub fn warn_of_unmatched(old: &str, new: &str, api: &Api, say: Say) -> Result<()
 }
 
 /// It needs no server. The file is read anew, because `unban` may have changed it meanwhile.
-pub fn enforce(earlier_file: &str, api: &Api) -> Result<()> {
-    let (listed, machines) = (shut_outs::read(api)?, cluster_machines(api)?);
-    if machines.bans().next().is_none() {
+pub fn enforce(api: &Api) -> Result<()> {
+    let machines = ClusterFile::read(api)?.unwrap_or_default().text;
+    let bans = lines::bans(&machines);
+    if bans.is_empty() {
         return Ok(());
     }
-    let entries = shut_outs::called_for(&machines, &calls::nodes(api)?);
-    let earlier = compare::bans(earlier_file);
-    match machines.bans().all(|ban| earlier.contains(&ban.to_string())) {
-        true => shut_outs::add(api, &entries)?,
-        false => shut_outs::add_despite_lifting(api, &entries)?,
-    }
+    let roster = Roster::read(api, &machines, Part::Metadata)?;
+    let entries = roster.called_for(&bans);
+    shut_outs::add_despite_lifting(api, &entries)?;
     // The list is one object, so the refusal of one name, a new one if there is any, proves the rest.
-    let newest = entries.iter().max_by_key(|entry| !listed.has(&entry.name));
+    let newest = entries.iter().max_by_key(|entry| !roster.list.has(&entry.name));
     newest.map_or(Ok(()), |entry| shut_outs::wait_until_refused(api, &entry.name))
 }
 
-/// Every server must have the new file by now, or it would put the names back.
-pub fn lift(bans: &[String], api: &Api, say: Say) -> Result<()> {
-    let lines: String = bans.iter().map(|ban| format!("ban {ban}\n")).collect();
-    let dropped = Machines::parse(&lines, check_identity)?;
-    let lifted = shut_outs::lift(api, &|entry| shut_outs::has_line(entry, &dropped))?;
-    shut_outs::confirm_lifted(api, &lifted)?;
-    let list = shut_outs::read(api)?;
-    for name in compare::Facts::from_iter(lifted.iter().map(|entry| entry.name.to_string())) {
-        let state = if list.has(&name.parse()?) { "stays shut out by another ban" } else { "is no longer shut out" };
-        say(&format!("{name} {state}"));
-    }
-    Ok(())
+pub fn lift(bans: &Facts, api: &Api, say: Say) -> Result<()> {
+    let bans = bans.iter().map(|ban| ban.parse()).collect::<Result<Vec<_>>>()?;
+    let freed = shut_outs::lift(api, &shut_outs::caused_by(&bans), say)?;
+    shut_outs::confirm_lifted(api, &freed, say)
 }
 
 pub fn warn_of_leftovers(api: &Api, say: Say) -> Result<()> {
-    let (list, machines) = (shut_outs::read(api)?, cluster_machines(api)?);
-    let mut names: Vec<_> = (list.entries().iter())
-        .filter(|entry| entry.cause != Cause::ByHand && !shut_outs::has_line(entry, &machines))
-        .map(|entry| &entry.name)
-        .collect();
+    let list = shut_outs::read(api)?;
+    let has_line = shut_outs::caused_by(&lines::bans(&ClusterFile::read(api)?.unwrap_or_default().text));
+    let leftovers = list.entries().iter().filter(|entry| entry.cause != Cause::ByHand && !has_line(entry));
+    let mut names: Vec<_> = leftovers.map(|entry| &entry.name).collect();
     names.dedup();
     for name in names {
-        say(&format!(
-            "warning: {name} stays shut out by a ban that has no line; add the line, or run `node-authorizer unban {name}`"
-        ));
+        let remedy = format!("add the line, or run `node-authorizer unban {name}`");
+        say(&format!("warning: {name} stays shut out by a ban that has no line; {remedy}"));
     }
     Ok(())
-}
-
-fn cluster_machines(api: &Api) -> Result<Machines> {
-    ClusterFile::read(api)?.map_or_else(|| Ok(Machines::default()), |file| file.parse())
 }

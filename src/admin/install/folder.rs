@@ -5,11 +5,11 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Map;
+use serde_json::{Map, Value};
 
-use super::found::Found;
-use super::record::Seen;
+use super::found;
 use super::settings::Settings;
+use super::state::Seen;
 use crate::admin::Say;
 use crate::admin::workload::{self, SECRET_FILES};
 use crate::base::files::{self, PRIVATE, PUBLIC};
@@ -97,8 +97,8 @@ impl<'a> Folder<'a> {
     }
 
     /// Copies what a lost folder lacks, and a certificate that somebody else has had issued again.
-    pub fn take_from_secret(&self, found: &Found, say: Say) -> Result<()> {
-        let Some(running) = found.server_certificates.first() else { return Ok(()) };
+    pub fn take_from_secret(&self, secret: &Value, say: Say) -> Result<()> {
+        let Some(running) = found::certificates(secret, "server.pem")?.into_iter().next() else { return Ok(()) };
         let is_lost = !self.has_in_pki("ca.pem");
         let own = self.read_certificates("server.pem")?.into_iter().find(|own| own.pin() == running.pin());
         let can_issue = own.is_some() && self.has_in_pki("ca-key.pem");
@@ -107,8 +107,8 @@ impl<'a> Folder<'a> {
             ("server.pem", own.map_or(is_lost, |own| own.not_before() < running.not_before()), PUBLIC),
             ("ca.pem", is_lost, PUBLIC),
         ] {
-            if let Some(content) = found.secret.get(name).filter(|_| is_wanted) {
-                write(&self.pki().join(name), &from_base64(content.expose())?, mode, say)?;
+            if let Some(content) = secret[name].as_str().filter(|_| is_wanted) {
+                write(&self.pki().join(name), &from_base64(content)?, mode, say)?;
             }
         }
         Ok(())
@@ -120,14 +120,19 @@ impl<'a> Folder<'a> {
         if path.exists() { pem::read_certificates(&path) } else { Ok(Vec::new()) }
     }
 
+    /// The folder's certificates or, where it lacks the file, the Secret's.
+    pub fn certificates_or(&self, secret: &Value, name: &str) -> Result<Vec<Certificate>> {
+        if self.has_in_pki(name) { self.read_certificates(name) } else { found::certificates(secret, name) }
+    }
+
     /// A clone of the folder has no keys, and leaves the server the one that it has.
-    pub fn secret(&self, found: &Found) -> Result<Object> {
+    pub fn secret(&self, secret: &Value) -> Result<Object> {
         let pin = |certificates: &[Certificate]| certificates.first().map(Certificate::pin);
-        let keeps_key = pin(&self.read_certificates("server.pem")?) == pin(&found.server_certificates);
+        let keeps_key = pin(&self.read_certificates("server.pem")?) == pin(&found::certificates(secret, "server.pem")?);
         let mut data = Map::new();
         for name in SECRET_FILES {
-            let content = match found.secret.get(name).filter(|_| keeps_key && !self.has_in_pki(name)) {
-                Some(running) => running.expose().to_owned(),
+            let content = match secret[name].as_str().filter(|_| keeps_key && !self.has_in_pki(name)) {
+                Some(running) => running.to_owned(),
                 None => to_base64(self.read_without_other_keys(name)?),
             };
             data.insert(name.to_owned(), content.into());

@@ -1,17 +1,14 @@
 //! `install`: from a folder and a cluster to a running server, and to the files of a node image.
 //!
-//! `found` reads what the cluster has, `sides` reconciles it with the folder, and `plan` checks the result. `record`
-//! then decides between runs, `folder` writes files, `rollout` waits, and `bans` changes the shut-out list.
+//! `found` reads what the cluster has, and `plan` reconciles it with the folder by the rule in `state`. One write to
+//! the cluster's machines file then decides between runs. `folder` writes files, and `bans` changes the shut-out list.
 
 mod bans;
-mod compare;
 mod folder;
 mod found;
 mod plan;
-mod record;
-mod rollout;
 mod settings;
-mod sides;
+mod state;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,18 +18,22 @@ use anyhow::{Context, Result, ensure};
 pub use settings::Changes;
 
 use self::folder::{ClientCertificate, Folder, ON_NODE};
-use self::found::Found;
 use self::plan::Plan;
-use self::record::{Record, Seen};
+use self::state::{Facts, Seen};
 use super::certs::{self, CA_LIFETIME, Wanted};
+use super::cluster_file::ClusterFile;
 use super::connection::Connection;
 use super::workload::{NAME, SECRET_FILES};
-use super::{Kubeconfig, Say, cluster_file, old_list, prerequisites};
+use super::{Kubeconfig, Say, old_list, prerequisites, servers};
 use crate::base::failure::{Failure, OrFail};
+use crate::base::random;
 use crate::base::time::Deadline;
 use crate::kube::Api;
 use crate::kube::manifest::{self, Object};
 use crate::protocol::NodeName;
+
+/// A folder that is further behind is treated like one whose cluster was restored.
+const MAX_RUNS_IN_HISTORY: usize = 1000;
 
 pub struct Install {
     pub folder: PathBuf,
@@ -49,27 +50,24 @@ impl Install {
         let mut connection = kubeconfig.connect()?;
         say(&format!("installing in {} as {}", connection.server, connection.user));
         let is_first_run = folder.read_settings().or_misconfigured()?.is_none();
-        let (plan, found) = self.plan(&folder, &connection, say).context("nothing was applied").or_misconfigured()?;
+        let mut plan = self.plan(&folder, &connection, say).context("nothing was applied").or_misconfigured()?;
         if self.dry_run {
             say("this was a dry run, and nothing was changed");
             return Ok(());
         }
-        let decision = self.decide(&plan, &folder, &found, &connection, say);
+        let decision = self.decide(&mut plan, &folder, &connection, say);
         let (seen, objects) = decision.context("nothing was applied").or_misconfigured()?;
         let api = &mut connection.api;
         save(&plan, &folder, say).and_then(|()| folder.write_seen(&seen)).or_give_up()?;
-        apply_all(&objects, &seen, api, say).or_give_up()?;
-        old_list::carry_over(api, say)
-            .and_then(|()| bans::enforce(found.record.machines().unwrap_or_default(), api))
-            .or_give_up()?;
-        cluster_file::nudge_servers(api).or_give_up()?;
+        apply_all(&objects, &seen.state.setup(), api, say).or_give_up()?;
+        old_list::carry_over(api, say).or_give_up()?;
+        bans::enforce(api).or_give_up()?;
+        servers::nudge(api).or_give_up()?;
 
         if !timeout.is_zero() {
-            let deadline = Deadline::after(timeout);
-            rollout::wait(api, kubeconfig, deadline, say)?;
-            cluster_file::wait_for_servers(api, deadline, say).or_give_up()?;
+            wait_for_servers(api, kubeconfig, Deadline::after(timeout), say).or_give_up()?;
             bans::lift(&seen.bans_to_lift, api, say).or_give_up()?;
-            folder.write_seen(&Seen { bans_to_lift: Vec::new(), ..seen }).or_give_up()?;
+            folder.write_seen(&Seen { bans_to_lift: Facts::new(), ..seen }).or_give_up()?;
         } else if !seen.bans_to_lift.is_empty() {
             say("no ban is lifted until the servers have the file; run install again without --timeout 0s");
         }
@@ -80,15 +78,12 @@ impl Install {
     /// The objects as YAML. It fills the folder as `apply` does, and asks no cluster.
     pub fn render(&self, say: Say) -> Result<String> {
         let folder = Folder::open(&self.folder)?;
-        let plan = Plan::make(&self.changes, &folder, &Found::default(), None, say)?;
-        self.make_certificates(&plan, &folder, say)?;
-        let setup = plan.setup(&folder)?.to_text()?;
+        let mut plan = Plan::make(&self.changes, &folder, None, say)?;
+        self.make_certificates(&mut plan, &folder, say)?;
         // Applying this takes the history back to the folder's last run. So if it is stale, no newer folder takes what
         // it lacks for an order.
-        let history = plan.seen.as_ref().map_or("", |seen| &seen.run);
-        let mut objects = plan.grant()?;
-        objects.push(Record::object(&plan.machines, &setup, history)?);
-        objects.extend(plan.workload(&setup)?);
+        let history = plan.seen.as_ref().map(|seen| seen.run.clone()).unwrap_or_default();
+        let objects = plan.objects(record(&plan, history).object()?)?;
         save(&plan, &folder, say)?;
         Ok(format!(
             "# The Secret holds a key, so it is not here. Create it once, in the folder's pki/:\n\
@@ -100,58 +95,48 @@ impl Install {
     }
 
     /// Says what would change, and changes nothing.
-    fn plan(&self, folder: &Folder, connection: &Connection, say: Say) -> Result<(Plan, Found)> {
-        let found = Found::read(&connection.api)?;
+    fn plan(&self, folder: &Folder, connection: &Connection, say: Say) -> Result<Plan> {
         prerequisites::check(&connection.api, say)?;
-        let plan = Plan::make(&self.changes, folder, &found, Some(connection), say)?;
-        plan.describe(&found).iter().for_each(|change| say(change));
-        bans::warn_of_unmatched(found.record.machines().unwrap_or_default(), &plan.machines, &connection.api, say)?;
-        Ok((plan, found))
+        let plan = Plan::make(&self.changes, folder, Some(connection), say)?;
+        plan.describe(say)?;
+        bans::warn_of_unmatched(&plan.found.file.text, &plan.state.machines, &connection.api, say)?;
+        Ok(plan)
     }
 
     /// Makes the certificates, has the API server judge every object, and then records the plan in the cluster unless
     /// somebody else was first. Gives what the folder must remember, and the objects in the order of applying them.
-    fn decide(
-        &self,
-        plan: &Plan,
-        folder: &Folder,
-        found: &Found,
-        connection: &Connection,
-        say: Say,
-    ) -> Result<(Seen, Vec<Object>)> {
-        folder.take_from_secret(found, say)?;
+    fn decide(&self, plan: &mut Plan, folder: &Folder, to: &Connection, say: Say) -> Result<(Seen, Vec<Object>)> {
+        folder.take_from_secret(&plan.found.secret, say)?;
         self.make_certificates(plan, folder, say)?;
-        let setup = plan.setup(folder)?;
-        let setup_text = setup.to_text()?;
-        let mut objects = plan.grant()?;
-        objects.push(folder.secret(found)?);
-        objects.extend(plan.workload(&setup_text)?);
-        objects.iter().try_for_each(|object| object.rehearse(&connection.api))?;
+        let objects = plan.objects(folder.secret(&plan.found.secret)?)?;
+        objects.iter().try_for_each(|object| object.rehearse(&to.api))?;
 
-        let mut record = found.record.clone();
-        let is_recorded = plan.seen.as_ref().is_some_and(|seen| record.is_as_left_by(seen))
-            && record.machines() == Some(&plan.machines)
-            && record.metadata.setup() == Some(&setup_text);
-        if !is_recorded {
-            let stored = record.replace(&plan.machines, &setup_text, &connection.api)?;
-            record = stored.context("somebody else has just changed the cluster's set-up; run install again")?;
+        let mut file = plan.found.file.clone();
+        let is_recorded = file.text == plan.state.machines && file.setup == Some(plan.state.setup());
+        if !is_recorded || !plan.seen.as_ref().is_some_and(|seen| seen.is_current(&file)) {
+            let run = format!("{:08x}", random::number() as u32);
+            let history: Vec<_> = [run.as_str()].into_iter().chain(file.runs()).take(MAX_RUNS_IN_HISTORY).collect();
+            let stored = record(plan, history.join(" ")).store(&to.api)?;
+            file = stored.context("somebody else has just changed the cluster's set-up; run install again")?;
         }
         let seen = Seen {
-            cluster: found.uid.clone(),
-            url: connection.server.to_string(),
-            run: record.runs().take(1).collect(),
-            version: record.metadata.resource_version,
+            cluster: plan.found.uid.clone(),
+            url: to.server.to_string(),
+            run: file.runs().take(1).collect(),
+            version: file.version,
             bans_to_lift: plan.bans_to_lift.clone(),
-            setup,
-            machines: plan.machines.clone(),
+            state: plan.state.clone(),
         };
         Ok((seen, objects))
     }
 
-    fn make_certificates(&self, plan: &Plan, folder: &Folder, say: Say) -> Result<()> {
+    /// Only then does the plan know every key.
+    fn make_certificates(&self, plan: &mut Plan, folder: &Folder, say: Say) -> Result<()> {
         let Plan { server_names, cluster_cas, .. } = plan;
         let wanted = Wanted { server_names, cluster_cas, machines: &self.machines, lifetime: CA_LIFETIME };
-        certs::make_missing(&folder.pki(), &wanted, say)
+        certs::make_missing(&folder.pki(), &wanted, say)?;
+        plan.state.public_keys = state::public_keys(&|name| folder.read_certificates(name))?;
+        Ok(())
     }
 
     fn say_next_steps(&self, plan: &Plan, folder: &Folder, say: Say) -> Result<()> {
@@ -171,16 +156,25 @@ impl Install {
     }
 }
 
+/// The cluster's file as the plan wants it.
+fn record(Plan { state, found, .. }: &Plan, history: String) -> ClusterFile {
+    let (text, version) = (state.machines.clone(), found.file.version.clone());
+    ClusterFile { text, setup: Some(state.setup()), history: Some(history), version }
+}
+
 fn save(plan: &Plan, folder: &Folder, say: Say) -> Result<()> {
-    folder.save(&plan.settings, Some(plan.machines.as_str()).filter(|_| plan.replaces_own_machines), say)?;
+    folder.save(
+        &plan.state.settings,
+        Some(plan.state.machines.as_str()).filter(|_| plan.replaces_own_machines),
+        say,
+    )?;
     folder.write_node_files(&plan.node_image()?, say)
 }
 
 /// It stops as soon as a later run has recorded another set-up, so as not to undo that one's work.
-fn apply_all(objects: &[Object], seen: &Seen, api: &Api, say: Say) -> Result<()> {
-    let setup = seen.setup.to_text()?;
+fn apply_all(objects: &[Object], setup: &str, api: &Api, say: Say) -> Result<()> {
     let check_still_decided = || {
-        let is_ours = Record::read(api)?.metadata.setup() == Some(&setup);
+        let is_ours = ClusterFile::read(api)?.unwrap_or_default().setup.as_deref() == Some(setup);
         ensure!(is_ours, "a later run has changed the settings; run install again, to be sure that they hold");
         Ok(())
     };
@@ -199,4 +193,21 @@ fn apply_all(objects: &[Object], seen: &Seen, api: &Api, say: Say) -> Result<()>
         say(&format!("{unchanged} of {} objects were up to date", objects.len()));
     }
     check_still_decided()
+}
+
+/// `api` is replaced if its credential expires meanwhile.
+fn wait_for_servers(api: &mut Api, kubeconfig: &Kubeconfig, deadline: Deadline, say: Say) -> Result<()> {
+    let look = |api: &Api| match servers::obstacles_to_rollout(api)? {
+        none if none.is_empty() => servers::obstacles_to_file(api, say),
+        obstacles => Ok(obstacles),
+    };
+    let waited = servers::wait(deadline, say, &mut || {
+        look(api).or_else(|_| {
+            *api = kubeconfig.connect().map_err(|failure| failure.error)?.api;
+            look(api)
+        })
+    });
+    waited.context("the objects are applied, but the servers are not ready")?;
+    say("the servers are ready, and have the machines file");
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::compare::Facts;
+use super::state::Facts;
 use crate::admin::workload::{FIXED_VARIABLES, Variables};
 use crate::pki::HostName;
 use crate::server::Config;

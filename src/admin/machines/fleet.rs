@@ -3,19 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use crate::admin::shut_outs;
-use crate::inventory::{Enrolment, Machines};
-use crate::kube::node::Node;
+use crate::admin::roster::Roster;
+use crate::inventory::Machines;
 use crate::kube::records::Refused;
-use crate::kube::shut_out::{Cause, ShutOutList};
+use crate::kube::shut_out::Cause;
 use crate::protocol::{Ban, Identity, NodeName, Reason};
-
-/// What the cluster shows.
-pub struct Cluster {
-    pub nodes: Vec<Node>,
-    pub shut_out: ShutOutList,
-    pub refusals: Vec<Refused>,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -59,10 +51,10 @@ impl Row {
 }
 
 /// The rows come in the order of their names, and then those without a name.
-pub fn rows(machines: &Machines, enrolments: Vec<Enrolment>, cluster: &Cluster) -> Vec<Row> {
-    let mut rows = named_rows(machines, enrolments, &cluster.nodes);
-    add_bans(&mut rows, machines, cluster);
-    add_refusals(&mut rows, machines, &cluster.refusals);
+pub fn rows(machines: &Machines, roster: &Roster, refusals: &[Refused]) -> Vec<Row> {
+    let mut rows = named_rows(machines, roster);
+    add_bans(&mut rows, machines, roster);
+    add_refusals(&mut rows, machines, refusals);
     rows.sort_unstable_by(|one, other| {
         (one.name.is_none(), &one.name, &one.machine).cmp(&(other.name.is_none(), &other.name, &other.machine))
     });
@@ -70,15 +62,15 @@ pub fn rows(machines: &Machines, enrolments: Vec<Enrolment>, cluster: &Cluster) 
 }
 
 /// A row for each Node, and one for each enrolled machine that is not its Node's.
-fn named_rows(machines: &Machines, enrolments: Vec<Enrolment>, nodes: &[Node]) -> Vec<Row> {
+fn named_rows(machines: &Machines, roster: &Roster) -> Vec<Row> {
     let mut absent = BTreeMap::new();
-    absent.extend(enrolments.into_iter().map(|enrolment| (enrolment.name, enrolment.identity)));
+    absent.extend(roster.enrolments.iter().map(|line| (line.name.clone(), line.identity.clone())));
     let mut rows = Vec::new();
-    for node in nodes {
+    for node in &roster.nodes {
         let Ok(name) = node.name.parse() else { continue };
         let mut holders = node.marks.iter().map(|mark| &mark.holder);
         // After a machine was replaced in the file, the Node is still the old one's until the new one has joined.
-        let is_its_node = |it: &Identity| node.marks.is_empty() || holders.clone().any(|holder| holder.key == it.key());
+        let is_its_node = |it: &Identity| node.may_be_of(it.key());
         let enrolled = if absent.get(&name).is_some_and(is_its_node) { absent.remove(&name) } else { None };
         let banned = holders.clone().rfind(|holder| machines.bans_key(holder.key));
         let state = match &enrolled {
@@ -101,21 +93,18 @@ fn named_rows(machines: &Machines, enrolments: Vec<Enrolment>, nodes: &[Node]) -
 }
 
 /// Adds the shut-outs and the bans that have no row yet. A shut-out remembers its machine after the Node has gone.
-fn add_bans(rows: &mut Vec<Row>, machines: &Machines, Cluster { nodes, shut_out, .. }: &Cluster) {
-    let state_of = |ban: &Ban| match shut_outs::is_matched(ban, machines, nodes, shut_out) {
-        true => State::Banned,
-        false => State::UnmatchedBan,
-    };
+fn add_bans(rows: &mut Vec<Row>, machines: &Machines, roster: &Roster) {
+    let state_of = |ban: &Ban| if roster.matches(ban) { State::Banned } else { State::UnmatchedBan };
     let mut banned_machines = Vec::new();
     for ban in machines.bans() {
         if let Ban::Machine(identity) = ban {
             banned_machines.push((Cause::Machine(identity.key()), identity));
         }
     }
-    for name in &shut_out.names() {
+    for name in &roster.list.names() {
         if !rows.iter().any(|row| row.name.as_ref() == Some(name)) {
             let machine_behind = |cause| banned_machines.iter().find(|it| it.0 == cause).map(|it| &it.1);
-            let machine = shut_out.causes_of(name).find_map(machine_behind);
+            let machine = roster.list.causes_of(name).find_map(machine_behind);
             let is_banned = machine.is_some() || machines.bans_name(name);
             let state = if is_banned { state_of(&Ban::Name(name.clone())) } else { State::ShutOut };
             rows.push(Row::new(Some(name), machine, state));
@@ -133,7 +122,7 @@ fn add_bans(rows: &mut Vec<Row>, machines: &Machines, Cluster { nodes, shut_out,
         }
     }
     for row in rows {
-        row.is_shut_out = row.name.as_ref().is_some_and(|name| shut_out.has(name));
+        row.is_shut_out = row.name.as_ref().is_some_and(|name| roster.list.has(name));
         if row.is_shut_out && !matches!(row.state, State::Banned | State::UnmatchedBan) {
             row.state = State::ShutOut;
         }

@@ -9,12 +9,13 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use log::warn;
 
-use self::fleet::{Cluster, Row};
+use self::fleet::Row;
 use super::cluster_file::ClusterFile;
-use super::{Kubeconfig, Say, calls, old_list};
+use super::roster::Roster;
+use super::{Kubeconfig, Say};
 use crate::base::failure::{Failure, OrFail};
 use crate::identity::check_identity;
-use crate::inventory::{self, Machines};
+use crate::inventory::Machines;
 use crate::kube::records::{EVENT_PERIOD, EVENTS, MAX_EVENTS_PER_PERIOD, REFUSALS_QUERY, Refused};
 use crate::kube::{Api, Part};
 
@@ -40,22 +41,22 @@ pub fn compare(file: Option<(String, Machines)>, kubeconfig: &Kubeconfig) -> Res
             file.parse().map(|machines| (file.text, machines)).or_misconfigured()?
         }
     };
-    let cluster = read_cluster(api).or_give_up()?;
+    let roster = Roster::read(api, &text, Part::Whole).or_give_up()?;
+    Ok(fleet::rows(&machines, &roster, &read_refusals(api).or_give_up()?))
+}
+
+fn read_refusals(api: &Api) -> Result<Vec<Refused>> {
+    let mut refusals = Vec::new();
+    api.list(&format!("{EVENTS}?{REFUSALS_QUERY}"), Part::Whole, &mut |event| {
+        refusals.extend(Refused::from_event(event).filter(|refused| check_identity(&refused.machine).is_ok()));
+    })?;
     let mut reported = BTreeSet::new();
-    reported.extend(cluster.refusals.iter().map(|refused| &refused.machine));
+    reported.extend(refusals.iter().map(|refused| &refused.machine));
     if reported.len() >= MAX_EVENTS_PER_PERIOD {
         let minutes = EVENT_PERIOD.as_secs() / 60;
         warn!(
             "there may be more waiting: a server reports at most {MAX_EVENTS_PER_PERIOD} machines in {minutes} minutes"
         );
     }
-    Ok(fleet::rows(&machines, inventory::enrolments(&text, check_identity).collect(), &cluster))
-}
-
-fn read_cluster(api: &Api) -> Result<Cluster> {
-    let mut refusals = Vec::new();
-    api.list(&format!("{EVENTS}?{REFUSALS_QUERY}"), Part::Whole, &mut |event| {
-        refusals.extend(Refused::from_event(event).filter(|refused| check_identity(&refused.machine).is_ok()));
-    })?;
-    Ok(Cluster { nodes: calls::nodes(api)?, shut_out: old_list::merged_with_todays(api)?, refusals })
+    Ok(refusals)
 }

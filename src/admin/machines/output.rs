@@ -91,7 +91,8 @@ fn state_cell(row: &Row) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::admin::machines::fleet::{Cluster, rows};
+    use crate::admin::machines::fleet::rows;
+    use crate::admin::roster::Roster;
     use crate::inventory::{Machines, enrolments};
     use crate::kube::node::{Mark, Node};
     use crate::kube::records::Refused;
@@ -120,28 +121,27 @@ mod tests {
     fn every_state_is_told_apart() {
         let file =
             "t:1 a\nt:2 b\nt:3 c\nt:4 d\nt:5 e\nt:6 f\nban t:4\nban t:7\nban t:8\nban t:9\nban z\nt:10 j\nnode b x=1";
-        let cluster = Cluster {
-            nodes: vec![
-                node("a", true, &["t:1"]),
-                node("b", false, &[]),
-                node("d", true, &["t:4"]),
-                node("e", true, &["t:old"]),
-                node("g", false, &["t:0", "t:7"]),
-                node("h", false, &[]),
-                node("master", true, &[]),
-            ],
-            shut_out: ShutOutList::of(&format!("g i ({}) k z (name)", Identity::new("t", "8").key())),
-            refusals: vec![
-                refused("t:1", "", Reason::NotEnrolled, "1"),
-                refused("t:6", "f", Reason::AddressMismatch, "2"),
-                refused("t:6", "", Reason::NotEnrolled, "1"),
-                refused("t:0123456789", "", Reason::NotEnrolled, "1"),
-                refused("t:impostor", "a", Reason::NotEnrolled, "1"),
-                refused("t:foreign", "y", Reason::ForeignMachine, "1"),
-                refused("t:10", "j", Reason::TokenUnused, "1"),
-            ],
-        };
-        let rows = rows(&Machines::parse(file, |_| Ok(())).unwrap(), enrolments(file, |_| Ok(())).collect(), &cluster);
+        let nodes = vec![
+            node("a", true, &["t:1"]),
+            node("b", false, &[]),
+            node("d", true, &["t:4"]),
+            node("e", true, &["t:old"]),
+            node("g", false, &["t:0", "t:7"]),
+            node("h", false, &[]),
+            node("master", true, &[]),
+        ];
+        let list = ShutOutList::of(&format!("g i ({}) k z (name)", Identity::new("t", "8").key()));
+        let refusals = [
+            refused("t:1", "", Reason::NotEnrolled, "1"),
+            refused("t:6", "f", Reason::AddressMismatch, "2"),
+            refused("t:6", "", Reason::NotEnrolled, "1"),
+            refused("t:0123456789", "", Reason::NotEnrolled, "1"),
+            refused("t:impostor", "a", Reason::NotEnrolled, "1"),
+            refused("t:foreign", "y", Reason::ForeignMachine, "1"),
+            refused("t:10", "j", Reason::TokenUnused, "1"),
+        ];
+        let roster = Roster::new(enrolments(file, |_| Ok(())).collect(), nodes, list);
+        let rows = rows(&Machines::parse(file, |_| Ok(())).unwrap(), &roster, &refusals);
         let expected = "\
 NAME  MACHINE       STATE
 a     t:1           joined

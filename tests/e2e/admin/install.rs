@@ -163,7 +163,8 @@ fn a_set_up_by_hand_is_taken_over_and_a_stuck_rollout_is_explained() {
     });
     cluster.must("POST", &format!("{KUBE_SYSTEM}/events"), event);
     wait_briefly().ends(1, "FailedCreate: over quota");
-    kubectl(&["run", "pod-1", "--image=x", "--labels=k8s-app=node-authorizer"]);
+    let as_ours = r#"--overrides={"spec": {"serviceAccountName": "node-authorizer"}}"#;
+    kubectl(&["run", "pod-1", "--image=x", "--labels=k8s-app=node-authorizer", as_ours]);
     let crashed = json!({"terminated": {"exitCode": 2, "reason": "Error", "message": "starting\nwrong \u{1b}[2J\n"}});
     for (state, why) in [
         (

@@ -33,7 +33,8 @@ fn the_table_shows_the_fleet_and_its_line_enrols_a_waiting_machine() {
     for (name, ready) in [("up", "True"), ("down", "Unknown"), ("stolen", "True")] {
         cluster.add_node(name, ready, json!({}));
     }
-    (0..110).for_each(|number| cluster.add_node(&format!("other-{number}"), "True", json!({})));
+    // More than one page of a list, with `stolen` and `up` on the second.
+    (0..410).for_each(|number| cluster.add_node(&format!("other-{number}"), "True", json!({})));
     let server = lab.server(&cluster, "tpm", &["--machines", &file]);
     let mut client = lab.client(&cluster, &server.url, "tpm", &["--tpm", &tpm.socket]).start();
 
@@ -46,7 +47,7 @@ fn the_table_shows_the_fleet_and_its_line_enrols_a_waiting_machine() {
     {
         assert!(rows.iter().any(|it| it == row), "{row}:\n{table}");
     }
-    assert_eq!(table.matches("joined, not in the file").count(), 110);
+    assert_eq!(table.matches("joined, not in the file").count(), 410);
     let listed: Vec<Value> = serde_json::from_str(&show(&["--json"])).unwrap();
     let waiting = listed.iter().find(|row| row["state"] == "waiting").unwrap();
     assert_eq!((&waiting["address"], &waiting["reason"]), (&json!("127.0.0.1"), &json!("not-enrolled")));

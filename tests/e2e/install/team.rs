@@ -13,6 +13,7 @@ fn no_copy_of_the_folder_undoes_what_it_has_not_seen() {
     an_old_copy_is_refused_or_brought_up_to_date(&site);
     a_clone_needs_no_key_and_follows_edits_by_hand(&site);
     of_two_runs_at_once_one_wins(&site);
+    a_ban_that_races_a_run_is_kept(&site);
     a_run_that_died_is_finished_by_the_next(&site);
 }
 
@@ -88,36 +89,36 @@ fn a_clone_needs_no_key_and_follows_edits_by_hand(site: &Site) {
 }
 
 /// The command, with a token and through a proxy.
-fn through(site: &Site, proxy: &ApiProxy, folder: &str, arguments: &[&str]) -> Command {
+fn through(site: &Site, proxy: &ApiProxy, mut command: Command) -> Command {
     let kubectl = |words: &str| site.cluster.kubectl(&words.split(' ').collect::<Vec<_>>()).finish().stdout;
     kubectl("create serviceaccount operator");
     kubectl("create clusterrolebinding operator --clusterrole=cluster-admin --serviceaccount=default:operator");
     let config = site.cluster.kubeconfig(json!({"token": kubectl("create token operator").trim()})).to_string();
-    let mut command = site.command(folder, arguments);
     command.env("KUBECONFIG", site.lab.write("proxied", config.replace(&site.cluster.url, &proxy.url)));
     command
 }
 
-/// Starts a run, and holds its first real write to this path until the sender is dropped.
-fn held_at(site: &Site, path: &'static str, folder: &str, arguments: &[&str]) -> (Background, mpsc::Sender<()>) {
+/// Starts a command, and holds its first real write to this path, or with this text, until the sender is dropped.
+fn held_at(site: &Site, mark: &'static str, command: Command) -> (Background, mpsc::Sender<()>) {
     let (proxy, (arrive, arrived), (release, released)) =
         (ApiProxy::to(&site.cluster), mpsc::channel(), mpsc::channel());
     let released = Mutex::new(released);
     proxy.answer_with(move |call| {
-        if call.is_write() && call.path.ends_with(path) && !call.query.contains("dryRun") {
+        if call.is_write() && (call.path.ends_with(mark) || call.body.contains(mark)) && !call.query.contains("dryRun")
+        {
             let _ = arrive.send(());
             let _ = released.lock().unwrap().recv();
         }
         None
     });
-    let run = through(site, &proxy, folder, arguments).start();
+    let run = through(site, &proxy, command).start();
     arrived.recv_timeout(PATIENCE).unwrap();
     (run, release)
 }
 
 fn of_two_runs_at_once_one_wins(site: &Site) {
     site.copy("a", "b");
-    let (mut slow, release) = held_at(site, "/node-authorizer-machines", "b", &["--image=ours:slow"]);
+    let (mut slow, release) = held_at(site, "/node-authorizer-machines", site.command("b", &["--image=ours:slow"]));
     site.install("a", &["--image=ours:quick"]).succeeds();
     let before = site.state("b");
     drop(release);
@@ -125,12 +126,49 @@ fn of_two_runs_at_once_one_wins(site: &Site) {
     assert_eq!((site.state("b"), site.image()), (before, "ours:quick".into()));
 
     // A run that has won, and is then overtaken, stops.
-    let (mut slow, release) = held_at(site, "/secrets/node-authorizer", "a", &["--image=ours:slow"]);
+    let (mut slow, release) = held_at(site, "/secrets/node-authorizer", site.command("a", &["--image=ours:slow"]));
     site.install("b", &[]).succeeds();
     site.install("b", &["--image=ours:later"]).succeeds();
     drop(release);
     slow.wait().ends(1, "a later run has changed the settings");
     assert_eq!(site.image(), "ours:later");
+}
+
+fn a_ban_that_races_a_run_is_kept(site: &Site) {
+    let ban = |name: &str| admin(&site.cluster, &["ban", "--force", name]);
+    let has_both = |name: &str, number: u8| {
+        let file = site.cluster_machines();
+        assert!(file.contains(&format!("ban {name}\n")) && file.contains(&enrolment(number)), "{file}");
+        assert!(site.is_shut_out(name));
+    };
+    site.install("a", &[]).succeeds();
+
+    // The ban comes after the run has read the file, and before it writes.
+    site.add_line("a", &enrolment(4));
+    let (mut run, release) = held_at(site, "/node-authorizer-machines", site.command("a", &[]));
+    ban("early").finish().succeeds();
+    drop(release);
+    run.wait().ends(2, "somebody else has just changed");
+    assert_has(&site.refuses("a", &[], UNSEEN), "only the cluster has: ban early");
+    site.add_line("a", "ban early");
+
+    // It comes once the run has written the file, and does not stop that run.
+    let (mut run, release) = held_at(site, "/secrets/node-authorizer", site.command("a", &[]));
+    ban("late").finish().succeeds();
+    drop(release);
+    run.wait().succeeds();
+    has_both("early", 4);
+    has_both("late", 4);
+
+    // A whole run comes after the ban has read the file, and before it writes.
+    site.install("a", &[]).succeeds();
+    site.add_line("a", &enrolment(5));
+    let (mut slow, release) = held_at(site, "/node-authorizer-machines", ban("slow"));
+    site.install("a", &[]).succeeds();
+    assert!(site.is_shut_out("slow"));
+    drop(release);
+    slow.wait().succeeds();
+    has_both("slow", 5);
 }
 
 fn a_run_that_died_is_finished_by_the_next(site: &Site) {
@@ -140,7 +178,7 @@ fn a_run_that_died_is_finished_by_the_next(site: &Site) {
     for (image, remembers) in [("ours:5", true), ("ours:6", false)] {
         site.copy("a", "before");
         site.add_line("a", &format!("node {} zone=1", image.replace(':', "-")));
-        through(site, &proxy, "a", &["--image", image]).finish().ends(1, "cannot apply DaemonSet");
+        through(site, &proxy, site.command("a", &["--image", image])).finish().ends(1, "cannot apply DaemonSet");
         if !remembers {
             for file in ["seen.json", "settings.json"] {
                 site.lab.write(&format!("a/{file}"), site.lab.read(&format!("before/{file}")));
@@ -183,9 +221,19 @@ fn a_ban_is_lifted_only_when_the_folder_drops_it_and_every_server_has_the_file()
     site.remove_line("a", "ban two");
     pods[1].hold_volumes(true);
     let mut run = site.command("a", &["--timeout=100s"]).start();
-    run.logs("servers,");
+    run.logs("not every server has loaded");
     site.admin(&["ban", "--force", "two"]).succeeds();
     pods[1].hold_volumes(false);
+    run.wait().succeeds();
+    assert!(site.is_shut_out("two"));
+
+    // Or at the last moment, when the run has found no line and is about to lift the shut-out.
+    site.install("a", &[]).succeeds();
+    site.remove_line("a", "ban two");
+    site.install("a", &[]).succeeds();
+    let (mut run, release) = held_at(&site, r#""node-authorizer/shut-out":"#, site.command("a", &["--timeout=100s"]));
+    site.admin(&["ban", "--force", "two"]).succeeds();
+    drop(release);
     run.wait().succeeds();
     assert!(site.is_shut_out("two"));
 

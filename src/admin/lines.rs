@@ -1,4 +1,4 @@
-//! Adding and removing `ban` lines. Every other byte of the file stays as it is.
+//! Finding, adding and removing the `ban` lines of a machines file. Every other byte of the file stays as it is.
 
 use anyhow::{Result, bail};
 
@@ -15,10 +15,15 @@ pub fn parse(target: &str) -> Result<Ban> {
     }
 }
 
-pub fn add(text: &str, bans: &[Ban]) -> String {
-    let present: Vec<_> = lines(text).filter_map(ban_on).collect();
+/// Line by line, so that an error in one hides no ban in another.
+pub fn bans(text: &str) -> Vec<Ban> {
+    lines(text).filter_map(ban_on).collect()
+}
+
+pub fn add(text: &str, new: &[Ban]) -> String {
+    let present = bans(text);
     let (mut text, line_end) = (text.to_owned(), if text.contains("\r\n") { "\r\n" } else { "\n" });
-    for ban in bans.iter().filter(|ban| !present.contains(ban)) {
+    for ban in new.iter().filter(|ban| !present.contains(ban)) {
         if !text.is_empty() && !text.ends_with('\n') {
             text.push_str(line_end);
         }
