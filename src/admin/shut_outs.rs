@@ -92,8 +92,7 @@ pub fn confirm_lifted(api: &Api, names: &[NodeName], say: Say) -> Result<()> {
             "{name} was shut out again at once, by another administrator or by a server whose own machines file \
              still bans it; take the ban out of every server's file, and run `node-authorizer unban {name}`"
         );
-        wait_for(api, name, &[], &|refusal| refusal.is_none())
-            .with_context(|| format!("cannot see that {name} can write"))?;
+        wait_for(api, name, &[], None)?;
         say(&format!("{name} is no longer shut out: the API server allows its writes"));
     }
     Ok(())
@@ -101,32 +100,28 @@ pub fn confirm_lifted(api: &Api, names: &[NodeName], say: Say) -> Result<()> {
 
 /// Of several policies that refuse, the API server names only one. That may be the one of version 0.2.
 pub fn wait_until_refused(api: &Api, name: &NodeName) -> Result<()> {
-    wait_for_policy(api, name, &[], "node-authorizer-")
+    wait_for(api, name, &[], Some("node-authorizer-"))
 }
 
 /// The policy of version 0.2 lets a node with every right pass, so it cannot answer in the place of today's.
 pub fn wait_until_refused_by_todays_policy(api: &Api, name: &NodeName) -> Result<()> {
-    wait_for_policy(api, name, &["system:masters"], ROLE)
+    wait_for(api, name, &["system:masters"], Some(ROLE))
 }
 
-fn wait_for_policy(api: &Api, name: &NodeName, groups: &[&str], name_prefix: &str) -> Result<()> {
-    let policy = format!("ValidatingAdmissionPolicy '{name_prefix}");
-    let is_ours = |refusal: &str| refusal.contains(&policy) && refusal.contains("this node is banned");
-    wait_for(api, name, groups, &|refusal| refusal.is_some_and(is_ours))
-        .with_context(|| format!("cannot see that {name} is shut out"))
-}
-
-/// Tries the node's heartbeat in a dry run, which needs no Node, until the outcome is as wanted.
-fn wait_for(api: &Api, name: &NodeName, groups: &[&str], is_wanted: &dyn Fn(Option<&str>) -> bool) -> Result<()> {
+/// Tries the node's heartbeat in a dry run, which needs no Node. It must be refused by a policy whose name starts
+/// with `policy` or, with none, be allowed.
+fn wait_for(api: &Api, name: &NodeName, groups: &[&str], policy: Option<&str>) -> Result<()> {
     let (deadline, lease) = (Deadline::after(TIME_TO_TAKE_EFFECT), json!({"metadata": {"name": name.as_str()}}));
+    let failure = || format!("cannot see that {name} {}", if policy.is_some() { "is shut out" } else { "can write" });
     loop {
-        let reply = calls::ask_as_node(api, name.as_str(), groups, DRY_RUN_LEASE, &lease)?;
+        let reply = calls::ask_as_node(api, name.as_str(), groups, DRY_RUN_LEASE, &lease).with_context(failure)?;
         // Only a write that has passed admission finds out that the Lease exists.
-        let refusal = if matches!(reply.status, 201 | 409) { None } else { Some(reply.text()?) };
-        if is_wanted(refusal) {
+        let (is_allowed, text) = (matches!(reply.status, 201 | 409), reply.text()?);
+        let is_from = |policy| text.contains(&format!("ValidatingAdmissionPolicy '{policy}"));
+        if policy.map_or(is_allowed, |policy| is_from(policy) && text.contains("this node is banned")) {
             return Ok(());
         }
-        let outcome = if refusal.is_some() { reply.complaint() } else { "it is allowed; is the grant whole?".into() };
-        ensure!(deadline.pause(POLL_INTERVAL), "a dry run of its write gives: {outcome}");
+        let outcome = if is_allowed { "it is allowed; is the grant whole?".into() } else { reply.complaint() };
+        ensure!(deadline.pause(POLL_INTERVAL), "{}: a dry run of its write gives: {outcome}", failure());
     }
 }
