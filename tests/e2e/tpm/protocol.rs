@@ -169,10 +169,11 @@ fn callers_who_are_not_enrolled_cost_no_api_call() {
     let (unknown, mut borrowed) = (public_areas(&stranger), public_areas(&site.tpm));
     site.tpm.tool("flushcontext -t").finish().succeeds();
     borrowed["Object"] = unknown["Object"].clone();
-    // The server's own watches and checks go on meanwhile, and are about nobody.
+    // The server's own watches and checks go on meanwhile, and it marks the Nodes of other tests.
     let calls_for_joins = || {
         let is_for_a_join = |request: &&MockRequest| {
-            request.path.contains("/nodes/") || request.path.contains("/secrets") && !request.query.contains("dryRun")
+            [&site.name, "any"].iter().any(|name| request.path.ends_with(&format!("/nodes/{name}")))
+                || request.path.contains("/secrets") && !request.query.contains("dryRun")
         };
         recorder.requests().iter().filter(is_for_a_join).filter(|request| request.method != "DELETE").count()
     };

@@ -61,7 +61,8 @@ fn every_variable_of_a_settings_file_is_still_read() {
 #[test]
 #[ignore = "needs tests/run"]
 fn a_machines_file_loses_no_statement() {
-    let (cluster, [first, last]) = (need!(Cluster::shared()), need!(earlier_releases()));
+    // Old servers and these bans would get in the way of other tests.
+    let (cluster, [first, last]) = (&need!(Cluster::own()), need!(earlier_releases()));
     let [a, b, c] = ["a", "b", "c"].map(|digit| digit.repeat(64));
     let plain = format!(
         "# identity  name\r\ntpm:{a}\tEdge-1\r\nx509:{b} edge-2 192.0.2.12 2001:db8::12\r\n\r\n\
