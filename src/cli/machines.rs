@@ -16,7 +16,7 @@ pub struct Flags {
     /// the machines file; default: the cluster's
     #[argh(positional)]
     file: Option<PathBuf>,
-    /// only list the file's bad lines, which needs no cluster
+    /// only list the file's bad and skipped lines, which needs no cluster
     #[argh(switch)]
     check: bool,
     /// print JSON in place of the table

@@ -80,7 +80,9 @@ impl Join {
             now: SystemTime::now(),
             deadline: self.deadline,
         });
-        self.gate.reporter.metrics.authorizer_latency.observe(started.elapsed());
+        if !self.facts.is_dry_run {
+            self.gate.reporter.metrics.authorizer_latency.observe(started.elapsed());
+        }
         proven
     }
 
