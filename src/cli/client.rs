@@ -85,11 +85,8 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self) -> Result<(), Failure> {
-        match (self.dry_run, self.into_config().or_misconfigured()) {
-            (false, config) => client::run(&config?),
-            (true, Ok(config)) => dry_run::run(&config),
-            (true, Err(failure)) => dry_run::report_configuration(failure),
-        }
+        let (is_dry_run, config) = (self.dry_run, self.into_config().or_misconfigured());
+        if is_dry_run { dry_run::run(config) } else { client::run(&config?) }
     }
 
     fn into_config(self) -> Result<Config> {

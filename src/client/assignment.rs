@@ -15,8 +15,8 @@ pub const NO_FLAGS: &str = "NODE_AUTHORIZER_KUBELET_ARGS=\"\"\n";
 #[derive(Clone)]
 pub struct Assignment {
     pub name: NodeName,
-    taints: Vec<String>,
-    provider_id: Option<String>,
+    pub taints: Vec<String>,
+    pub provider_id: Option<String>,
 }
 
 impl Assignment {
@@ -33,14 +33,6 @@ impl Assignment {
 
     pub fn only(name: NodeName) -> Self {
         Self { name, taints: Vec::new(), provider_id: None }
-    }
-
-    pub fn taints(&self) -> &[String] {
-        &self.taints
-    }
-
-    pub fn provider_id(&self) -> Option<&str> {
-        self.provider_id.as_deref()
     }
 
     /// Kubelet's flags for the taints and the provider id, each after a space.

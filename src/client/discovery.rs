@@ -6,7 +6,7 @@ use log::warn;
 use super::cluster::Cluster;
 use super::config::Config;
 use super::following::{Destination, Following, Known};
-use super::servers::{EarlierRounds, Round, ask_for_cluster};
+use super::servers::{EarlierRounds, ask_for_cluster, conclude, round};
 use super::tls_files::TlsFiles;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::Deadline;
@@ -52,6 +52,6 @@ pub fn for_a_token(
 }
 
 fn ask_servers(config: &Config, roots: &[Certificate], deadline: Deadline) -> Result<(Cluster, Vec<CaPin>), Failure> {
-    let round = Round { servers: &config.servers, deadline };
-    round.until_answered(&mut EarlierRounds::default(), &mut |target| ask_for_cluster(target, roots))
+    let first = &mut EarlierRounds::default();
+    conclude(round(&config.servers, Some(first), deadline, &mut |target| ask_for_cluster(target, roots))?)
 }

@@ -39,9 +39,9 @@ use following::Destination;
 use kubeadm::CriSocket;
 pub use kubelet::USUAL_KUBECONFIGS;
 use kubelet::{Disk, reason_to_step_aside};
-use plan::{Joined, Next, Plan, TokenNeeded};
+use plan::Plan;
 use record::Record;
-use servers::{Granted, Round};
+use servers::Granted;
 
 pub fn run(config: &Config) -> Result<(), Failure> {
     if let Some(why) = reason_to_step_aside(config) {
@@ -49,12 +49,16 @@ pub fn run(config: &Config) -> Result<(), Failure> {
     }
     let deadline = Deadline::after(config.timeout);
     let mut prover = (config.source.prover)(&config.identity).or_misconfigured()?;
-    let (plan, next) = plan::make(config, &mut *prover, deadline)?;
+    let plan = plan::make(config, &mut *prover, deadline)?;
     plan.at_once.iter().try_for_each(Change::make).or_give_up()?;
-    match next {
-        Next::Skip(joined) => skip(config, &plan.disk, &joined, deadline),
-        Next::Join(need) => join(config, plan, &need, &mut *prover, deadline),
-    }
+    let Some((record, destination)) = &plan.joined else { return join(config, plan, &mut *prover, deadline) };
+    hand_over(config, record).or_give_up()?;
+    let name = &record.assignment.name;
+    let changes = retry::until_done(config, deadline, &mut |_| plan.upkeep(config, name, destination, deadline))?;
+    changes.iter().try_for_each(Change::make).or_give_up()?;
+    record::remember_cluster(config, destination);
+    info!("skipped: {}", plan.why);
+    Ok(())
 }
 
 fn step_aside(config: &Config, why: &str) -> Result<(), Failure> {
@@ -63,27 +67,11 @@ fn step_aside(config: &Config, why: &str) -> Result<(), Failure> {
     Ok(())
 }
 
-fn skip(config: &Config, disk: &Disk, joined: &Joined, deadline: Deadline) -> Result<(), Failure> {
-    hand_over(config, &joined.record).or_give_up()?;
-    let changes = retry::until_done(config, deadline, &mut |_| joined.changes(config, disk, deadline))?;
-    changes.iter().try_for_each(Change::make).or_give_up()?;
-    record::remember_cluster(config, &joined.destination);
-    info!("skipped: {joined}");
-    Ok(())
-}
-
-fn join(
-    config: &Config,
-    plan: Plan,
-    need: &TokenNeeded,
-    prover: &mut dyn Prover,
-    deadline: Deadline,
-) -> Result<(), Failure> {
-    need.unused_token.iter().for_each(|warning| warn!("{warning}"));
-    if need.replaces_credential {
-        info!("joining afresh, because {}", need.why);
+fn join(config: &Config, mut plan: Plan, prover: &mut dyn Prover, deadline: Deadline) -> Result<(), Failure> {
+    if plan.replaces_credential {
+        info!("joining afresh, because {}", plan.why);
     } else {
-        debug!("kubelet needs a token: {}", need.why);
+        debug!("kubelet needs a token: {}", plan.why);
     }
     let answer = get_token(config, &plan, prover, deadline);
     if let Some(why) = reason_to_step_aside(config) {
@@ -96,8 +84,8 @@ fn join(
     let bootstrap = cluster.bootstrap_kubeconfig(&token).or_give_up()?;
 
     // The files are read again, because some have been moved and the wait may have been long.
-    let plan = &Plan { disk: Disk::read(config), ..plan };
-    let in_the_way = need.in_the_way(&plan.disk, Some(&name), Some(cluster))?;
+    plan.disk = Disk::read(config);
+    let in_the_way = plan.in_the_way(Some((&name, cluster)))?;
     let mut for_kubeadm = kubeadm::Files::default();
     if let Some(socket) = &socket {
         socket.check_answers().unwrap_or_else(|error| warn!("{error:#}"));
@@ -106,8 +94,7 @@ fn join(
         for_kubeadm = retry::until_done(config, deadline, &mut |_| Ok(kubeadm::files_for_a_join(&node)?))?;
     }
     // All that kubelet needs goes before the token, so that it never finds a token without the rest.
-    let changes = need.changes(config, plan, cluster, for_kubeadm).or_give_up()?;
-    changes.iter().try_for_each(Change::make).or_give_up()?;
+    plan.changes(config, cluster, for_kubeadm)?.iter().try_for_each(Change::make).or_give_up()?;
     if config.kubelet_env.is_none() && !assignment.registration_flags().is_empty() {
         warn!("there is no --kubelet-env, so give kubelet these flags yourself:{}", assignment.registration_flags());
     }
@@ -138,10 +125,10 @@ fn get_token(
         files.check_clock(config).or_give_up()?;
         let socket = config.kubeadm.as_ref().map(|settings| settings.runtime(false)).transpose()?;
         let destination = discovery::for_a_token(config, &files, &plan.known, deadline)?;
-        let granted = Round { servers: &config.servers, deadline }.until_answered(earlier, &mut |target| {
+        let outcomes = servers::round(&config.servers, Some(earlier), deadline, &mut |target| {
             servers::ask_for_token(target, config, files.for_server(), prover, socket.as_ref(), false)
         })?;
-        Ok((destination, socket, granted))
+        Ok((destination, socket, servers::conclude(outcomes)?))
     })
 }
 

@@ -1,7 +1,5 @@
 //! Works out what a run has to do, and changes nothing. A real run carries the plan out, and a dry run prints it.
 
-use std::fmt;
-use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
@@ -32,30 +30,15 @@ pub struct Plan {
     pub known: Known,
     /// What needs no server, and so is done before anything else.
     pub at_once: Vec<Change>,
-}
-
-pub enum Next {
-    Skip(Box<Joined>),
-    Join(TokenNeeded),
-}
-
-/// Kubelet will use its certificate.
-pub struct Joined {
-    pub record: Record,
-    pub kubeconfig: PathBuf,
-    expires: SystemTime,
-    pub destination: Destination,
-}
-
-pub struct TokenNeeded {
+    /// Why kubelet needs a token, or needs none.
     pub why: String,
-    /// Whether kubelet's credential loads, and has to make way once the token is in hand.
+    /// `Some` if kubelet will use its certificate.
+    pub joined: Option<(Record, Destination)>,
+    /// Whether kubelet's credential loads, and has to make way once a token is in hand.
     pub replaces_credential: bool,
-    /// A warning, if kubelet has nothing to show for its last token.
-    pub unused_token: Option<&'static str>,
 }
 
-pub fn make(config: &Config, prover: &mut dyn Prover, deadline: Deadline) -> Result<(Plan, Next), Failure> {
+pub fn make(config: &Config, prover: &mut dyn Prover, deadline: Deadline) -> Result<Plan, Failure> {
     let (mut disk, record) = (Disk::read(config), Record::read(&config.state_dir));
     let user = disk.pair().map(|pair| pair.user().unwrap_or_default());
     let has_a_past = user.is_some() || record.is_some();
@@ -73,14 +56,10 @@ pub fn make(config: &Config, prover: &mut dyn Prover, deadline: Deadline) -> Res
     let is_clone = matches!(verdict, Verdict::Cloned(_));
     let mut moves = std::mem::take(&mut disk.damaged);
     let mut others: Vec<_> = disk.cert_dir.unlinked.iter().cloned().map(Change::Relink).collect();
-    let join = |why, replaces_credential| {
-        let unused_token = kubelet::unused_token(config, &disk).filter(|_| record.is_some());
-        Next::Join(TokenNeeded { why, replaces_credential, unused_token })
-    };
-    let next = match verdict {
+    let (why, joined, replaces_credential) = match verdict {
         Verdict::NotANode(why) => return Err(anyhow!("{why}; remove that kubeconfig")).or_misconfigured(),
-        Verdict::NeedsToken(why) => join(why, false),
-        Verdict::Misnamed(why) => join(why, true),
+        Verdict::NeedsToken(why) => (why, None, false),
+        Verdict::Misnamed(why) => (why, None, true),
         Verdict::Cloned(why) => {
             if let Some(everything) = disk.all_credentials(why.clone()) {
                 moves.retain(|damaged| !damaged.files.iter().any(|file| everything.files.contains(file)));
@@ -90,31 +69,38 @@ pub fn make(config: &Config, prover: &mut dyn Prover, deadline: Deadline) -> Res
             let record = config.state_dir.join(record::JOINED);
             let left = [&config.bootstrap_kubeconfig].into_iter().chain(&config.kubelet_env).chain([&record]);
             others = left.filter(|path| path.exists()).cloned().map(Change::Remove).collect();
-            join(why, false)
+            (why, None, false)
         }
         Verdict::Usable(name) => {
             let earlier = record.as_ref().filter(|record| record.assignment.name == name);
             let machine = machine.or_else(|| earlier?.machine.clone());
             let assignment = earlier.map_or(Assignment::only(name), |earlier| earlier.assignment.clone());
-            let loaded = || Some((disk.kubeconfig.as_ref()?.path.clone(), disk.cluster()?, disk.pair()?));
-            let (kubeconfig, own, pair) = loaded().context("kubelet's kubeconfig has just changed").or_give_up()?;
+            let loaded = || Some((disk.kubeconfig.as_ref()?.path.display(), disk.cluster()?, disk.pair()?));
+            let (path, own, pair) = loaded().context("kubelet's kubeconfig has just changed").or_give_up()?;
+            let held =
+                format!("a certificate for {} in {path}, valid until {}", assignment.name, rfc3339(pair.expires()));
+            let record = Record { machine, assignment };
             match destination(config, &disk, &known, own, pair, deadline) {
-                Ok(destination) => {
-                    let record = Record { machine, assignment };
-                    Next::Skip(Joined { record, kubeconfig, expires: pair.expires(), destination }.into())
+                Ok(to) => (format!("kubelet has {held}, and needs no token"), Some((record, to)), false),
+                Err(Rejected(it)) => {
+                    (format!("the API server at {} rejects kubelet's certificate", it.url), None, true)
                 }
-                Err(Rejected(it)) => join(format!("the API server at {} rejects kubelet's certificate", it.url), true),
             }
         }
     };
-    let replacement = if let Next::Join(need) = &next { need.replaces_credential.then_some(&need.why) } else { None };
-    if let Some(why) = moves.first().map(|first| &first.why).or(replacement) {
+    if let Some(why) = moves.first().map(|first| &first.why).or(replaces_credential.then_some(&why)) {
         disk.check_may_move(why).or_misconfigured()?;
+    }
+    if joined.is_none() && record.is_some() && kubelet::left_its_token_unused(config, &disk) {
+        warn!(
+            "kubelet did not use its last token, unless its files were removed since; `journalctl -u kubelet` says why"
+        );
     }
     if is_clone {
         disk.forget_credentials();
     }
-    Ok((Plan { disk, known, at_once: moves.into_iter().map(Change::MoveAside).chain(others).collect() }, next))
+    let at_once = moves.into_iter().map(Change::MoveAside).chain(others).collect();
+    Ok(Plan { disk, known, at_once, why, joined, replaces_credential })
 }
 
 fn known_cluster(config: &Config, disk: &Disk, has_a_past: bool) -> Known {
@@ -171,51 +157,39 @@ fn destination(
     }
 }
 
-impl TokenNeeded {
-    /// What is done before the token is written. A kubeconfig that stays is brought up to date, because the next run
-    /// would take an old address or CA in it for the operator's.
-    pub fn changes(&self, config: &Config, plan: &Plan, to: &Cluster, files: kubeadm::Files) -> Result<Vec<Change>> {
-        let stays = config.follows() && !self.replaces_credential;
-        let mut changes = kubelet::point_at(config, &plan.disk, plan.known.own.as_ref(), to, &files.ca_files, stays)?;
-        changes.extend(files.changes);
-        Ok(changes)
+impl Plan {
+    /// Points kubelet's files at the cluster, and adds those of `--kubeadm`. In a join, a kubeconfig that stays is
+    /// brought up to date too, because the next run would take an old address or CA in it for the operator's.
+    pub fn changes(&self, config: &Config, to: &Cluster, files: kubeadm::Files) -> Result<Vec<Change>, Failure> {
+        let (old, kubeconfig_stays) = (self.known.own.as_ref(), !self.replaces_credential);
+        let pointing = kubelet::point_at(config, &self.disk, old, to, &files.ca_files, kubeconfig_stays);
+        Ok(pointing.or_give_up()?.into_iter().chain(files.changes).collect())
+    }
+
+    /// All that is changed on a joined node. It makes no call while kubelet's files are whole.
+    pub fn upkeep(
+        &self,
+        config: &Config,
+        name: &NodeName,
+        to: &Destination,
+        deadline: Deadline,
+    ) -> Result<Vec<Change>, Failure> {
+        let mut files = kubeadm::Files::default();
+        if let Some(settings) = &config.kubeadm {
+            let (socket, api) = (&settings.runtime(true)?, &|| to.reached.api(self.disk.access()?));
+            files = kubeadm::files_to_repair(&kubeadm::Node { name, socket, api, deadline })?;
+        }
+        let outdated = self.disk.outdated_serving_pair(name, &to.cluster).map(Change::MoveAside);
+        Ok(outdated.into_iter().chain(self.changes(config, &to.cluster, files)?).collect())
     }
 
     /// What is moved once a token for this name and cluster is written. A dry run may not have learnt them.
-    pub fn in_the_way(
-        &self,
-        disk: &Disk,
-        name: Option<&NodeName>,
-        cluster: Option<&Cluster>,
-    ) -> Result<Option<Change>, Failure> {
+    pub fn in_the_way(&self, granted: Option<(&NodeName, &Cluster)>) -> Result<Option<Change>, Failure> {
         let in_the_way = match self.replaces_credential {
-            true => disk.all_credentials(self.why.clone()),
-            false => name.zip(cluster).and_then(|(name, cluster)| disk.in_the_way_of(name, cluster)),
+            true => self.disk.all_credentials(self.why.clone()),
+            false => granted.and_then(|(name, cluster)| self.disk.in_the_way_of(name, cluster)),
         };
-        in_the_way.iter().try_for_each(|it| disk.check_may_move(&it.why)).or_misconfigured()?;
+        in_the_way.iter().try_for_each(|it| self.disk.check_may_move(&it.why)).or_misconfigured()?;
         Ok(in_the_way.map(Change::MoveAside))
-    }
-}
-
-impl Joined {
-    /// What following the cluster and `--kubeadm` ask for. It makes no call while kubelet's files are whole.
-    pub fn changes(&self, config: &Config, disk: &Disk, deadline: Deadline) -> Result<Vec<Change>, Failure> {
-        let (name, Destination { cluster, reached, .. }) = (&self.record.assignment.name, &self.destination);
-        let mut files = kubeadm::Files::default();
-        if let Some(settings) = &config.kubeadm {
-            let (socket, api) = (&settings.runtime(true)?, &|| reached.api(disk.access()?));
-            files = kubeadm::files_to_repair(&kubeadm::Node { name, socket, api, deadline })?;
-        }
-        let outdated = disk.outdated_serving_pair(name, cluster).map(Change::MoveAside);
-        let pointing =
-            kubelet::point_at(config, disk, disk.cluster().as_ref(), cluster, &files.ca_files, true).or_give_up()?;
-        Ok(outdated.into_iter().chain(pointing).chain(files.changes).collect())
-    }
-}
-
-impl fmt::Display for Joined {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let (name, path, expires) = (&self.record.assignment.name, self.kubeconfig.display(), rfc3339(self.expires));
-        write!(formatter, "kubelet has a certificate for {name} in {path}, valid until {expires}, and needs no token")
     }
 }

@@ -51,8 +51,8 @@ impl Record {
         let stored = Stored {
             machine: self.machine.as_ref().map(Identity::to_string),
             name: self.assignment.name.to_string(),
-            taints: self.assignment.taints().to_vec(),
-            provider_id: self.assignment.provider_id().map(str::to_owned),
+            taints: self.assignment.taints.clone(),
+            provider_id: self.assignment.provider_id.clone(),
         };
         store(&state_dir.join(JOINED), Ok(stored), "a clone of this disk goes unnoticed, and taints are forgotten");
     }

@@ -22,7 +22,7 @@ pub use aside::Move;
 pub use cert_dir::relink;
 use cert_dir::{CLIENT, CertDir, SERVING};
 use kubeconfig::Kubeconfig;
-pub use others::{reason_to_step_aside, unused_token};
+pub use others::{left_its_token_unused, reason_to_step_aside};
 pub use pair::Pair;
 pub use pointing::{pins_on_disk, point_at};
 

@@ -32,12 +32,9 @@ pub fn reason_to_step_aside(config: &Config) -> Option<String> {
     })
 }
 
-/// A warning, if our last token is still there and kubelet has stored no certificate since.
-pub fn unused_token(config: &Config, disk: &Disk) -> Option<&'static str> {
+/// Whether our last token is still there, and kubelet has stored no certificate since.
+pub fn left_its_token_unused(config: &Config, disk: &Disk) -> bool {
     let written = |path: &Path| path.symlink_metadata().and_then(|metadata| metadata.modified()).ok();
-    let token_written = written(&config.bootstrap_kubeconfig)?;
-    let is_used = disk.cert_dir.files_of(CLIENT).iter().any(|file| written(file) >= Some(token_written));
-    (!is_used).then_some(
-        "kubelet did not use its last token, unless its files were removed since; `journalctl -u kubelet` says why",
-    )
+    let token = written(&config.bootstrap_kubeconfig);
+    token.is_some() && disk.cert_dir.files_of(CLIENT).iter().all(|file| written(file) < token)
 }

@@ -1,12 +1,11 @@
 //! One exchange with one address of one server.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::base::failure::Failure;
+use crate::base::failure::{Failure, FailureKind};
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
 use crate::client::assignment::Assignment;
@@ -47,19 +46,29 @@ pub struct Granted {
 }
 
 /// Why an attempt did not succeed.
-pub enum AttemptFailure {
+pub struct AttemptFailure {
+    pub cause: Cause,
+    pub error: anyhow::Error,
+    /// The pause that the server asked for.
+    pub retry_after: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cause {
     /// This machine could not make its proof.
-    NoProof(Failure),
-    NoAnswer(anyhow::Error),
+    NoProof(FailureKind),
+    NoAnswer,
     /// The server may answer differently later.
-    NotNow {
-        error: anyhow::Error,
-        reason: Option<Reason>,
-        /// A 409 is about this machine, and not about the server that was asked.
-        is_conflict: bool,
-        retry_after: Duration,
-    },
-    Refused(anyhow::Error),
+    NotNow,
+    /// A 409 is about this machine, and not about the server that was asked.
+    Conflict(Option<Reason>),
+    Refused,
+}
+
+impl Cause {
+    pub fn with(self, error: anyhow::Error) -> AttemptFailure {
+        AttemptFailure { cause: self, error, retry_after: Duration::ZERO }
+    }
 }
 
 /// What the server publishes, and the cluster CAs that its certificate names. This needs no client certificate, so a
@@ -93,7 +102,10 @@ pub fn ask_for_token(
         target.send(call, longest)
     };
 
-    let no_proof = |error| AttemptFailure::NoProof(Failure::from(error));
+    let no_proof = |error| {
+        let Failure { kind, error } = Failure::from(error);
+        Cause::NoProof(kind).with(error)
+    };
     let request = prover.challenge_request(target.deadline.within(PROOF_TIMEOUT)).map_err(no_proof)?;
     let challenge = request.map(|request| post(CHALLENGE_PATH, &request, QUICK_ANSWER_TIMEOUT)).transpose()?;
     let challenge = challenge.as_ref().map_or(&[][..], |reply| &reply.body);
@@ -106,9 +118,7 @@ pub fn ask_for_token(
 
 fn granted(reply: &Reply, dry_run: bool) -> Result<Granted> {
     let NodeRegistration { spec, status } = reply.json()?;
-    if !status.allowed {
-        bail!("malformed reply: status 200, but not allowed: {}", excerpt(&status.reason));
-    }
+    ensure!(status.allowed, "malformed reply: status 200, but not allowed: {}", excerpt(&status.reason));
     let token = Token::parse(&status.token);
     ensure!(token.is_some() || dry_run, "malformed reply: status 200, but the token is empty or invalid");
     let assignment = Assignment::new(&spec.node_name, spec.taints, spec.provider_id).context("malformed reply")?;
@@ -120,26 +130,25 @@ fn request_id(reply: &Reply) -> String {
 }
 
 impl Target<'_> {
-    /// The address, where the URL does not show it already.
-    pub fn resolved(&self) -> Option<SocketAddr> {
-        self.address.filter(|_| self.server.ip().is_none())
+    /// ` at ADDRESS`, where the URL does not show it already.
+    pub fn at(&self) -> String {
+        self.address.filter(|_| self.server.ip().is_none()).map(|it| format!(" at {}", it.ip())).unwrap_or_default()
     }
 
     fn connect(&self, trust: Trust) -> Result<Http, AttemptFailure> {
         let route = self.address.map_or(Route::Environment, Route::Address);
-        Http::new(self.server.clone(), trust, route).map_err(AttemptFailure::NoAnswer)
+        Http::new(self.server.clone(), trust, route).map_err(|error| Cause::NoAnswer.with(error))
     }
 
     /// Any status but 200 is a failure.
     fn send(&self, call: Call, longest: Duration) -> Result<Reply, AttemptFailure> {
         let reply = call.limit(MAX_REPLY_BYTES).once(self.deadline.within(self.patience.min(longest)));
-        let reply = reply.map_err(AttemptFailure::NoAnswer)?;
+        let reply = reply.map_err(|error| Cause::NoAnswer.with(error))?;
         if reply.status == 200 { Ok(reply) } else { Err(self.refusal(&reply)) }
     }
 
     fn malformed(&self, error: anyhow::Error) -> AttemptFailure {
-        let error = error.context(self.server.to_string());
-        AttemptFailure::NotNow { error, reason: None, is_conflict: false, retry_after: Duration::ZERO }
+        Cause::NotNow.with(error.context(self.server.to_string()))
     }
 
     fn refusal(&self, reply: &Reply) -> AttemptFailure {
@@ -153,30 +162,12 @@ impl Target<'_> {
                 anyhow!("{server}: {} (request {}); {}", excerpt(&said), request_id(reply), reason.remedy())
             }
         };
-        // The Go original gives no reason, and it also answers 403 for a name that is only busy.
-        if reply.status == 403 && !said.is_empty() {
-            return AttemptFailure::Refused(error);
-        }
-        AttemptFailure::NotNow { error, reason, is_conflict: reply.status == 409, retry_after: reply.retry_after() }
-    }
-}
-
-impl fmt::Display for Target<'_> {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        match self.resolved() {
-            Some(address) => write!(formatter, "{} at {}", self.server, address.ip()),
-            None => self.server.fmt(formatter),
-        }
-    }
-}
-
-impl AttemptFailure {
-    pub fn error(&self) -> &anyhow::Error {
-        match self {
-            Self::NoProof(Failure { error, .. })
-            | Self::NoAnswer(error)
-            | Self::NotNow { error, .. }
-            | Self::Refused(error) => error,
-        }
+        let cause = match reply.status {
+            // The Go original gives no reason, and it also answers 403 for a name that is only busy.
+            403 if !said.is_empty() => Cause::Refused,
+            409 => Cause::Conflict(reason),
+            _ => Cause::NotNow,
+        };
+        AttemptFailure { cause, error, retry_after: reply.retry_after() }
     }
 }

@@ -3,5 +3,5 @@
 mod attempt;
 mod round;
 
-pub use attempt::{AttemptFailure, Granted, ask_for_cluster, ask_for_token};
-pub use round::{EarlierRounds, Outcome, Round, conclude};
+pub use attempt::{Cause, Granted, Target, ask_for_cluster, ask_for_token};
+pub use round::{EarlierRounds, Outcome, conclude, round};

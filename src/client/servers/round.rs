@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 
-use super::attempt::{AttemptFailure, Target};
+use super::attempt::{AttemptFailure, Cause, Target};
 use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::time::Deadline;
 use crate::net::{BaseUrl, HandshakeFailed, ProxyRules, resolve};
@@ -13,7 +13,6 @@ use crate::net::{BaseUrl, HandshakeFailed, ProxyRules, resolve};
 const DNS_TIMEOUT: Duration = Duration::from_secs(12);
 
 pub type Outcome<'a, T> = (Target<'a>, Result<T, AttemptFailure>);
-type Attempt<'a, T> = &'a mut dyn FnMut(&Target) -> Result<T, AttemptFailure>;
 
 /// What one round tells the next.
 #[derive(Default)]
@@ -25,60 +24,42 @@ pub struct EarlierRounds {
     conflicts: usize,
 }
 
-pub struct Round<'a> {
-    pub servers: &'a [BaseUrl],
-    pub deadline: Deadline,
-}
-
-impl<'a> Round<'a> {
-    /// Ends at the first success. It also ends at the first 409, because the other replicas would say
-    /// the same, and each answer may cost calls to a cloud.
-    pub fn until_answered<T>(&self, earlier: &mut EarlierRounds, attempt: Attempt<T>) -> Result<T, Failure> {
-        let outcomes = self.run(earlier.conflicts, false, attempt)?;
-        for (_, outcome) in &outcomes {
-            if let Err(AttemptFailure::NotNow { retry_after, is_conflict, .. }) = outcome {
-                earlier.retry_after = earlier.retry_after.max(*retry_after);
-                earlier.conflicts += usize::from(*is_conflict);
-            }
-        }
-        conclude(outcomes)
-    }
-
-    /// For the dry run, which reports on every address.
-    pub fn ask_all<T>(&self, attempt: Attempt<T>) -> Result<Vec<Outcome<'a, T>>, Failure> {
-        self.run(0, true, attempt)
-    }
-
-    fn run<T>(&self, shift: usize, asks_all: bool, attempt: Attempt<T>) -> Result<Vec<Outcome<'a, T>>, Failure> {
-        let (count, deadline) = (self.servers.len(), self.deadline);
-        let mut outcomes = Vec::new();
-        for (index, server) in self.servers.iter().cycle().skip(shift).take(count).enumerate() {
-            // Each gets a share of the time left, so that a silent one cannot use up the others' turn.
-            let share = || deadline.left() / (count - index) as u32;
-            let addresses = match addresses_of(server, deadline.within(share().min(DNS_TIMEOUT)))? {
-                Ok(addresses) => addresses,
-                Err(error) => {
-                    let target = Target { server, address: None, patience: Duration::ZERO, deadline };
-                    outcomes.push((target, Err(AttemptFailure::NoAnswer(error))));
-                    continue;
-                }
+/// Ends at the first success. It also ends at the first 409, because the other replicas would say the same, and each
+/// answer may cost calls to a cloud. A dry run reports on every address, and so has no `earlier` rounds and asks all.
+pub fn round<'a, T>(
+    servers: &'a [BaseUrl],
+    mut earlier: Option<&mut EarlierRounds>,
+    deadline: Deadline,
+    attempt: &mut dyn FnMut(&Target) -> Result<T, AttemptFailure>,
+) -> Result<Vec<Outcome<'a, T>>, Failure> {
+    let (count, shift) = (servers.len(), earlier.as_ref().map_or(0, |earlier| earlier.conflicts));
+    let mut outcomes = Vec::new();
+    for (index, server) in servers.iter().cycle().skip(shift).take(count).enumerate() {
+        // Each gets a share of the time left, so that a silent one cannot use up the others' turn.
+        let share = || deadline.left() / (count - index) as u32;
+        let addresses = addresses_of(server, deadline.within(share().min(DNS_TIMEOUT)))?.unwrap_or_else(|error| {
+            let target = Target { server, address: None, patience: Duration::ZERO, deadline };
+            outcomes.push((target, Err(Cause::NoAnswer.with(error))));
+            Vec::new()
+        });
+        let patience = share() / addresses.len().max(1) as u32;
+        for &address in addresses.iter().cycle().skip(shift / count).take(addresses.len()) {
+            let target = Target { server, address, patience, deadline };
+            let (cause, retry_after, outcome) = match attempt(&target) {
+                Ok(answer) => (None, Duration::ZERO, Ok(answer)),
+                Err(AttemptFailure { cause: Cause::NoProof(kind), error, .. }) => return Err(kind.because(error)),
+                Err(failure) => (Some(failure.cause), failure.retry_after, Err(failure)),
             };
-            let patience = share() / addresses.len().max(1) as u32;
-            for &address in addresses.iter().cycle().skip(shift / count).take(addresses.len()) {
-                let target = Target { server, address, patience, deadline };
-                let outcome = match attempt(&target) {
-                    Err(AttemptFailure::NoProof(failure)) => return Err(failure),
-                    outcome => outcome,
-                };
-                let ends_the_round = matches!(outcome, Ok(_) | Err(AttemptFailure::NotNow { is_conflict: true, .. }));
-                outcomes.push((target, outcome));
-                if ends_the_round && !asks_all {
-                    return Ok(outcomes);
-                }
+            outcomes.push((target, outcome));
+            let Some(earlier) = &mut earlier else { continue };
+            earlier.retry_after = earlier.retry_after.max(retry_after);
+            if matches!(cause, None | Some(Cause::Conflict(_))) {
+                earlier.conflicts += usize::from(cause.is_some());
+                return Ok(outcomes);
             }
         }
-        Ok(outcomes)
     }
+    Ok(outcomes)
 }
 
 /// The outer error is a wrong proxy setting. The inner one is from DNS, which may work later.
@@ -89,35 +70,26 @@ fn addresses_of(server: &BaseUrl, deadline: Deadline) -> Result<anyhow::Result<V
     Ok(resolve(server, deadline).map(|addresses| addresses.into_iter().map(Some).collect()))
 }
 
-/// The first success, or else all the failures in one failure.
+/// The first success, or else one failure for all. A refusal is for good only if every server that answered said so.
 pub fn conclude<T>(outcomes: Vec<Outcome<T>>) -> Result<T, Failure> {
-    let mut failures = Vec::new();
-    for (target, outcome) in outcomes {
-        match outcome {
-            Ok(answer) => return Ok(answer),
-            Err(failure) => failures.push((target, failure)),
-        }
-    }
-    Err(sum_up(&failures))
-}
-
-/// A refusal is for good only if every server that answered said so.
-fn sum_up(failures: &[(Target, AttemptFailure)]) -> Failure {
     let (mut answers, mut silences) = (Vec::new(), Vec::new());
     let (mut all_refused, mut any_reached) = (true, false);
-    for (target, failure) in failures {
-        let at = target.resolved().map(|address| format!(" [at {}]", address.ip())).unwrap_or_default();
-        let message = format!("{:#}{at}", failure.error());
-        any_reached |= failure.error().is::<HandshakeFailed>();
-        all_refused &= !matches!(failure, AttemptFailure::NotNow { .. });
-        if matches!(failure, AttemptFailure::NoAnswer(_)) { &mut silences } else { &mut answers }.push(message);
+    for (target, outcome) in outcomes {
+        let AttemptFailure { cause, error, .. } = match outcome {
+            Ok(answer) => return Ok(answer),
+            Err(failure) => failure,
+        };
+        any_reached |= error.is::<HandshakeFailed>();
+        all_refused &= matches!(cause, Cause::Refused | Cause::NoAnswer);
+        let at = target.at().strip_prefix(' ').map(|at| format!(" [{at}]")).unwrap_or_default();
+        if cause == Cause::NoAnswer { &mut silences } else { &mut answers }.push(format!("{error:#}{at}"));
     }
     if answers.is_empty() {
         // A failed handshake comes with advice of its own.
         let advice =
             if any_reached { "" } else { "; no server answered, so check --node-url, the network and the server" };
-        return FailureKind::GaveUp.because(anyhow!("{}{advice}", silences.join(" | ")));
+        return Err(anyhow!("{}{advice}", silences.join(" | "))).or_give_up();
     }
     answers.append(&mut silences);
-    if all_refused { FailureKind::Refused } else { FailureKind::GaveUp }.because(anyhow!(answers.join(" | ")))
+    Err(if all_refused { FailureKind::Refused } else { FailureKind::GaveUp }.because(anyhow!(answers.join(" | "))))
 }
