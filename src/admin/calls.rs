@@ -1,5 +1,6 @@
 //! The calls to the API server that administrators' commands share.
 
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,6 +11,16 @@ use crate::base::time::{Backoff, Deadline};
 use crate::kube::{Api, JSON, Part};
 use crate::net::Reply;
 
+/// Marks a failed call, which may pass, among errors that mean a wrong configuration.
+#[derive(Debug)]
+pub struct FailedCall(pub String);
+
+impl fmt::Display for FailedCall {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
 /// The time for one call, with its retries.
 pub fn deadline() -> Deadline {
     Deadline::after(Duration::from_secs(30))
@@ -18,7 +29,7 @@ pub fn deadline() -> Deadline {
 /// `Null` if the object does not exist.
 pub fn get(api: &Api, path: &str) -> Result<Value> {
     let object = api.get(path, deadline()).and_then(|reply| reply.map_or(Ok(Value::Null), |reply| reply.json()));
-    object.with_context(|| format!("cannot read {path}"))
+    object.with_context(|| FailedCall(format!("cannot read {path}")))
 }
 
 /// Of a field that may be absent.

@@ -8,7 +8,7 @@ mod theft;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use log::warn;
 
 use self::plan::Change;
@@ -54,6 +54,10 @@ impl Bans {
         if let Err(error) = self.file.parse() {
             say(&format!("the servers will take no new line until you correct {error:#}"));
         }
+        if self.file.version.is_none() && change.names.is_empty() {
+            self.say_lines(&change, ["in", "add this to"], say);
+            return Err(anyhow!("{UNCHANGED}: there is no name to shut out, and no file to edit")).or_misconfigured();
+        }
         self.shut_out(&change, say).or_give_up()?;
         // The ban holds by now, so no failure of what follows may say otherwise.
         if let Err(error) = servers::nudge(&self.api) {
@@ -70,8 +74,6 @@ impl Bans {
         ClusterFile::edit(&self.api, &|file| file.text = lines::add(&file.text, &change.lines))
             .context("the shut-out list has the ban, but the machines file does not")?;
         self.say_lines(change, ["in", "add this to"], say);
-        let has_effect = self.file.version.is_some() || !change.names.is_empty();
-        ensure!(has_effect, "{UNCHANGED}: there is no name to shut out, and no file to edit");
         shut_outs::add_despite_lifting(&self.api, &change.entries)?;
         for name in &change.names {
             shut_outs::wait_until_refused(&self.api, name)?;

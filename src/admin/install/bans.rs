@@ -1,8 +1,9 @@
 //! Bringing the shut-out list in line with the machines file.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::state::Facts;
+use crate::admin::calls::FailedCall;
 use crate::admin::cluster_file::ClusterFile;
 use crate::admin::roster::Roster;
 use crate::admin::{Say, lines, shut_outs};
@@ -13,7 +14,8 @@ pub fn warn_of_unmatched(old: &str, new: &str, api: &Api, say: Say) -> Result<()
     let (old, mut added) = (lines::bans(old), lines::bans(new));
     added.retain(|ban| !old.contains(ban));
     if !added.is_empty() {
-        let roster = Roster::read(api, new, Part::Metadata)?;
+        let roster =
+            Roster::read(api, new, Part::Metadata).context(FailedCall("cannot check the new bans".to_owned()))?;
         for ban in added.iter().filter(|ban| !roster.matches(ban)) {
             say(&format!("warning: the ban on {ban} matches no Node and no enrolment; is it mistyped?"));
         }

@@ -67,7 +67,8 @@ pub fn certificates(secret: &Value, name: &str) -> Result<Vec<Certificate>> {
 /// The cluster's CAs, as a server in a pod will publish them. `None` if it has no way to.
 pub fn published_cas(api: &Api, has_own_url: bool) -> Result<Option<Vec<Certificate>>> {
     if !has_own_url {
-        let published = cluster_info::read(api, calls::deadline()).context("kube-public/cluster-info")?;
+        let published = cluster_info::read(api, calls::deadline());
+        let published = published.context(calls::FailedCall("kube-public/cluster-info".to_owned()))?;
         return Ok(published.map(|published| published.authorities));
     }
     match read_data(api, "configmaps", "kube-root-ca.crt")?["ca.crt"].as_str() {

@@ -20,12 +20,13 @@ pub use settings::Changes;
 use self::folder::{ClientCertificate, Folder, ON_NODE};
 use self::plan::Plan;
 use self::state::{Facts, Seen};
+use super::calls::FailedCall;
 use super::certs::{self, CA_LIFETIME, Wanted};
 use super::cluster_file::ClusterFile;
 use super::connection::Connection;
 use super::workload::{NAME, SECRET_FILES};
 use super::{Kubeconfig, Say, old_list, prerequisites, servers};
-use crate::base::failure::{Failure, OrFail};
+use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::random;
 use crate::base::time::Deadline;
 use crate::kube::Api;
@@ -50,13 +51,13 @@ impl Install {
         let mut connection = kubeconfig.connect()?;
         say(&format!("installing in {} as {}", connection.server, connection.user));
         let is_first_run = folder.read_settings().or_misconfigured()?.is_none();
-        let mut plan = self.plan(&folder, &connection, say).context("nothing was applied").or_misconfigured()?;
+        let mut plan = self.plan(&folder, &connection, say).map_err(nothing_applied)?;
         if self.dry_run {
             say("this was a dry run, and nothing was changed");
             return Ok(());
         }
         let decision = self.decide(&mut plan, &folder, &connection, say);
-        let (seen, objects) = decision.context("nothing was applied").or_misconfigured()?;
+        let (seen, objects) = decision.map_err(nothing_applied)?;
         let api = &mut connection.api;
         save(&plan, &folder, say).and_then(|()| folder.write_seen(&seen)).or_give_up()?;
         apply_all(&objects, &seen.state.setup(), api, say).or_give_up()?;
@@ -154,6 +155,11 @@ impl Install {
         say(&format!("To enrol or label a machine, edit {} and run `{again}`.", folder.machines().display()));
         Ok(())
     }
+}
+
+fn nothing_applied(error: anyhow::Error) -> Failure {
+    let kind = if error.is::<FailedCall>() { FailureKind::GaveUp } else { FailureKind::WrongConfiguration };
+    kind.because(error.context("nothing was applied"))
 }
 
 /// The cluster's file as the plan wants it.

@@ -207,6 +207,7 @@ fn with_servers_in_pods_and_outside() {
     drop((first, second));
     cluster.must("DELETE", &format!("{KUBE_SYSTEM}/{FILE}"), Value::Null);
     run(cluster, "machines").ends(2, "no machines file");
+    run(cluster, "ban --force aws:i-9").ends(2, "no name to shut out");
     assert_has(&run(cluster, "ban edge").succeeds().stdout, "add this to each server's machines file: ban edge");
     assert!(!can_write(cluster, "edge"));
     cluster.write_server_kubeconfig();
