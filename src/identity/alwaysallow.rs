@@ -1,6 +1,6 @@
 //! For trials: whoever holds the shared client certificate gets the name that it asks for.
 
-use super::by_certificate::ByCertificate;
+use super::x509::ByCertificate;
 use crate::identity::machine::{Enrolment, Machine, Ownership};
 use crate::identity::source::{JoinRequest, Naming, ProofKind, Source};
 use crate::protocol::{Identity, Refusal};

@@ -6,7 +6,6 @@
 mod alwaysallow;
 pub mod aws;
 pub mod azure;
-mod by_certificate;
 pub mod cloud;
 pub mod gcp;
 mod machine;

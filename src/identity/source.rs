@@ -61,8 +61,6 @@ pub trait Prover {
 
 /// The server's half of a source.
 pub trait Authorizer: Send + Sync {
-    fn proof_kind(&self) -> ProofKind;
-
     /// Answers `POST /challenge`. It runs on the thread that serves all sockets, so it must do no I/O.
     fn challenge(&self, request: &[u8], machines: &Machines) -> Result<Challenge, Refusal>;
 

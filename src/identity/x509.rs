@@ -3,10 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use zeroize::Zeroizing;
 
-use super::by_certificate::ByCertificate;
+use crate::base::retry::{AttemptError, OrRetry};
+use crate::base::time::Deadline;
 use crate::identity::machine::{Enrolment, Machine};
-use crate::identity::source::{JoinRequest, Naming, ProofKind, Source};
+use crate::identity::source::{Authorizer, Challenge, JoinRequest, Naming, ProofKind, Prover, Source};
+use crate::inventory::Machines;
 use crate::pki::{pem, sha256_hex};
 use crate::protocol::{Identity, Reason, Refusal};
 
@@ -54,4 +57,32 @@ fn authorize(join: &JoinRequest, shared_name: &str) -> Result<Machine, Refusal> 
     }
     let name = common_name.parse().map_err(|error| Reason::BadName.because(error).of(&identity))?;
     Ok(Machine::owning_name(identity, name))
+}
+
+/// Either half of `x509` or `alwaysallow`, around a function that says which machine this is. The client
+/// certificate of the TLS handshake is the whole proof, so the node sends nothing.
+pub struct ByCertificate<F>(pub F);
+
+impl<F: Fn() -> Result<Enrolment>> Prover for ByCertificate<F> {
+    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, AttemptError> {
+        Ok(None)
+    }
+
+    fn prove(&mut self, _: &[u8], _: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError> {
+        Ok(Zeroizing::default())
+    }
+
+    fn describe(&mut self, _: Deadline) -> Result<Enrolment, AttemptError> {
+        self.0().or_stop()
+    }
+}
+
+impl<F: Fn(&JoinRequest) -> Result<Machine, Refusal> + Send + Sync> Authorizer for ByCertificate<F> {
+    fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
+        Err(Reason::BadProof.because("the server's --authorizer is x509 or alwaysallow, which has no challenge"))
+    }
+
+    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
+        self.0(join)
+    }
 }

@@ -8,11 +8,11 @@ use anyhow::Result;
 use log::{debug, error, info};
 
 use super::ops::Readiness;
-use crate::base::retry::AttemptError;
+use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::sync::spawn;
 use crate::base::text::{excerpt, is_repetition};
 use crate::base::time::Deadline;
-use crate::identity::{Authorizer, ServerSettings, Source};
+use crate::identity::{Authorizer, ProofKind, ServerSettings, Source};
 use crate::protocol::{Reason, Refusal};
 
 /// The first try delays the listener, so that a server with no usable source never looks ready.
@@ -27,6 +27,7 @@ pub struct Sources(Arc<[RunningSource]>);
 #[derive(Clone)]
 pub struct RunningSource {
     pub source: &'static Source,
+    pub proof_kind: ProofKind,
     pub authorizer: Arc<dyn Authorizer>,
 }
 
@@ -40,8 +41,10 @@ enum Access {
 
 impl Sources {
     pub fn start(sources: &[&'static Source], settings: &ServerSettings) -> Result<Self, AttemptError> {
-        let start =
-            |&source: &&'static Source| Ok(RunningSource { source, authorizer: (source.authorizer)(settings)?.into() });
+        let start = |&source: &&'static Source| {
+            let proof_kind = (source.check)(settings).or_stop()?;
+            Ok(RunningSource { source, proof_kind, authorizer: (source.authorizer)(settings)?.into() })
+        };
         sources.iter().map(start).collect::<Result<_, _>>().map(Self)
     }
 

@@ -184,7 +184,7 @@ fn only_the_token_that_google_signed_verifies_and_only_with_its_key() {
     let (token, keys) = (gcp::sign(&gcp::header("k"), &claims), gcp::key_set(&["k"]));
     let verifies = |token: &[u8], keys: &KeySet| {
         IdentityToken::parse(token)
-            .is_ok_and(|token| keys.find(token.key_id()).is_some_and(|key| token.verify(key).is_ok()))
+            .is_ok_and(|token| keys.find(&token.key_id).is_some_and(|key| token.verify(key).is_ok()))
     };
     let real_keys = KeySet::parse(keys.to_string().as_bytes()).unwrap();
     vary(5000, &[&token], |input| {

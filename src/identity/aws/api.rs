@@ -25,14 +25,14 @@ const LONGEST_SHOWN_WORD: usize = 200;
 /// One service in one region: what a signature needs to know of it.
 pub struct Endpoint {
     service: &'static str,
-    region: Region,
+    pub region: Region,
     host: String,
     path: String,
 }
 
 pub struct Api {
     pub endpoint: Endpoint,
-    http: Http,
+    pub http: Http,
 }
 
 /// A service's error reply.
@@ -45,10 +45,6 @@ pub struct Fault {
 impl Endpoint {
     pub fn new(service: &'static str, region: &Region, url: &BaseUrl) -> Self {
         Self { service, region: region.clone(), host: url.authority(), path: format!("{}/", url.path) }
-    }
-
-    pub fn region(&self) -> &Region {
-        &self.region
     }
 
     /// What [`Api::post`] sends for these headers and this form.
@@ -71,10 +67,6 @@ impl Api {
         let endpoint = Endpoint::new(name, region, &url);
         let http = if variable(OWN_ROOTS).is_some() { service_with_roots_from(OWN_ROOTS, url) } else { service(url) }?;
         Ok(Self { endpoint, http })
-    }
-
-    pub fn url(&self) -> &BaseUrl {
-        self.http.base()
     }
 
     /// A throttled call is repeated until the deadline, and one that meets a server error up to `retries` times.

@@ -50,8 +50,8 @@ impl<T: Send + 'static> Batcher<T> {
         // The call gives up a little sooner than we do, so that its own error is the one reported.
         let question = Question { id: id.clone(), deadline: deadline.within(deadline.left().mul_f32(0.9)), answer };
         self.0.send(question).map_err(|_| anyhow!("internal error"))?;
-        let outcome = answered.recv_timeout(deadline.left()).map_err(|_| anyhow!("no answer came from EC2 in time"))?;
-        outcome.map_err(|message| anyhow!(message))
+        let outcome = answered.recv_timeout(deadline.left()).unwrap_or(Err("no answer came from EC2 in time".into()));
+        outcome.map_err(|message| anyhow!("cannot look the instance up: {message}"))
     }
 }
 

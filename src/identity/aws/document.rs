@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use der::asn1::ObjectIdentifier;
+use der::oid::db::rfc5912::RSA_ENCRYPTION;
 use serde_json::Value;
 
 use super::ids::{Account, InstanceId, Region};
@@ -12,8 +12,6 @@ use crate::base::text::from_json;
 use crate::pki::cms::SignedData;
 use crate::pki::{Certificate, pem};
 use crate::protocol::{Reason, Refusal};
-
-const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
 
 /// Which instance this is. Both kinds of proof establish these three facts.
 pub struct Document {
@@ -66,5 +64,5 @@ impl Signers {
 
 fn has_rsa_2048_key(certificate: &Certificate) -> bool {
     let key = certificate.fields().subject_public_key_info();
-    key.algorithm.oid == RSA && key.subject_public_key.bit_len() > 2048
+    key.algorithm.oid == RSA_ENCRYPTION && key.subject_public_key.bit_len() > 2048
 }

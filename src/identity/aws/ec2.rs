@@ -1,15 +1,14 @@
 //! Calling DescribeInstances.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::api::{Api, Fault, USUAL_RETRIES};
-use super::batch::{Answer, Batcher};
+use super::batch::Answer;
 use super::credentials::Provider;
 use super::description::Description;
-use super::ids::{InstanceId, Region, VpcId};
+use super::ids::{InstanceId, VpcId};
 use super::sigv4::{self, DATE_HEADER, TOKEN_HEADER};
 use super::xml;
 use crate::base::time::Deadline;
@@ -23,27 +22,11 @@ const MAX_PAGES: usize = 50;
 const CALL_SPACING: Duration = Duration::from_millis(100);
 
 pub struct Ec2 {
-    client: Arc<Client>,
-    batcher: Batcher<Option<Description>>,
-}
-
-struct Client {
-    api: Api,
-    credentials: Provider,
+    pub api: Api,
+    pub credentials: Provider,
 }
 
 impl Ec2 {
-    pub fn new(region: &Region, credentials: Provider) -> Result<Self> {
-        let client = Arc::new(Client { api: Api::new("ec2", region)?, credentials });
-        let batched = client.clone();
-        let batcher = Batcher::start(Box::new(move |ids, deadline| batched.describe_each(ids, deadline)))?;
-        Ok(Self { client, batcher })
-    }
-
-    pub fn describe(&self, id: &InstanceId, deadline: Deadline) -> Result<Option<Description>> {
-        self.batcher.ask(id, deadline).context("cannot look the instance up")
-    }
-
     /// The running instance with this private DNS name. Two VPCs can have the same name, but one VPC cannot.
     pub fn find_by_name(&self, name: &NodeName, vpc: &VpcId, deadline: Deadline) -> Result<Option<Description>> {
         let filters = form(&[
@@ -54,23 +37,21 @@ impl Ec2 {
             ("Filter.3.Name", "instance-state-name"),
             ("Filter.3.Value.1", "running"),
         ]);
-        let found = self.client.read_pages(&filters, USUAL_RETRIES, deadline)?;
-        Ok(found.map_err(|fault| self.client.explain(&fault))?.pop())
+        let found = self.read_pages(&filters, USUAL_RETRIES, deadline)?;
+        Ok(found.map_err(|fault| self.explain(&fault))?.pop())
     }
 
     /// A dry run always fails. Its error code says whether the real call would have been allowed.
     pub fn check_access(&self, deadline: Deadline) -> Result<()> {
-        match self.client.call("DryRun=true&MaxResults=5", USUAL_RETRIES, deadline)? {
-            Err(fault) if fault.code != "DryRunOperation" => Err(self.client.explain(&fault)),
+        match self.call("DryRun=true&MaxResults=5", USUAL_RETRIES, deadline)? {
+            Err(fault) if fault.code != "DryRunOperation" => Err(self.explain(&fault)),
             _ => Ok(()),
         }
     }
-}
 
-impl Client {
     /// Asks by `InstanceId.N`, because a call with only filters can fail while any zone is disrupted. A single bad id
     /// fails such a call for all, so this narrows the failure down and asks again for the other ids.
-    fn describe_each(&self, ids: &[InstanceId], deadline: Deadline) -> Vec<Answer<Option<Description>>> {
+    pub fn describe_each(&self, ids: &[InstanceId], deadline: Deadline) -> Vec<Answer<Option<Description>>> {
         let mut answers = vec![Ok(None); ids.len()];
         // Each group holds positions in `ids`.
         let mut groups = vec![(0..ids.len()).collect::<Vec<_>>()];

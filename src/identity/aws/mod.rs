@@ -17,7 +17,7 @@ pub mod sigv4;
 mod sts;
 mod xml;
 
-use crate::identity::source::{Naming, Source};
+use crate::identity::source::{Naming, ProofKind, Source};
 
 pub const SOURCE: Source = Source {
     name: ids::SOURCE_NAME,
@@ -26,7 +26,10 @@ pub const SOURCE: Source = Source {
     is_cloud: true,
     flags: settings::FLAGS,
     features: &[settings::VERIFY_IAM_PROFILE],
-    check: |settings| Ok(settings::Settings::read(settings)?.proof_kind()),
-    prover: |settings| Ok(Box::new(node::AwsProver::new(settings)?)),
+    check: |settings| match settings::Settings::read(settings)?.identity_cert {
+        Some(_) => Ok(ProofKind::Replayable),
+        None => Ok(ProofKind::Fresh),
+    },
+    prover: |settings| Ok(Box::new(imds::Imds::new(settings.metadata_url.as_ref())?)),
     authorizer: |settings| Ok(Box::new(server::AwsAuthorizer::new(settings)?)),
 };

@@ -4,7 +4,7 @@ use super::description::Description;
 use super::document::Document;
 use super::ids::{Account, ProfileName, Region, VpcId};
 use super::settings::NamedBy;
-use crate::identity::cloud::{ClusterTags, Instance, Tag};
+use crate::identity::cloud::{ClusterTags, Instance};
 use crate::identity::machine::Machine;
 use crate::identity::settings::ServerSettings;
 use crate::identity::source::CloudRecord;
@@ -22,10 +22,14 @@ pub struct Policy {
 
 pub fn cluster_tags(ServerSettings { cluster_name, cluster_tag, .. }: &ServerSettings) -> ClusterTags {
     let members = vec![
-        Tag::with_value(cluster_tag, cluster_name),
-        Tag::with_any_value(format!("kubernetes.io/cluster/{cluster_name}")),
+        (cluster_tag.clone(), Some(cluster_name.clone())),
+        (format!("kubernetes.io/cluster/{cluster_name}"), None),
     ];
-    ClusterTags::new(members, "k8s.io/role/", "sigs.k8s.io/cluster-api-provider-aws/role")
+    ClusterTags {
+        members,
+        kops_role_prefix: "k8s.io/role/",
+        cluster_api_role_key: "sigs.k8s.io/cluster-api-provider-aws/role",
+    }
 }
 
 impl Policy {

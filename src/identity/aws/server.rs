@@ -1,11 +1,15 @@
 //! The server's half: the proof says which instance, and EC2 says what it is.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use log::info;
 
+use super::api::Api;
+use super::batch::Batcher;
 use super::credentials::Provider;
+use super::description::Description;
 use super::document::Signers;
 use super::ec2::Ec2;
 use super::ids::InstanceId;
@@ -19,7 +23,7 @@ use crate::base::time::Deadline;
 use crate::identity::cloud::stop_if_denied;
 use crate::identity::machine::Machine;
 use crate::identity::settings::ServerSettings;
-use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, ProofKind, Whereabouts};
+use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
 use crate::inventory::Machines;
 use crate::protocol::Refusal;
 
@@ -27,18 +31,17 @@ const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 const NO_METADATA: &str = "cannot tell where this machine is, so give --aws-account, --aws-region and --aws-vpc";
 
 pub struct AwsAuthorizer {
-    proof_kind: ProofKind,
     policy: Policy,
     /// With these, the signed document is the proof, and STS is never called.
     signers: Option<Signers>,
     sts: Sts,
-    ec2: Ec2,
+    ec2: Arc<Ec2>,
+    batcher: Batcher<Option<Description>>,
 }
 
 impl AwsAuthorizer {
     pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
         let aws = Settings::read(settings).or_stop()?;
-        let proof_kind = aws.proof_kind();
         let signers = aws.identity_cert.as_deref().map(Signers::read).transpose();
         let signers = signers.context("--aws-identity-cert").or_stop()?;
         let policy = complete_policy(aws, settings)?;
@@ -50,16 +53,14 @@ impl AwsAuthorizer {
             credentials.origin()
         );
         let sts = Sts::new(region, &settings.cluster_name).or_stop()?;
-        let ec2 = Ec2::new(region, credentials).or_stop()?;
-        Ok(Self { proof_kind, policy, signers, sts, ec2 })
+        let ec2 = Arc::new(Ec2 { api: Api::new("ec2", region).or_stop()?, credentials });
+        let batched = ec2.clone();
+        let batcher = Batcher::start(Box::new(move |ids, deadline| batched.describe_each(ids, deadline))).or_stop()?;
+        Ok(Self { policy, signers, sts, ec2, batcher })
     }
 }
 
 impl Authorizer for AwsAuthorizer {
-    fn proof_kind(&self) -> ProofKind {
-        self.proof_kind
-    }
-
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
         self.sts.challenge()
     }
@@ -72,7 +73,7 @@ impl Authorizer for AwsAuthorizer {
         };
         let admit = || {
             self.policy.check_origin(&proven)?;
-            self.policy.admit(self.ec2.describe(&proven.instance, join.deadline)?)
+            self.policy.admit(self.batcher.ask(&proven.instance, join.deadline)?)
         };
         admit().map_err(|refusal| refusal.of(&proven.instance.identity()))
     }
@@ -92,7 +93,7 @@ impl Authorizer for AwsAuthorizer {
             NamedBy::PrivateDnsName => InstanceId::in_provider_id(node.provider_id),
         };
         let described = match id {
-            Some(id) => self.ec2.describe(&id, deadline),
+            Some(id) => self.batcher.ask(&id, deadline),
             None if self.policy.named_by == NamedBy::InstanceId => Ok(None),
             None => self.ec2.find_by_name(node.name, &self.policy.vpc, deadline),
         };

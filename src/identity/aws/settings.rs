@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::ids::{Account, ProfileName, Region, VpcId};
 use crate::identity::settings::{Flag, ServerSettings};
-use crate::identity::source::ProofKind;
 
 pub const VERIFY_IAM_PROFILE: &str = "verify-iam-profile";
 pub const FLAGS: &[Flag] = &[ACCOUNT, REGION, VPC, IDENTITY_CERT, IAM_PROFILE, NODE_NAME];
@@ -60,10 +59,6 @@ impl Settings {
             profile: required_profile(settings)?,
             named_by: settings.choice(&NODE_NAME, names)?,
         })
-    }
-
-    pub fn proof_kind(&self) -> ProofKind {
-        if self.identity_cert.is_some() { ProofKind::Replayable } else { ProofKind::Fresh }
     }
 }
 

@@ -48,8 +48,8 @@ pub struct Sts {
 
 impl SignedRequest {
     /// Signs the request on the node. The node never calls the URL in the challenge itself.
-    pub fn answering(challenge: &[u8], region: &Region, credentials: &Credentials, now: SystemTime) -> Result<Self> {
-        let Nonce { nonce, cluster, sts_url } = Nonce::parse(challenge)?;
+    pub fn answering(challenge: Nonce, region: &Region, credentials: &Credentials, now: SystemTime) -> Result<Self> {
+        let Nonce { nonce, cluster, sts_url } = challenge;
         let url = sts_url.context("the challenge is not for AWS; is the server's --authorizer aws?")?;
         let url: BaseUrl = url.parse().ok().context("malformed challenge")?;
         let token = credentials.token.as_ref().context("the instance identity credentials have no token")?;
@@ -98,11 +98,11 @@ impl Sts {
     }
 
     pub fn challenge(&self) -> Result<Challenge, Refusal> {
-        Nonce::issue(&self.cluster, Some(self.api.url().to_string()))
+        Nonce::issue(&self.cluster, Some(self.api.http.base().to_string()))
     }
 
     pub fn verify(&self, request: &SignedRequest, join: &JoinRequest) -> Result<Document, Refusal> {
-        let region = self.api.endpoint.region();
+        let region = &self.api.endpoint.region;
         if request.nonce != Nonce::issued_for(join)? {
             return Err(Reason::StaleProof.because("the proof answers another challenge than this connection's"));
         }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::login::Login;
+use super::recent::Recent;
 use super::resource_id::ResourceId;
 use crate::base::json::Fields;
 use crate::base::sync::lock;
@@ -23,14 +24,10 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 pub struct ResourceManager {
     http: Http,
     login: Login,
-    pauses: Mutex<Vec<Pause>>,
-}
-
-/// A wait that Azure has asked for.
-struct Pause {
-    /// `None` if it holds for every request. Azure also throttles single machines, and that must not stop the rest.
-    request: Option<String>,
-    until: Deadline,
+    /// The end of the wait that Azure has asked of every request.
+    all_paused_until: Mutex<Deadline>,
+    /// The same for single requests. Azure also throttles single machines, and that must not stop the rest.
+    pauses: Mutex<Recent<Deadline>>,
 }
 
 /// The inner error says that Azure has no such resource.
@@ -38,7 +35,8 @@ pub type Found<T> = Result<Result<T, String>>;
 
 impl ResourceManager {
     pub fn new(http: Http, login: Login) -> Self {
-        Self { http, login, pauses: Mutex::default() }
+        let all_paused_until = Mutex::new(Deadline::after(Duration::ZERO));
+        Self { http, login, all_paused_until, pauses: Mutex::new(Recent::at_most(MAX_PAUSES)) }
     }
 
     pub fn read(&self, id: &ResourceId, deadline: Deadline) -> Found<Value> {
@@ -92,22 +90,18 @@ impl ResourceManager {
 
     /// Returns false if too many pauses are running to note another.
     fn start_pause(&self, request: &str, reply: &Reply) -> bool {
-        let is_for_all =
-            matches!(error_code(reply).as_str(), "SubscriptionRequestsThrottled" | "TenantRequestsThrottled");
-        let until = Deadline::after(reply.retry_after().clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
-        let mut pauses = lock(&self.pauses);
-        let has_room = is_for_all || pauses.len() < MAX_PAUSES;
-        if has_room {
-            pauses.push(Pause { request: (!is_for_all).then(|| request.to_owned()), until });
+        let pause = reply.retry_after().clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        if matches!(error_code(reply).as_str(), "SubscriptionRequestsThrottled" | "TenantRequestsThrottled") {
+            let mut until = lock(&self.all_paused_until);
+            *until = Deadline::after(pause).max(*until);
+            return true;
         }
-        has_room
+        lock(&self.pauses).add(&request.to_ascii_lowercase(), Deadline::after(pause), pause)
     }
 
     fn pause_left(&self, request: &str) -> Duration {
-        let mut pauses = lock(&self.pauses);
-        pauses.retain(|pause| !pause.until.passed());
-        let applies = |pause: &&Pause| pause.request.as_ref().is_none_or(|paused| paused.eq_ignore_ascii_case(request));
-        pauses.iter().filter(applies).map(|pause| pause.until.left()).max().unwrap_or_default()
+        let for_all = *lock(&self.all_paused_until);
+        lock(&self.pauses).of(&request.to_ascii_lowercase()).copied().fold(for_all, Deadline::max).left()
     }
 }
 

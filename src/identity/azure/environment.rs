@@ -5,16 +5,14 @@ use std::str::FromStr;
 use anyhow::{Context, Result};
 
 use crate::base::text::excerpt;
-use crate::identity::cloud::endpoint;
-use crate::net::BaseUrl;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Environment {
     pub name: &'static str,
     /// As the metadata service and an AzureCluster spell it.
     long_name: &'static str,
-    authority: &'static str,
-    resource_manager: &'static str,
+    pub authority: &'static str,
+    pub resource_manager: &'static str,
     pub audience: &'static str,
     pub signer_domain: &'static str,
 }
@@ -46,16 +44,6 @@ static ENVIRONMENTS: [Environment; 3] = [
     },
 ];
 
-impl Environment {
-    pub(super) fn authority(&self) -> Result<BaseUrl> {
-        endpoint("AZURE_AUTHORITY_HOST", self.authority)
-    }
-
-    pub(super) fn resource_manager(&self) -> Result<BaseUrl> {
-        endpoint("AZURE_RESOURCE_MANAGER_ENDPOINT", self.resource_manager)
-    }
-}
-
 impl FromStr for &'static Environment {
     type Err = anyhow::Error;
 
@@ -73,6 +61,7 @@ impl FromStr for &'static Environment {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::net::BaseUrl;
 
     #[test]
     fn each_cloud_is_found_by_any_of_its_names() {

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use der::asn1::ObjectIdentifier;
+use der::oid::db::rfc5280::ID_AD_CA_ISSUERS;
 use percent_encoding::percent_decode_str;
 use x509_cert::ext::pkix::AuthorityInfoAccessSyntax;
 use x509_cert::ext::pkix::name::GeneralName;
 
+use super::recent::Recent;
 use crate::base::sync::lock;
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
@@ -22,7 +23,6 @@ const FOLDERS_VARIABLE: &str = "AZURE_ISSUER_URLS";
 pub const DEFAULT_FOLDERS: &str = "https://www.microsoft.com/pkiops/certs,https://www.microsoft.com/pki/mscorp,\
                                    http://caissuers.microsoft.com/pkiops/certs,https://cacerts.digicert.com,\
                                    http://cacerts.digicert.cn,http://cacerts.geotrust.com";
-const CA_ISSUERS: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.48.2");
 const MAX_CERTIFICATE_BYTES: u64 = 16 << 10;
 const MAX_URLS_PER_CERTIFICATE: usize = 3;
 /// Leaves time for a certificate's second URL.
@@ -33,20 +33,13 @@ const WINDOW: Duration = Duration::from_secs(30);
 
 pub struct Issuers {
     folders: Vec<BaseUrl>,
-    recent: Mutex<Vec<Download>>,
+    recent: Mutex<Recent<Arc<Cached<Certificate>>>>,
 }
 
-#[derive(Clone, PartialEq, Eq)]
 pub struct Location {
     pub folder: BaseUrl,
     /// Encoded, with a leading slash.
     pub file: String,
-}
-
-struct Download {
-    location: Location,
-    kept_until: Deadline,
-    certificate: Arc<Cached<Certificate>>,
 }
 
 impl Issuers {
@@ -57,7 +50,7 @@ impl Issuers {
     /// `folders` are URLs with commas between them.
     pub fn new(folders: &str) -> Result<Self> {
         let folders = folders.split(',').filter(|folder| !folder.trim().is_empty()).map(str::parse);
-        Ok(Self { folders: folders.collect::<Result<_>>()?, recent: Mutex::default() })
+        Ok(Self { folders: folders.collect::<Result<_>>()?, recent: Mutex::new(Recent::at_most(MAX_RECENT)) })
     }
 
     /// `None` if the certificate gives no URL. The result is only a candidate: nothing here trusts it.
@@ -99,17 +92,14 @@ impl Issuers {
         })
     }
 
-    fn slot_for(&self, location: &Location) -> Result<Arc<Cached<Certificate>>> {
-        let mut recent = lock(&self.recent);
-        recent.retain(|download| !download.kept_until.passed());
-        if let Some(download) = recent.iter().find(|download| download.location == *location) {
-            return Ok(download.certificate.clone());
+    fn slot_for(&self, Location { folder, file }: &Location) -> Result<Arc<Cached<Certificate>>> {
+        let (mut recent, url) = (lock(&self.recent), format!("{folder}{file}"));
+        if let Some(slot) = recent.of(&url).next() {
+            return Ok(slot.clone());
         }
-        ensure!(recent.len() < MAX_RECENT, "too many different issuers were asked for just now");
-        let certificate = Arc::<Cached<_>>::default();
-        let kept_until = Deadline::after(WINDOW);
-        recent.push(Download { location: location.clone(), kept_until, certificate: certificate.clone() });
-        Ok(certificate)
+        let slot = Arc::<Cached<_>>::default();
+        ensure!(recent.add(&url, slot.clone(), WINDOW), "too many different issuers were asked for just now");
+        Ok(slot)
     }
 }
 
@@ -117,8 +107,9 @@ pub fn issuer_urls(certificate: &Certificate) -> Vec<String> {
     let Ok(Some((_, AuthorityInfoAccessSyntax(entries)))) = certificate.fields().get_extension() else {
         return Vec::new();
     };
-    let urls = entries.iter().filter_map(|entry| match &entry.access_location {
-        GeneralName::UniformResourceIdentifier(url) if entry.access_method == CA_ISSUERS => Some(url.as_str().into()),
+    let issuers = entries.iter().filter(|entry| entry.access_method == ID_AD_CA_ISSUERS);
+    let urls = issuers.filter_map(|entry| match &entry.access_location {
+        GeneralName::UniformResourceIdentifier(url) => Some(url.as_str().into()),
         _ => None,
     });
     urls.collect()
@@ -162,7 +153,7 @@ mod tests {
         let slot = |number| issuers.slot_for(&issuers.locate(&format!("http://127.0.0.1:9/{number}.crt")).unwrap());
         assert!((0..MAX_RECENT).all(|number| slot(number).is_ok()));
         assert!(slot(MAX_RECENT).is_err() && slot(0).is_ok());
-        lock(&issuers.recent)[3].kept_until = Deadline::after(Duration::ZERO);
+        lock(&issuers.recent).entries[3].0 = Deadline::after(Duration::ZERO);
         assert!(slot(MAX_RECENT).is_ok());
     }
 }

@@ -11,7 +11,6 @@ mod node;
 mod proof;
 mod recent;
 mod resource_id;
-mod resources;
 mod scope;
 mod server;
 mod settings;
@@ -26,6 +25,6 @@ pub const SOURCE: Source = Source {
     flags: settings::FLAGS,
     features: &[],
     check: |settings| settings::Settings::read(settings).map(|_| ProofKind::Fresh),
-    prover: |settings| Ok(Box::new(node::AzureProver::new(settings)?)),
+    prover: |settings| Ok(Box::new(metadata::Metadata::new(settings.metadata_url.as_ref())?)),
     authorizer: |settings| Ok(Box::new(server::AzureAuthorizer::new(settings)?)),
 };

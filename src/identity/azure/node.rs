@@ -12,34 +12,24 @@ use crate::base::json::Fields;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{CloudNode, Nonce};
 use crate::identity::machine::Enrolment;
-use crate::identity::settings::NodeSettings;
 use crate::net::Reply;
 
 /// After this the round fails, and the next one starts with a new challenge.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub struct AzureProver(Metadata);
-
-impl AzureProver {
-    pub fn new(settings: &NodeSettings) -> Result<Self> {
-        Metadata::new(settings.metadata_url.as_ref()).map(Self)
-    }
-}
-
-impl CloudNode for AzureProver {
-    fn proof(&self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
+impl CloudNode for Metadata {
+    fn proof(&self, Nonce { nonce, .. }: Nonce, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
         let deadline = deadline.within(PROOF_TIMEOUT);
-        let Nonce { nonce, .. } = Nonce::parse(challenge)?;
-        let resource_id = self.0.compute(deadline)?.required("resourceId").context(INCOMPLETE)?.to_owned();
+        let resource_id = self.compute(deadline)?.required("resourceId").context(INCOMPLETE)?.to_owned();
         // The service may answer from a cache. A document that we cannot read is for the server to judge.
         let is_outdated = |reply: &Reply| nonce_in(reply).is_some_and(|signed| signed != nonce);
-        let reply = self.0.attested(&nonce, deadline, &is_outdated)?;
+        let reply = self.attested(&nonce, deadline, &is_outdated)?;
         ensure!(!is_outdated(&reply), "Azure's metadata service keeps returning a document with an older nonce");
         Ok(serde_json::to_vec(&Proof { document: signature_in(&reply)?, resource_id })?.into())
     }
 
     fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
-        let compute = self.0.compute(deadline)?;
+        let compute = self.compute(deadline)?;
         Ok(Enrolment {
             identity: identity(compute.required("vmId").context(INCOMPLETE)?),
             name: compute.required("osProfile.computerName").context(INCOMPLETE)?.parse()?,

@@ -1,5 +1,9 @@
 //! The server's half: the attested document says which machine asks, and Resource Manager says what it is.
 
+use std::net::IpAddr;
+use std::sync::Mutex;
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow};
 use log::info;
 use serde_json::Value;
@@ -13,27 +17,32 @@ use super::metadata::Metadata;
 use super::proof::{Proof, identity};
 use super::recent::Recent;
 use super::resource_id::ResourceId;
-use super::resources::{Interface, VirtualMachine, public_address};
 use super::scope::Scope;
 use super::settings::{NamedBy, Settings};
+use crate::base::json::Fields;
 use crate::base::retry::{AttemptError, OrRetry};
+use crate::base::sync::lock;
 use crate::base::text::from_json;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{ClusterTags, Denied, Instance, Nonce, PROBE_NAME, Tag, service, stop_if_denied};
+use crate::identity::cloud::{ClusterTags, Denied, Instance, Nonce, PROBE_NAME, endpoint, service, stop_if_denied};
 use crate::identity::machine::{Machine, ProviderId};
 use crate::identity::settings::ServerSettings;
-use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, ProofKind, Whereabouts};
+use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
 use crate::inventory::Machines;
 use crate::protocol::{Reason, Refusal};
 
-const CLUSTER_API_TAG: &str = "sigs.k8s.io_cluster-api-provider-azure";
+/// Azure's rate limit lets us read fewer machines than this within the default `--azure-cache-ttl`.
+const MAX_VERDICTS: usize = 1024;
 
 pub struct AzureAuthorizer {
     cluster_name: String,
     scope: Scope,
     chains: Chains,
     resource_manager: ResourceManager,
-    recent: Recent,
+    /// A refused machine asks again every few seconds, and Azure allows only a few reads a minute for one machine.
+    /// Admissions are kept too, because the server may still turn the machine away, as when its name is in use.
+    verdicts: Mutex<Recent<Result<Machine, Refusal>>>,
+    verdict_lifetime: Duration,
     cluster_tags: ClusterTags,
     named_by: NamedBy,
     /// Judging a serving certificate needs the Node's `providerID`, and no cloud controller may be there to set it.
@@ -49,21 +58,28 @@ impl AzureAuthorizer {
         let principal = azure.origin.read().or_stop()?;
         let metadata = Metadata::new(settings.metadata_url.as_ref()).or_stop()?;
         let scope = Scope::find(&azure, principal.cloud(), &metadata)?;
-        let http = scope.cloud.resource_manager().and_then(service).or_stop()?;
+        let http =
+            endpoint("AZURE_RESOURCE_MANAGER_ENDPOINT", scope.cloud.resource_manager).and_then(service).or_stop()?;
         let login = Login::new(azure.origin, principal, scope.cloud, metadata).or_stop()?;
         let Scope { cloud, subscription, group } = &scope;
         info!("accepting machines of the group {group} in the subscription {subscription} ({} cloud)", cloud.name);
-        let members = vec![
-            Tag::with_value(tag_name(cluster_tag), cluster_name),
-            Tag::with_value(tag_name(&format!("{CLUSTER_API_TAG}_cluster_{cluster_name}")), "owned"),
-        ];
+        let cluster_api_tag = format!("sigs.k8s.io_cluster-api-provider-azure_cluster_{cluster_name}");
+        let cluster_tags = ClusterTags {
+            members: vec![
+                (tag_name(cluster_tag), Some(cluster_name.clone())),
+                (tag_name(&cluster_api_tag), Some("owned".into())),
+            ],
+            kops_role_prefix: "k8s.io_role_",
+            cluster_api_role_key: "sigs.k8s.io_cluster-api-provider-azure_role",
+        };
         Ok(Self {
             cluster_name: cluster_name.clone(),
             scope,
             chains,
             resource_manager: ResourceManager::new(http, login),
-            recent: Recent::new(azure.cache_ttl),
-            cluster_tags: ClusterTags::new(members, "k8s.io_role_", &format!("{CLUSTER_API_TAG}_role")),
+            verdicts: Mutex::new(Recent::at_most(MAX_VERDICTS)),
+            verdict_lifetime: azure.cache_ttl,
+            cluster_tags,
             named_by: azure.named_by,
             gives_provider_id: settings.approves_serving_certificates,
         })
@@ -73,7 +89,15 @@ impl AzureAuthorizer {
         attested.check_fresh(Nonce::issued_for(join)?, join.now)?;
         self.scope.check_subscription(attested.subscription.as_deref().unwrap_or("not attested"))?;
         let id = self.scope.confine(claimed)?;
-        self.recent.get_or_ask(identity(&attested.vm_id).key(), || self.admit(&id, &attested.vm_id, join.deadline))
+        if let Some(verdict) = lock(&self.verdicts).of(&attested.vm_id).next() {
+            return verdict.clone();
+        }
+        let verdict = self.admit(&id, &attested.vm_id, join.deadline);
+        // An outage is never remembered.
+        if !verdict.as_ref().is_err_and(|refusal| refusal.reason == Reason::Unavailable) {
+            lock(&self.verdicts).add(&attested.vm_id, verdict.clone(), self.verdict_lifetime);
+        }
+        verdict
     }
 
     fn admit(&self, id: &ResourceId, signed_vm_id: &str, deadline: Deadline) -> Result<Machine, Refusal> {
@@ -84,10 +108,8 @@ impl AzureAuthorizer {
         }
         // This comes before the interfaces, so that a machine which is refused costs only one read.
         instance.check_is_member(&self.cluster_tags)?;
-        for id in vm.interfaces() {
-            instance
-                .addresses
-                .extend(Interface(self.read_network(id, deadline)?.map_err(not_yet)?).private_addresses());
+        for id in interface_ids(&vm) {
+            instance.addresses.extend(private_addresses(&self.read_network(id, deadline)?.map_err(not_yet)?));
         }
         instance.into_machine(&self.cluster_tags)
     }
@@ -104,29 +126,37 @@ impl AzureAuthorizer {
             return Ok(None);
         }
         let mut interfaces = Vec::new();
-        for id in vm.interfaces() {
-            interfaces.extend(self.read_network(id, deadline)?.map(Interface));
+        for id in interface_ids(&vm) {
+            interfaces.extend(self.read_network(id, deadline)?);
         }
-        instance.addresses = interfaces.iter().flat_map(Interface::private_addresses).collect();
+        instance.addresses = interfaces.iter().flat_map(private_addresses).collect();
         // Public addresses cost further reads and another permission, so they are read only for a node that claims one.
         if node.addresses.iter().any(|address| !instance.addresses.contains(address)) {
-            for id in interfaces.iter().flat_map(Interface::public_addresses) {
-                instance.other_names.extend(self.read_network(id, deadline)?.iter().filter_map(public_address));
+            for id in interfaces.iter().flat_map(|it| of_each_configuration(it, "properties.publicIPAddress.id")) {
+                let resource = self.read_network(id, deadline)?.unwrap_or_default();
+                instance.other_names.extend(resource.required("properties.ipAddress").map(str::to_owned));
             }
         }
         Ok(Some(instance.into_record()))
     }
 
-    /// The instance has no addresses yet, because those are in other resources.
-    fn read_machine(&self, id: &ResourceId, deadline: Deadline) -> Found<(VirtualMachine, Instance)> {
+    /// The instance has no addresses yet, because those are in other resources. Azure leaves a field out, or sets
+    /// it to null, while it has no value for it.
+    fn read_machine(&self, id: &ResourceId, deadline: Deadline) -> Found<(Value, Instance)> {
         let vm = match self.resource_manager.read(id, deadline)? {
-            Ok(resource) => VirtualMachine(resource),
+            Ok(resource) => resource,
             Err(absent) => return Ok(Err(absent)),
         };
-        let Some(vm_id) = vm.vm_id() else { return Ok(Err(format!("Azure shows no vmId for {id} yet"))) };
+        let Ok(vm_id) = vm.required("properties.vmId") else {
+            return Ok(Err(format!("Azure shows no vmId for {id} yet")));
+        };
         // The cloud controller finds a member of a scale set by its computer name, whatever we were told.
-        let is_standalone = !id.is_in_uniform_set() && !vm.is_in_flexible_set();
-        let name = if is_standalone && self.named_by == NamedBy::VmName { vm.vm_name() } else { vm.computer_name() };
+        let is_standalone = !id.is_in_uniform_set() && vm.at("properties.virtualMachineScaleSet").is_null();
+        let has_vm_name = is_standalone && self.named_by == NamedBy::VmName;
+        // The instance view has a computer name too, but the guest reports that one, so it proves nothing.
+        let name = vm.required(if has_vm_name { "name" } else { "properties.osProfile.computerName" });
+        let statuses = vm.items("properties.instanceView.statuses");
+        let power_state = statuses.iter().find_map(|status| status["code"].as_str()?.strip_prefix("PowerState/"));
         let instance = Instance {
             identity: identity(vm_id),
             name: name.unwrap_or_default().to_owned(),
@@ -135,10 +165,10 @@ impl AzureAuthorizer {
                 is_same: |ours, theirs| ours.to_lowercase() == theirs.to_lowercase(),
                 is_needed_by_kubelet: self.gives_provider_id,
             },
-            state: vm.power_state().unwrap_or("unknown").to_owned(),
+            state: power_state.unwrap_or("unknown").to_owned(),
             addresses: Vec::new(),
             other_names: Vec::new(),
-            tags: vm.tags(),
+            tags: vm.entries("tags").into_iter().map(|(name, value)| (name.to_lowercase(), value)).collect(),
         };
         Ok(Ok((vm, instance)))
     }
@@ -154,10 +184,6 @@ impl AzureAuthorizer {
 }
 
 impl Authorizer for AzureAuthorizer {
-    fn proof_kind(&self) -> ProofKind {
-        ProofKind::Fresh
-    }
-
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
         Nonce::issue(&self.cluster_name, None)
     }
@@ -192,6 +218,18 @@ impl Authorizer for AzureAuthorizer {
     fn look_up(&self, node: &Whereabouts, deadline: Deadline) -> Result<Option<CloudRecord>, AttemptError> {
         self.find_record(node, deadline).map_err(stop_if_denied)
     }
+}
+
+fn interface_ids(vm: &Value) -> impl Iterator<Item = &str> {
+    vm.items("properties.networkProfile.networkInterfaces").iter().filter_map(|it| it["id"].as_str())
+}
+
+fn private_addresses(interface: &Value) -> impl Iterator<Item = IpAddr> {
+    of_each_configuration(interface, "properties.privateIPAddress").filter_map(|address| address.parse().ok())
+}
+
+fn of_each_configuration<'a>(interface: &'a Value, path: &'a str) -> impl Iterator<Item = &'a str> {
+    interface.items("properties.ipConfigurations").iter().filter_map(move |it| it.required(path).ok())
 }
 
 /// Azure ignores the case of a tag's name and allows no slash in it. kOps writes `_` for a slash.

@@ -10,7 +10,7 @@ use crate::protocol::{Identity, NodeName, Reason, Refusal};
 /// The roles of kOps that run a part of the control plane. Cluster API has only the first.
 const MASTER_ROLES: [&str; 6] = ["control-plane", "master", "apiserver", "etcd", "scheduler", "kubecontrollermanager"];
 /// A bastion has the cluster's tag too, but it is the machine that strangers can reach, and must not become a node.
-const BASTION_ROLES: [&str; 1] = ["bastion"];
+const BASTION_ROLE: &str = "bastion";
 
 /// What a cloud's API says of a machine.
 #[derive(Clone, Debug)]
@@ -28,59 +28,32 @@ pub struct Instance {
     pub tags: Vec<(String, String)>,
 }
 
-/// The tags by which a cloud's tools mark machines. Any one tag of a kind is enough.
+/// The tags by which a cloud's tools mark machines.
 pub struct ClusterTags {
-    members: Vec<Tag>,
-    masters: Vec<Tag>,
-    bastions: Vec<Tag>,
-}
-
-/// A tag to look for.
-#[derive(Clone, Debug)]
-pub struct Tag {
-    key: String,
-    value: Option<String>,
-}
-
-impl Tag {
-    pub fn with_any_value(key: impl Into<String>) -> Self {
-        Self { key: key.into(), value: None }
-    }
-
-    pub fn with_value(key: impl Into<String>, value: impl Into<String>) -> Self {
-        Self { key: key.into(), value: Some(value.into()) }
-    }
-}
-
-impl ClusterTags {
-    /// kOps puts a machine's role into a tag's name, after `kops_prefix`. Cluster API puts it into the value of the
-    /// tag `cluster_api_key`.
-    pub fn new(members: Vec<Tag>, kops_prefix: &str, cluster_api_key: &str) -> Self {
-        let tags_of = |roles: &[&str]| {
-            let both = |role: &&str| {
-                [Tag::with_any_value(format!("{kops_prefix}{role}")), Tag::with_value(cluster_api_key, *role)]
-            };
-            roles.iter().flat_map(both).collect()
-        };
-        Self { members, masters: tags_of(&MASTER_ROLES), bastions: tags_of(&BASTION_ROLES) }
-    }
+    /// Any one of these marks a machine of the cluster. With no value here, the tag may have any.
+    pub members: Vec<(String, Option<String>)>,
+    /// kOps puts a machine's role into a tag's name, after this.
+    pub kops_role_prefix: &'static str,
+    /// Cluster API puts it into the value of this tag.
+    pub cluster_api_role_key: &'static str,
 }
 
 impl Instance {
     /// Whether it is a running machine of the cluster, and no bastion. This needs no address.
     pub(in crate::identity) fn check_is_member(&self, cluster_tags: &ClusterTags) -> Result<(), Refusal> {
-        if self.has_any(&cluster_tags.bastions) {
-            return Err(Reason::ForeignMachine.because("the instance is a bastion by its role tag").of(&self.identity));
+        if self.has_role(BASTION_ROLE, cluster_tags) {
+            return Err(Reason::ForeignMachine.because("the instance is a bastion by its role tag"));
         }
         if !self.state.eq_ignore_ascii_case("running") {
-            return Err(self.not_yet(&format!("the instance is {:?}, not running", self.state)));
+            return Err(not_yet(&format!("the instance is {:?}, not running", self.state)));
         }
-        if !self.has_any(&cluster_tags.members) {
-            let wanted =
-                cluster_tags.members.iter().map(|tag| format!("{}={}", tag.key, tag.value.as_deref().unwrap_or("*")));
-            return Err(
-                self.not_yet(&format!("the instance has none of the tags {}", wanted.collect::<Vec<_>>().join(", ")))
-            );
+        let members = &cluster_tags.members;
+        if !members.iter().any(|(key, value)| self.has_tag(key, value.as_deref())) {
+            let shown = members.iter().map(|(key, value)| format!("{key}={}", value.as_deref().unwrap_or("*")));
+            return Err(not_yet(&format!(
+                "the instance has none of the tags {}",
+                shown.collect::<Vec<_>>().join(", ")
+            )));
         }
         Ok(())
     }
@@ -88,11 +61,12 @@ impl Instance {
     pub(in crate::identity) fn into_machine(self, cluster_tags: &ClusterTags) -> Result<Machine, Refusal> {
         self.check_is_member(cluster_tags)?;
         if self.name.is_empty() || self.addresses.is_empty() {
-            return Err(self.not_yet("the cloud shows no name or no address for the instance yet"));
+            return Err(not_yet("the cloud shows no name or no address for the instance yet"));
         }
+        let is_master = MASTER_ROLES.iter().any(|role| self.has_role(role, cluster_tags));
         Ok(Machine {
-            name: self.name.parse().map_err(|error| Reason::BadName.because(error).of(&self.identity))?,
-            role: if self.has_any(&cluster_tags.masters) { Role::ControlPlane } else { Role::Worker },
+            name: self.name.parse().map_err(|error| Reason::BadName.because(error))?,
+            role: if is_master { Role::ControlPlane } else { Role::Worker },
             identity: self.identity,
             ownership: Ownership::ProviderId(self.provider_id),
             addresses: Some(self.addresses),
@@ -113,28 +87,24 @@ impl Instance {
         }
     }
 
-    /// Clouds show new machines, tags and names late, so the node is told to try again.
-    fn not_yet(&self, detail: &str) -> Refusal {
-        Reason::NotInCluster.because(detail).of(&self.identity)
+    fn has_role(&self, role: &str, cluster_tags: &ClusterTags) -> bool {
+        self.has_tag(&format!("{}{role}", cluster_tags.kops_role_prefix), None)
+            || self.has_tag(cluster_tags.cluster_api_role_key, Some(role))
     }
 
-    fn has_any(&self, wanted: &[Tag]) -> bool {
-        let has = |tag: &Tag| {
-            self.tags
-                .iter()
-                .any(|(key, value)| *key == tag.key && tag.value.as_ref().is_none_or(|wanted| wanted == value))
-        };
-        wanted.iter().any(has)
+    fn has_tag(&self, key: &str, value: Option<&str>) -> bool {
+        self.tags.iter().any(|tag| tag.0 == key && value.is_none_or(|value| tag.1 == value))
     }
+}
+
+/// Clouds show new machines, tags and names late, so the node is told to try again.
+fn not_yet(detail: &str) -> Refusal {
+    Reason::NotInCluster.because(detail)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn cluster_tags() -> ClusterTags {
-        ClusterTags::new(vec![Tag::with_value("cluster", "ours")], "role/", "role")
-    }
 
     fn instance(state: &str, tags: &str) -> Instance {
         let tags = tags.split(' ').filter_map(|tag| tag.split_once('='));
@@ -151,6 +121,8 @@ mod tests {
 
     #[test]
     fn the_state_and_the_tags_decide() {
+        let members = vec![("cluster".to_owned(), Some("ours".to_owned()))];
+        let cluster_tags = ClusterTags { members, kops_role_prefix: "role/", cluster_api_role_key: "role" };
         for (state, tags, expected) in [
             ("RUNNING", "cluster=ours role/node=1 role=node", Ok(Role::Worker)),
             ("running", "cluster=ours role/scheduler=", Ok(Role::ControlPlane)),
@@ -161,7 +133,7 @@ mod tests {
             ("running", "cluster=other", Err(Reason::NotInCluster)),
             ("pending", "cluster=ours", Err(Reason::NotInCluster)),
         ] {
-            let (instance, cluster_tags) = (instance(state, tags), cluster_tags());
+            let instance = instance(state, tags);
             assert_eq!(instance.is_node(&"node-1".parse().unwrap(), &cluster_tags), expected.is_ok(), "{state} {tags}");
             assert!(!instance.is_node(&"node-2".parse().unwrap(), &cluster_tags));
             let outcome = instance.into_machine(&cluster_tags).map(|machine| machine.role());

@@ -1,11 +1,15 @@
-//! The challenge that makes a cloud's proof fresh.
+//! The challenge that makes a cloud's proof fresh, and how a node answers it.
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
 
 use crate::base::random;
+use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::text::from_json;
-use crate::identity::source::{Challenge, JoinRequest};
+use crate::base::time::Deadline;
+use crate::identity::machine::Enrolment;
+use crate::identity::source::{Challenge, JoinRequest, Prover};
 use crate::protocol::{Reason, Refusal};
 
 /// The server's answer to `POST /challenge`.
@@ -39,5 +43,26 @@ impl Nonce {
         let is_word = |text: &str| (1..=253).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(is_word(&parsed.nonce) && is_word(&parsed.cluster), "malformed challenge");
         Ok(parsed)
+    }
+}
+
+/// The node asks the server for a nonce, and has the metadata service vouch for it. Every failure is worth
+/// another attempt, because metadata services are slow to start and are updated while machines run.
+pub trait CloudNode {
+    fn proof(&self, challenge: Nonce, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>>;
+    fn enrolment(&self, deadline: Deadline) -> Result<Enrolment>;
+}
+
+impl<T: CloudNode> Prover for T {
+    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, AttemptError> {
+        Ok(Some(Vec::new()))
+    }
+
+    fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError> {
+        Nonce::parse(challenge).and_then(|nonce| self.proof(nonce, deadline)).or_try_again()
+    }
+
+    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, AttemptError> {
+        self.enrolment(deadline).or_try_again()
     }
 }

@@ -8,14 +8,13 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::endpoints;
 use super::metadata::Metadata;
 use super::token::Place;
 use crate::base::json::Fields;
 use crate::base::secret::Secret;
 use crate::base::text::from_json;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Cached, Denied, PROBE_NAME, service};
+use crate::identity::cloud::{Cached, Denied, PROBE_NAME, endpoint, service};
 use crate::kube::Abridged;
 use crate::net::{Http, Reply, encode, form};
 
@@ -40,10 +39,7 @@ pub struct Compute {
     access_token: Cached<Secret>,
 }
 
-/// The part of an `Instance` resource that [`SUMMARY_FIELDS`] asks for.
-pub struct Summary(Value);
-
-/// The part that [`METADATA_FIELDS`] asks for.
+/// The part of an `Instance` resource that [`METADATA_FIELDS`] asks for.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Entries {
@@ -65,14 +61,16 @@ struct Entry {
 
 impl Compute {
     pub fn new(project: String, metadata: Metadata) -> Result<Self> {
-        Ok(Self { http: service(endpoints::compute()?)?, project, metadata, access_token: Cached::default() })
+        let url = endpoint("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", "https://compute.googleapis.com/compute/v1")?;
+        Ok(Self { http: service(url)?, project, metadata, access_token: Cached::default() })
     }
 
-    /// `None` if there is no such instance. A spent quota lasts up to a minute, so retrying that is left to the node.
-    pub fn summary(&self, place: &Place, deadline: Deadline) -> Result<Option<Summary>> {
+    /// The instance's [`SUMMARY_FIELDS`], or `None` if there is no such instance. A spent quota lasts up to a minute,
+    /// so retrying that is left to the node.
+    pub fn summary(&self, place: &Place, deadline: Deadline) -> Result<Option<Value>> {
         let Some(reply) = self.get(place, SUMMARY_FIELDS, deadline).context("instances.get")? else { return Ok(None) };
-        let summary = Summary(reply.value().context("instances.get")?);
-        ensure!(!summary.id().is_empty(), "instances.get: the reply has no id");
+        let summary = reply.value().context("instances.get")?;
+        ensure!(summary.required("id").is_ok(), "instances.get: the reply has no id");
         Ok(Some(summary))
     }
 
@@ -130,39 +128,16 @@ fn values_in(json: &[u8], id: &str, keys: &[&str]) -> Result<Vec<String>> {
     Ok(entries.metadata.items.into_iter().filter(is_wanted).filter_map(|entry| entry.value).collect())
 }
 
-impl Summary {
-    pub fn id(&self) -> &str {
-        self.0.required("id").unwrap_or_default()
-    }
-
-    pub fn status(&self) -> &str {
-        self.0.required("status").unwrap_or_default()
-    }
-
-    /// The API shows only a host name that the instance was given as its own.
-    pub fn hostname(&self) -> Option<&str> {
-        self.0.required("hostname").ok()
-    }
-
-    pub fn labels(&self) -> Vec<(String, String)> {
-        self.0.entries("labels")
-    }
-
-    pub fn has_metadata_key(&self, key: &str) -> bool {
-        self.0.items("metadata.items").iter().any(|item| item["key"] == key)
-    }
-
-    /// Alias ranges are left out, because they belong to pods.
-    pub fn addresses(&self) -> Vec<IpAddr> {
-        let mut found = Vec::new();
-        for interface in self.0.items("networkInterfaces") {
-            found.extend([&interface["networkIP"], &interface["ipv6Address"]]);
-            for config in interface.items("accessConfigs").iter().chain(interface.items("ipv6AccessConfigs")) {
-                found.extend([&config["natIP"], &config["externalIpv6"]]);
-            }
+/// The addresses in a summary. Alias ranges are left out, because they belong to pods.
+pub fn addresses(summary: &Value) -> Vec<IpAddr> {
+    let mut found = Vec::new();
+    for interface in summary.items("networkInterfaces") {
+        found.extend([&interface["networkIP"], &interface["ipv6Address"]]);
+        for config in interface.items("accessConfigs").iter().chain(interface.items("ipv6AccessConfigs")) {
+            found.extend([&config["natIP"], &config["externalIpv6"]]);
         }
-        found.into_iter().filter_map(|address| address.as_str()?.parse().ok()).collect()
     }
+    found.into_iter().filter_map(|address| address.as_str()?.parse().ok()).collect()
 }
 
 #[cfg(test)]

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::endpoints;
 use super::token::{Claims, IdentityToken, KeySet};
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Cached, Expiring, service};
+use crate::identity::cloud::{Cached, Expiring, endpoint, service};
 use crate::net::Http;
 use crate::protocol::{Reason, Refusal};
 
@@ -25,17 +24,18 @@ pub struct GoogleKeys {
 
 impl GoogleKeys {
     pub fn new() -> Result<Self> {
-        Ok(Self { http: service(endpoints::keys()?)?, known: Cached::default(), latest: Cached::default() })
+        let url = endpoint("GCP_KEYS_URL", "https://www.googleapis.com/oauth2/v3/certs")?;
+        Ok(Self { http: service(url)?, known: Cached::default(), latest: Cached::default() })
     }
 
     pub fn verify(&self, token: &IdentityToken, deadline: Deadline) -> Result<Claims, Refusal> {
-        if let Some(key) = self.known.get(deadline, &|| self.fetch(LIFETIME, deadline))?.find(token.key_id()) {
+        if let Some(key) = self.known.get(deadline, &|| self.fetch(LIFETIME, deadline))?.find(&token.key_id) {
             return token.verify(key);
         }
         // `Cached` refreshes a short-lived value at half its lifetime, so this one is renewed after `RECHECK_AFTER`.
         let latest = self.latest.get(deadline, &|| self.fetch(2 * RECHECK_AFTER, deadline))?;
         let unknown = || Reason::Unavailable.because("the identity token's key is not among Google's, or not yet");
-        let key = latest.find(token.key_id()).ok_or_else(unknown)?;
+        let key = latest.find(&token.key_id).ok_or_else(unknown)?;
         self.known.forget_if_older(RECHECK_AFTER);
         token.verify(key)
     }

@@ -1,7 +1,9 @@
 //! The labels and metadata by which kOps, Cluster API or an operator mark an instance.
 
-use super::compute::Summary;
-use crate::identity::cloud::{ClusterTags, Tag};
+use serde_json::Value;
+
+use crate::base::json::Fields;
+use crate::identity::cloud::ClusterTags;
 use crate::identity::settings::ServerSettings;
 
 /// Both kOps and GKE put the cluster's name into this metadata entry.
@@ -18,13 +20,13 @@ pub struct Membership {
 impl Membership {
     pub fn new(ServerSettings { cluster_name, cluster_tag, .. }: &ServerSettings) -> Self {
         let members = vec![
-            Tag::with_value("k8s-io-cluster-name", as_label(cluster_name)),
-            Tag::with_value(format!("capg-cluster-{}", as_label(cluster_name)), "owned"),
-            Tag::with_value(as_label(cluster_tag), as_label(cluster_name)),
-            Tag::with_value(cluster_tag, cluster_name),
+            ("k8s-io-cluster-name".to_owned(), Some(as_label(cluster_name))),
+            (format!("capg-cluster-{}", as_label(cluster_name)), Some("owned".to_owned())),
+            (as_label(cluster_tag), Some(as_label(cluster_name))),
+            (cluster_tag.clone(), Some(cluster_name.clone())),
         ];
         Self {
-            cluster_tags: ClusterTags::new(members, "k8s-io-role-", "capg-role"),
+            cluster_tags: ClusterTags { members, kops_role_prefix: "k8s-io-role-", cluster_api_role_key: "capg-role" },
             cluster_name: cluster_name.clone(),
             cluster_tag: cluster_tag.clone(),
         }
@@ -32,9 +34,10 @@ impl Membership {
 
     /// The keys of this instance's metadata whose values could show that it is ours. `cluster-name` counts only on an
     /// instance of kOps, or the nodes of a GKE cluster that has our cluster's name would be admitted.
-    pub fn keys_to_read(&self, summary: &Summary) -> Vec<&str> {
-        let of_kops = summary.has_metadata_key(KOPS_GROUP_KEY).then_some(CLUSTER_NAME_KEY);
-        of_kops.into_iter().chain([self.cluster_tag.as_str()]).filter(|key| summary.has_metadata_key(key)).collect()
+    pub fn keys_to_read(&self, summary: &Value) -> Vec<&str> {
+        let has_key = |key: &str| summary.items("metadata.items").iter().any(|item| item["key"] == key);
+        let of_kops = has_key(KOPS_GROUP_KEY).then_some(CLUSTER_NAME_KEY);
+        of_kops.into_iter().chain([self.cluster_tag.as_str()]).filter(|key| has_key(key)).collect()
     }
 
     /// The cluster's tag, if one of the values that [`Self::keys_to_read`] chose names the cluster.

@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::endpoints;
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Denied, Expiring};
+use crate::identity::cloud::{Denied, Expiring, variable};
 use crate::net::{BaseUrl, Http, Reply, form};
 
+/// As in Google's own libraries, an address, so that it does not depend on DNS.
+const METADATA_HOST: &str = "169.254.169.254";
 const MAX_REPLY_BYTES: u64 = 16 << 10;
 
 pub struct Metadata(Http);
@@ -23,7 +24,8 @@ struct AccessToken {
 
 impl Metadata {
     pub fn new(flag: Option<&BaseUrl>) -> Result<Self> {
-        Http::local(endpoints::metadata(flag)?).map(Self)
+        let url = flag.cloned().map_or_else(|| metadata_at(variable("GCE_METADATA_HOST").as_deref()), Ok)?;
+        Http::local(url).map(Self)
     }
 
     pub fn project(&self, deadline: Deadline) -> Result<String> {
@@ -62,5 +64,24 @@ impl Metadata {
         let path = format!("/computeMetadata/v1/{entry}");
         let call = self.0.call("GET", &path).header("Metadata-Flavor", "Google").limit(MAX_REPLY_BYTES);
         call.send(deadline).context("no answer from Google Cloud's metadata server")
+    }
+}
+
+fn metadata_at(host: Option<&str>) -> Result<BaseUrl> {
+    let host = host.unwrap_or(METADATA_HOST).trim();
+    let scheme = if host.contains("://") { "" } else { "http://" };
+    format!("{scheme}{host}").parse().context("$GCE_METADATA_HOST")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_metadata_host_is_googles_unless_another_is_named() {
+        let url = |host| metadata_at(host).unwrap().to_string();
+        assert_eq!(url(None), "http://169.254.169.254");
+        assert_eq!(url(Some("[::1]:81")), "http://[::1]:81");
+        assert_eq!(url(Some("http://localhost:81/")), "http://localhost:81");
     }
 }

@@ -1,7 +1,6 @@
 //! Google Cloud: an instance identity token made out to the server's nonce, then `instances.get`.
 
 mod compute;
-mod endpoints;
 mod keys;
 mod membership;
 mod metadata;
@@ -20,6 +19,6 @@ pub const SOURCE: Source = Source {
     flags: settings::FLAGS,
     features: &[],
     check: |settings| settings::Settings::read(settings).map(|_| ProofKind::Fresh),
-    prover: |settings| Ok(Box::new(node::GcpProver::new(settings)?)),
+    prover: |settings| Ok(Box::new(metadata::Metadata::new(settings.metadata_url.as_ref())?)),
     authorizer: |settings| Ok(Box::new(server::GcpAuthorizer::new(settings)?)),
 };

@@ -3,19 +3,21 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 
-use super::compute::{Compute, Summary};
+use super::compute::{Compute, addresses};
 use super::keys::GoogleKeys;
 use super::membership::Membership;
 use super::metadata::Metadata;
 use super::settings::{NamedBy, Settings, parse_project};
-use super::token::{Claims, IdentityToken, NamedInstance, Place, SOURCE_NAME, audience};
+use super::token::{Claims, IdentityToken, Place, SOURCE_NAME, audience};
+use crate::base::json::Fields;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::identity::cloud::{Instance, Nonce, stop_if_denied};
 use crate::identity::machine::{Machine, ProviderId};
 use crate::identity::settings::ServerSettings;
-use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, ProofKind, Whereabouts};
+use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
 use crate::inventory::Machines;
 use crate::protocol::{Identity, Reason, Refusal};
 
@@ -62,10 +64,10 @@ impl GcpAuthorizer {
     fn judge(&self, claims: &Claims, join: &JoinRequest) -> Result<Machine, Refusal> {
         claims.check_fresh(&audience(&self.cluster, Nonce::issued_for(join)?), join.now)?;
         self.check_is_ours(claims)?;
-        let NamedInstance { id, place, .. } = &claims.instance;
+        let Claims { instance_id: id, place, .. } = claims;
         let (name, zone) = (place.name(), place.zone());
         match self.compute.summary(place, join.deadline)? {
-            Some(summary) if summary.id() == id => {
+            Some(summary) if summary["id"] == **id => {
                 self.instance(place, summary, join.deadline)?.into_machine(&self.membership.cluster_tags)
             }
             // A name can be used again, but an id cannot.
@@ -76,7 +78,7 @@ impl GcpAuthorizer {
 
     /// The same keys sign the tokens of all of Google's customers, so a good signature does not make an instance ours.
     fn check_is_ours(&self, claims: &Claims) -> Result<(), Refusal> {
-        let (project, account) = (&claims.instance.project, claims.service_account.as_deref().unwrap_or_default());
+        let (project, account) = (&claims.project, claims.service_account.as_deref().unwrap_or_default());
         if *project != self.project {
             return Err(Reason::ForeignMachine.because(format!("the project {project:?} is not the cluster's")));
         }
@@ -98,24 +100,26 @@ impl GcpAuthorizer {
     }
 
     /// The metadata's values cost a second call, so they are read only if no label shows the cluster.
-    fn instance(&self, place: &Place, summary: Summary, deadline: Deadline) -> Result<Instance> {
-        let hostname = summary.hostname().map_or_else(|| self.default_hostname(place), str::to_owned);
+    fn instance(&self, place: &Place, summary: Value, deadline: Deadline) -> Result<Instance> {
+        let id = summary.required("id")?;
+        // The API shows only a host name that the instance was given as its own.
+        let hostname = summary.required("hostname").map_or_else(|_| self.default_hostname(place), str::to_owned);
         let keys = self.membership.keys_to_read(&summary);
         let mut instance = Instance {
-            identity: Identity::new(SOURCE_NAME, summary.id()),
+            identity: Identity::new(SOURCE_NAME, id),
             name: if self.named_by == NamedBy::Hostname { hostname.clone() } else { place.name().to_owned() },
             provider_id: ProviderId {
                 text: format!("gce://{}/{}/{}", self.project, place.zone(), place.name()),
                 is_same: str::eq,
                 is_needed_by_kubelet: self.gives_provider_id,
             },
-            addresses: summary.addresses(),
+            addresses: addresses(&summary),
             other_names: vec![hostname],
-            state: summary.status().to_owned(),
-            tags: summary.labels(),
+            state: summary.required("status").unwrap_or_default().to_owned(),
+            tags: summary.entries("labels"),
         };
         if !keys.is_empty() && instance.check_is_member(&self.membership.cluster_tags).is_err() {
-            let values = self.compute.values(place, summary.id(), &keys, deadline)?;
+            let values = self.compute.values(place, id, &keys, deadline)?;
             instance.tags.extend(self.membership.tag_from(&values));
         }
         Ok(instance)
@@ -129,10 +133,6 @@ impl GcpAuthorizer {
 }
 
 impl Authorizer for GcpAuthorizer {
-    fn proof_kind(&self) -> ProofKind {
-        ProofKind::Fresh
-    }
-
     fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
         Nonce::issue(&self.cluster, None)
     }
@@ -142,7 +142,7 @@ impl Authorizer for GcpAuthorizer {
             .context("the server's --authorizer is gcp, and this is no identity token")
             .map_err(|error| Reason::BadProof.because(error))?;
         let claims = self.keys.verify(&token, join.deadline)?;
-        self.judge(&claims, join).map_err(|refusal| refusal.of(&claims.instance.identity()))
+        self.judge(&claims, join).map_err(|refusal| refusal.of(&claims.identity()))
     }
 
     fn check_access(&self, deadline: Deadline) -> Result<(), AttemptError> {

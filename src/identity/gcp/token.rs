@@ -24,7 +24,7 @@ pub fn audience(cluster: &str, nonce: &str) -> String {
 
 /// A JSON Web Token whose signature has not been checked.
 pub struct IdentityToken<'a> {
-    key_id: String,
+    pub key_id: String,
     signed: &'a str,
     payload: Vec<u8>,
     signature: Vec<u8>,
@@ -32,18 +32,13 @@ pub struct IdentityToken<'a> {
 
 /// What Google signed.
 pub struct Claims {
-    pub instance: NamedInstance,
+    pub instance_id: String,
+    pub project: String,
+    pub place: Place,
     pub service_account: Option<String>,
     audience: String,
     issued: u64,
     expires: u64,
-}
-
-/// The instance that a token names.
-pub struct NamedInstance {
-    pub id: String,
-    pub project: String,
-    pub place: Place,
 }
 
 /// Where an instance is in its project. Both parts are DNS labels, so they are safe in a URL.
@@ -75,10 +70,6 @@ impl<'a> IdentityToken<'a> {
         Ok(Self { key_id: header.kid, signed, payload: decode(payload)?, signature: decode(signature)? })
     }
 
-    pub fn key_id(&self) -> &str {
-        &self.key_id
-    }
-
     pub fn verify(&self, key: &Key) -> Result<Claims, Refusal> {
         let outcome = key.public.verify(&RSA_PKCS1_2048_8192_SHA256, self.signed.as_bytes(), &self.signature);
         outcome.map_err(|_| Reason::BadSignature.because("the identity token does not bear Google's signature"))?;
@@ -86,8 +77,8 @@ impl<'a> IdentityToken<'a> {
     }
 
     /// This is for the node, which need not check the signature of its own token.
-    pub(super) fn unverified_instance(&self) -> Result<NamedInstance> {
-        Ok(Claims::parse(&self.payload)?.instance)
+    pub(super) fn unverified_claims(&self) -> Result<Claims> {
+        Claims::parse(&self.payload)
     }
 }
 
@@ -100,11 +91,9 @@ impl Claims {
         ensure!(!block.is_null(), "it has no compute_engine block, so it names no instance");
         let time = |name: &str| claims[name].as_u64().with_context(|| format!("its {name} is not a time"));
         Ok(Self {
-            instance: NamedInstance {
-                id: label(block.required("instance_id")?, "instance_id")?,
-                project: block.required("project_id")?.to_owned(),
-                place: Place::new(block.required("zone")?, block.required("instance_name")?)?,
-            },
+            instance_id: label(block.required("instance_id")?, "instance_id")?,
+            project: block.required("project_id")?.to_owned(),
+            place: Place::new(block.required("zone")?, block.required("instance_name")?)?,
             service_account: claims.optional("email")?.filter(|_| claims["email_verified"] == true).map(str::to_owned),
             audience: claims.required("aud")?.to_owned(),
             issued: time("iat")?,
@@ -125,11 +114,9 @@ impl Claims {
         }
         Ok(())
     }
-}
 
-impl NamedInstance {
     pub fn identity(&self) -> Identity {
-        Identity::new(SOURCE_NAME, &self.id)
+        Identity::new(SOURCE_NAME, &self.instance_id)
     }
 }
 

@@ -8,7 +8,7 @@ use super::messages::{Proof, PublicAreas};
 use super::public::{EndorsementKey, ObjectName};
 use crate::base::random;
 use crate::identity::machine::Machine;
-use crate::identity::source::{Authorizer, Challenge, JoinRequest, ProofKind};
+use crate::identity::source::{Authorizer, Challenge, JoinRequest};
 use crate::inventory::Machines;
 use crate::protocol::{Identity, NodeName, Reason, Refusal};
 
@@ -17,10 +17,6 @@ const SECRET_BYTES: usize = 32;
 pub struct TpmAuthorizer;
 
 impl Authorizer for TpmAuthorizer {
-    fn proof_kind(&self) -> ProofKind {
-        ProofKind::Fresh
-    }
-
     fn challenge(&self, request: &[u8], machines: &Machines) -> Result<Challenge, Refusal> {
         let areas = PublicAreas::parse(request).map_err(malformed)?;
         let key = EndorsementKey::parse(&areas.endorsement_key).map_err(malformed)?;

@@ -172,7 +172,7 @@ impl Routes {
         running: &RunningSource,
         certificate: Option<&ClientCertificate>,
     ) -> Result<(), Refusal> {
-        if !self.gate.cluster.features.verify_client_cert && running.authorizer.proof_kind() == ProofKind::Fresh {
+        if !self.gate.cluster.features.verify_client_cert && running.proof_kind == ProofKind::Fresh {
             return Ok(());
         }
         let certificate =

@@ -26,7 +26,7 @@ fn all() -> Result<Vec<Sample>, String> {
 
 fn verify(token: &str, keys: &KeySet) -> Option<Claims> {
     let token = IdentityToken::parse(token.as_bytes()).ok()?;
-    token.verify(keys.find(token.key_id())?).ok()
+    token.verify(keys.find(&token.key_id)?).ok()
 }
 
 fn altered(token: &str, position: usize) -> String {
@@ -40,13 +40,13 @@ fn a_real_token_verifies_in_its_hour_and_fails_with_any_character_altered() {
     for Sample { token, keys, claims: expected } in need!(all()) {
         let keys = KeySet::parse(keys.as_bytes()).unwrap();
         let claims = verify(&token, &keys).unwrap();
-        let (instance, block) = (&claims.instance, &expected["google"]["compute_engine"]);
+        let block = &expected["google"]["compute_engine"];
         assert_eq!(
             json!([
-                instance.id,
-                instance.project,
-                instance.place.zone(),
-                instance.place.name(),
+                claims.instance_id,
+                claims.project,
+                claims.place.zone(),
+                claims.place.name(),
                 claims.service_account
             ]),
             json!([

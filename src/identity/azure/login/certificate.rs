@@ -28,10 +28,6 @@ pub struct CertificateBundle {
 }
 
 impl CertificateBundle {
-    pub fn check(&self) -> Result<()> {
-        self.open().map(drop)
-    }
-
     /// A JWT for the token endpoint at `url`. A managed identity's certificate is not registered with
     /// Entra, so it must be sent along.
     pub fn assertion(&self, client_id: &str, url: &str, with_chain: bool) -> Result<Secret> {
@@ -49,7 +45,7 @@ impl CertificateBundle {
         Ok(Secret::new(format!("{message}.{}", URL_SAFE_NO_PAD.encode(signer.sign(message.as_bytes())?))))
     }
 
-    fn open(&self) -> Result<(Credential, Box<dyn Signer>)> {
+    pub fn open(&self) -> Result<(Credential, Box<dyn Signer>)> {
         let open = || {
             let is_pkcs12 = matches!(self.pem[..], [0x30, 0x80, 2, 1, 3, ..] | [0x30, 0x82, _, _, 2, 1, 3, ..]);
             ensure!(

@@ -17,7 +17,7 @@ use super::metadata::Metadata;
 use crate::base::secret::Secret;
 use crate::base::sync::lock;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Cached, variable};
+use crate::identity::cloud::{Cached, endpoint, variable};
 use crate::net::BaseUrl;
 use principal::Principal;
 
@@ -57,7 +57,7 @@ impl Origin {
 impl Login {
     pub fn new(origin: Origin, principal: Principal, cloud: &'static Environment, metadata: Metadata) -> Result<Self> {
         let session = Mutex::new(Session::start(principal, cloud)?);
-        Ok(Self { origin, cloud, authority: cloud.authority()?, metadata, session })
+        Ok(Self { origin, cloud, authority: endpoint("AZURE_AUTHORITY_HOST", cloud.authority)?, metadata, session })
     }
 
     pub fn token(&self, deadline: Deadline) -> Result<Arc<Secret>> {

@@ -23,26 +23,19 @@ struct Allowed {
     selector: Option<Value>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct Selector {
     match_labels: Option<Labels>,
     match_expressions: Option<Vec<Expression>>,
 }
 
+/// One condition of a selector.
 #[derive(Deserialize)]
 struct Expression {
     key: String,
     operator: String,
     values: Option<Vec<String>>,
-}
-
-/// One condition of a label selector.
-struct Requirement {
-    key: String,
-    /// Empty for any value.
-    values: Vec<String>,
-    is_negated: bool,
 }
 
 /// `labels` are those of the Namespace called `name`, if we have it. An error says why it is not allowed.
@@ -58,41 +51,36 @@ pub fn check(allowed: Value, name: &str, labels: Option<&Labels>) -> Result<()> 
 }
 
 fn check_selected(selector: Option<Value>, name: &str, labels: Option<&Labels>) -> Result<()> {
-    let selector = selector.map_or(Ok(Selector::default()), from_value);
-    let requirements = selector.and_then(requirements).context("the selector is invalid")?;
-    ensure!(!requirements.is_empty(), "an absent or empty selector selects nothing");
+    let conditions = selector.map_or(Ok(Vec::new()), conditions_of).context("the selector is invalid")?;
+    ensure!(!conditions.is_empty(), "an absent or empty selector selects nothing");
     let labels = labels.context("the selector needs its Namespace, which is not in the file")?;
-    for Requirement { key, values, is_negated } in requirements {
+    for Expression { key, operator, values } in conditions {
         let label = if key == NAME_LABEL { Some(name) } else { labels.get(&key).map(String::as_str) };
+        let values = values.unwrap_or_default();
         let is_present = label.is_some_and(|label| values.is_empty() || values.iter().any(|value| value == label));
+        let is_negated = matches!(operator.as_str(), "NotIn" | "DoesNotExist");
         ensure!(is_present != is_negated, "it fails the selector's condition on the label {key}");
     }
     Ok(())
 }
 
-fn requirements(selector: Selector) -> Result<Vec<Requirement>> {
-    let mut found = Vec::new();
-    for (key, value) in selector.match_labels.unwrap_or_default() {
-        found.push(Requirement { key, values: vec![value], is_negated: false });
-    }
-    for Expression { key, operator, values } in selector.match_expressions.unwrap_or_default() {
-        let (takes_values, is_negated) = match operator.as_str() {
-            "In" => (true, false),
-            "NotIn" => (true, true),
-            "Exists" => (false, false),
-            "DoesNotExist" => (false, true),
+fn conditions_of(selector: Value) -> Result<Vec<Expression>> {
+    let Selector { match_labels, match_expressions } = from_value(selector)?;
+    let as_expression = |(key, value)| Expression { key, operator: "In".to_owned(), values: Some(vec![value]) };
+    let mut conditions: Vec<_> = match_labels.unwrap_or_default().into_iter().map(as_expression).collect();
+    conditions.extend(match_expressions.unwrap_or_default());
+    for Expression { key, operator, values } in &conditions {
+        let values = values.as_deref().unwrap_or_default();
+        match operator.as_str() {
+            "In" | "NotIn" => ensure!(!values.is_empty(), "{operator} takes values"),
+            "Exists" | "DoesNotExist" => ensure!(values.is_empty(), "{operator} takes no values"),
             _ => bail!("{operator:?} is not one of In, NotIn, Exists, DoesNotExist"),
-        };
-        let values = values.unwrap_or_default();
-        ensure!(values.is_empty() != takes_values, "{operator} takes {}values", if takes_values { "" } else { "no " });
-        found.push(Requirement { key, values, is_negated });
-    }
-    for Requirement { key, values, .. } in &found {
+        }
         for value in values.iter().map(String::as_str).chain([""]) {
             check_key_and_value(key, value).with_context(|| format!("the label {key:?}"))?;
         }
     }
-    Ok(found)
+    Ok(conditions)
 }
 
 #[cfg(test)]

@@ -79,7 +79,8 @@ impl Principal {
         let Self::Application(application) = self else { return Ok(()) };
         match &application.evidence {
             Evidence::Password(_) => Ok(()),
-            Evidence::Certificate(bundle) | Evidence::CredentialsFile(CredentialsFile { bundle, .. }) => bundle.check(),
+            Evidence::Certificate(bundle) => bundle.open().map(drop),
+            Evidence::CredentialsFile(file) => file.bundle.open().map(drop),
             Evidence::FederatedToken(path) => read_federated_token(path).map(drop),
         }
     }
