@@ -5,13 +5,12 @@ use std::fmt;
 use std::net::IpAddr;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use ring::digest::{SHA256, digest};
 
-use super::enrolments::{Enrolled, Enrolments};
 use super::node_rules::NodeRules;
-use super::rows::{rows, skipped_rows};
-use super::statement::{IdentityCheck, Statement};
+use super::rows::{Row, rows, skipped_rows};
+use super::statement::{Enrolment, IdentityCheck, Statement};
 use crate::base::files;
 use crate::base::text::{excerpt, printable};
 use crate::protocol::{Ban, Identity, IdentityKey, NodeName};
@@ -22,18 +21,26 @@ const MAX_BAD_LINES_IN_ERROR: usize = 5;
 
 #[derive(Default)]
 pub struct Machines {
-    enrolments: Enrolments,
+    enrolled: BTreeMap<IdentityKey, Entry>,
+    keys_by_name: BTreeMap<NodeName, IdentityKey>,
     node_rules: NodeRules,
     banned_identities: BTreeMap<IdentityKey, Identity>,
     banned_names: BTreeSet<NodeName>,
-    skipped_lines: Vec<SkippedLine>,
+    skipped_lines: Vec<String>,
     digest: [u8; 32],
 }
 
-/// A spreadsheet's header row, or a title above it.
-pub struct SkippedLine {
-    pub line: u32,
-    pub text: String,
+struct Entry {
+    name: NodeName,
+    addresses: Box<[IpAddr]>,
+    line: u32,
+}
+
+pub struct Enrolled<'a> {
+    pub key: IdentityKey,
+    pub name: NodeName,
+    /// Empty if the line gives none.
+    pub addresses: &'a [IpAddr],
 }
 
 pub struct BadLine {
@@ -74,8 +81,10 @@ impl Machines {
                 report(BadLine { line: row.line, problem: format!("{error:#}") });
             }
         }
-        machines.skipped_lines =
-            skipped_rows(text).map(|row| SkippedLine { line: row.line, text: excerpt(row.content) }).collect();
+        for Row { line, content, .. } in skipped_rows(text) {
+            let shown = printable(&excerpt(content));
+            machines.skipped_lines.push(format!("line {line}: skipped as a title or header: {shown}"));
+        }
         machines.digest.copy_from_slice(digest(&SHA256, text.as_bytes()).as_ref());
         is_valid.then_some(machines)
     }
@@ -84,16 +93,30 @@ impl Machines {
         match statement {
             Statement::Enrol(enrolment, properties) => {
                 self.node_rules.add(enrolment.name.as_str(), &properties);
-                self.enrolments.add(enrolment, line)?;
+                self.enrol(enrolment, line)?;
             }
-            Statement::Node(pattern, properties) => self.node_rules.add(pattern.as_str(), &properties),
+            Statement::Node(pattern, properties) => self.node_rules.add(&pattern, &properties),
             Statement::Ban(Ban::Machine(identity)) => drop(self.banned_identities.insert(identity.key(), identity)),
             Statement::Ban(Ban::Name(name)) => drop(self.banned_names.insert(name)),
         }
         Ok(())
     }
 
-    pub fn skipped_lines(&self) -> &[SkippedLine] {
+    fn enrol(&mut self, Enrolment { identity, name, addresses }: Enrolment, line: u32) -> Result<()> {
+        let key = identity.key();
+        if let Some(earlier) = self.enrolled.get(&key) {
+            bail!("duplicate identity, already on line {}", earlier.line);
+        }
+        if let Some(earlier) = self.keys_by_name.get(&name).and_then(|key| self.enrolled.get(key)) {
+            bail!("duplicate name, already on line {}", earlier.line);
+        }
+        self.keys_by_name.insert(name.clone(), key);
+        self.enrolled.insert(key, Entry { name, addresses: addresses.into(), line });
+        Ok(())
+    }
+
+    /// A message for a spreadsheet's header row, and for each title above it.
+    pub fn skipped_lines(&self) -> &[String] {
         &self.skipped_lines
     }
 
@@ -107,11 +130,11 @@ impl Machines {
     }
 
     pub fn enrolled_by_key(&self, key: IdentityKey) -> Option<Enrolled<'_>> {
-        self.enrolments.with_key(key)
+        self.enrolled.get(&key).map(|entry| Enrolled { key, name: entry.name.clone(), addresses: &entry.addresses })
     }
 
     pub fn enrolled_as(&self, name: &NodeName) -> Option<Enrolled<'_>> {
-        self.enrolments.with_name(name)
+        self.enrolled_by_key(*self.keys_by_name.get(name)?)
     }
 
     pub fn has_name(&self, name: &NodeName) -> bool {
@@ -120,7 +143,8 @@ impl Machines {
 
     /// The names whose line has this address. Machines behind one NAT may share it.
     pub fn names_with_address(&self, address: IpAddr) -> impl Iterator<Item = NodeName> {
-        self.enrolments.names_with_address(address.to_canonical())
+        let address = address.to_canonical();
+        self.enrolled.values().filter(move |entry| entry.addresses.contains(&address)).map(|it| it.name.clone())
     }
 
     pub fn labels_for(&self, name: &NodeName) -> BTreeMap<String, String> {
@@ -157,18 +181,12 @@ impl Machines {
 
     pub fn summary(&self) -> String {
         let bans = self.banned_identities.len() + self.banned_names.len();
-        format!("{} enrolled, {bans} banned", self.enrolments.count())
+        format!("{} enrolled, {bans} banned", self.enrolled.len())
     }
 }
 
 impl fmt::Display for BadLine {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "line {}: {}", self.line, self.problem)
-    }
-}
-
-impl fmt::Display for SkippedLine {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "line {}: skipped as a title or header: {}", self.line, printable(&self.text))
     }
 }

@@ -2,16 +2,13 @@
 //!
 //! `rows` cuts the text into words, `statement` says what a row means, and [`Machines`] keeps the result for look-up.
 
-mod enrolments;
 mod machines;
 mod node_rules;
-mod pattern;
 mod property;
 mod rows;
 mod statement;
 
-pub use enrolments::Enrolled;
-pub use machines::{BadLine, Machines, SkippedLine, read_text};
+pub use machines::{BadLine, Enrolled, Machines, read_text};
 pub use property::{Taint, check_key_and_value};
 pub use rows::is_key_hash;
 pub use statement::{Enrolment, IdentityCheck, enrolments};

@@ -1,8 +1,7 @@
-//! The labels and taints that the file gives, by node name.
+//! The labels and taints that the file gives, by node name or by a pattern for it.
 
 use std::collections::BTreeMap;
 
-use super::pattern;
 use super::property::Property;
 
 /// Labels and taints are kept as they were written, in the file's order, with a space after each.
@@ -24,7 +23,7 @@ impl NodeRules {
 
     /// Where lines disagree, one for this very name beats a pattern, and then a later line beats an earlier one.
     pub fn properties_of(&self, name: &str) -> Vec<Property<'_>> {
-        let matching = self.for_patterns.iter().filter(|(pattern, _)| pattern::matches(pattern, name));
+        let matching = self.for_patterns.iter().filter(|(pattern, _)| matches(pattern, name));
         let lines = matching.map(|(_, written)| written).chain(self.for_one_name.get(name));
 
         let mut found: Vec<Property> = Vec::new();
@@ -33,5 +32,36 @@ impl NodeRules {
             found.push(property);
         }
         found
+    }
+}
+
+/// Each `*` in the pattern stands for any text, or none.
+fn matches(pattern: &str, name: &str) -> bool {
+    let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));
+    // Taking each part at its first place leaves the most room for the parts after it.
+    between.and_then(|text| middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1))).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_star_stands_for_any_text() {
+        for (pattern, name, expected) in [
+            ("gpu", "gpu", true),
+            ("gpu", "gpu-1", false),
+            ("*", "a.b", true),
+            ("gpu-*", "gpu-1.example", true),
+            ("gpu*", "gpu", true),
+            ("gpu-*", "my-gpu-1", false),
+            ("*.lyon", "a.lyon.fr", false),
+            ("a*a", "a", false),
+            ("a**b*c", "abc", true),
+            ("*b*c*", "cb", false),
+            ("*ab*ab", "abab", true),
+        ] {
+            assert_eq!(super::matches(pattern, name), expected, "{pattern} {name}");
+        }
     }
 }

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::pattern::NamePattern;
 use super::property::{self, Property};
 use super::rows::{Row, is_key_hash, rows};
 use crate::base::text::excerpt;
@@ -17,7 +16,8 @@ pub type IdentityCheck = fn(&Identity) -> Result<()>;
 pub enum Statement<'a> {
     Enrol(Enrolment, Vec<Property<'a>>),
     Ban(Ban),
-    Node(NamePattern, Vec<Property<'a>>),
+    /// For a node name in lower case, which may have `*` in it.
+    Node(String, Vec<Property<'a>>),
 }
 
 pub struct Enrolment {
@@ -46,11 +46,12 @@ impl<'a> Statement<'a> {
             return parse_ban(second, check).map(Self::Ban);
         }
         if first.eq_ignore_ascii_case("node") {
-            let pattern = second.parse()?;
+            let can_match = second.replace('*', "a").parse::<NodeName>().is_ok();
+            ensure!(can_match, "{:?} is not a node name, or a pattern such as gpu-*", excerpt(second));
             let (addresses, properties) = parse_details(words)?;
             ensure!(addresses.is_empty(), "a node line takes no address; put it on the machine's enrolment line");
             ensure!(!properties.is_empty(), "a node line needs a label (KEY=VALUE) or a taint (KEY[=VALUE]:EFFECT)");
-            return Ok(Self::Node(pattern, properties));
+            return Ok(Self::Node(second.to_ascii_lowercase(), properties));
         }
         if !first.contains(':') {
             let advice = match parse_identity(second, check) {

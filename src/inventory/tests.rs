@@ -94,7 +94,7 @@ fn a_first_line_is_obeyed_or_refused_also_above_a_header() {
 fn skipped_lines_are_listed() {
     let machines = parse("# ours\nLab \u{1b}machines\n\nTPM hash;Node name\ntpm:ab;a");
     assert_eq!(
-        machines.skipped_lines().iter().map(ToString::to_string).collect::<Vec<_>>(),
+        machines.skipped_lines(),
         [
             "line 2: skipped as a title or header: Lab \\u{1b}machines",
             "line 4: skipped as a title or header: TPM hash;Node name"

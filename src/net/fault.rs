@@ -6,8 +6,6 @@ use std::fmt;
 #[derive(Debug)]
 pub struct TimedOut;
 
-impl std::error::Error for TimedOut {}
-
 impl fmt::Display for TimedOut {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("timed out")
@@ -17,8 +15,6 @@ impl fmt::Display for TimedOut {
 /// The cause of an error when the reply was over this many bytes.
 #[derive(Debug)]
 pub struct TooLarge(pub u64);
-
-impl std::error::Error for TooLarge {}
 
 impl fmt::Display for TooLarge {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {

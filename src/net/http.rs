@@ -77,12 +77,18 @@ impl Http {
 
     /// The names and addresses in the certificates that the origin has presented so far. Wildcards stay as they are.
     pub fn peer_names(&self) -> Vec<HostName> {
-        self.pool.tls.peer_names()
+        let mut names = Vec::new();
+        for name in self.pool.tls.presented().iter().flat_map(pki::Certificate::host_names) {
+            if !names.contains(&name) {
+                names.push(name);
+            }
+        }
+        names
     }
 
     /// The certificate that the origin presented last.
     pub fn peer_certificate(&self) -> Option<pki::Certificate> {
-        self.pool.tls.peer_certificate()
+        self.pool.tls.presented().pop()
     }
 
     pub fn base(&self) -> &BaseUrl {

@@ -3,7 +3,6 @@
 //! We do not use ureq's own connector. It drops the alert of a failed handshake, from which the server learns the
 //! cause, and it panics on a client certificate that it cannot use.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::io::{self, IoSlice, Read, Write};
 use std::sync::{Arc, Mutex};
@@ -19,7 +18,7 @@ use ureq::unversioned::transport::{
 };
 
 use crate::base::sync::lock;
-use crate::pki::{self, Certificate, Credential, HostName};
+use crate::pki::{self, Certificate, Credential};
 
 /// Room for the largest head of a request or a response. Each connection has four buffers, and at ureq's default
 /// of 128 KiB they would be most of our memory.
@@ -37,8 +36,8 @@ pub struct Trust<'a> {
 #[derive(Clone)]
 pub(super) struct Tls {
     config: Arc<ClientConfig>,
-    /// The peer's own certificates in DER, with the one that was seen last at the back.
-    presented: Arc<Mutex<VecDeque<Vec<u8>>>>,
+    /// In DER.
+    presented: Arc<Mutex<Vec<Vec<u8>>>>,
 }
 
 struct Encrypted {
@@ -64,29 +63,18 @@ impl Tls {
         Ok(Self { config: config.into(), presented: Arc::default() })
     }
 
-    pub fn peer_names(&self) -> Vec<HostName> {
-        let mut names = Vec::new();
-        for certificate in lock(&self.presented).iter().flat_map(|der| Certificate::from_der(der)) {
-            for name in certificate.host_names() {
-                if !names.contains(&name) {
-                    names.push(name);
-                }
-            }
-        }
-        names
-    }
-
-    pub fn peer_certificate(&self) -> Option<Certificate> {
-        Certificate::from_der(lock(&self.presented).back()?).ok()
+    /// The peer's own certificates, with the one that was seen last at the end.
+    pub fn presented(&self) -> Vec<Certificate> {
+        lock(&self.presented).iter().flat_map(|der| Certificate::from_der(der)).collect()
     }
 
     fn remember(&self, certificate: &[u8]) {
         let mut presented = lock(&self.presented);
         presented.retain(|known| known != certificate);
         if presented.len() == MAX_REMEMBERED_CERTIFICATES {
-            presented.pop_front();
+            presented.remove(0);
         }
-        presented.push_back(certificate.to_vec());
+        presented.push(certificate.to_vec());
     }
 }
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-use der::asn1::ObjectIdentifier;
+use der::oid::db::rfc4519::COMMON_NAME;
 use der::{Decode, Encode};
 use ring::digest::{SHA256, digest};
 use rustls::pki_types::{CertificateDer, DnsName};
@@ -18,8 +18,6 @@ use x509_cert::name::Name;
 use super::signature::Signed;
 use super::tls_error::ClockBehind;
 use crate::base::time::rfc3339;
-
-pub(super) const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
 
 #[derive(Clone, Debug)]
 pub struct Certificate {

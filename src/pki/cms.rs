@@ -2,20 +2,13 @@
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use der::asn1::ObjectIdentifier;
+use der::oid::db::rfc5911::{ID_DATA, ID_MESSAGE_DIGEST, ID_SIGNED_DATA};
+use der::oid::db::rfc5912::{DSA_WITH_SHA_1, ID_DSA, ID_SHA_256, RSA_ENCRYPTION, SHA_256_WITH_RSA_ENCRYPTION};
 use der::{Decode, EncodingRules, ErrorKind, Header, Length, Reader, SliceReader, Tag, TagNumber};
 use ring::digest::{SHA256, digest};
 use ring::signature::{RSA_PKCS1_2048_8192_SHA256, UnparsedPublicKey};
 
 use super::Certificate;
-
-const DATA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.7.1");
-const SIGNED_DATA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.7.2");
-const MESSAGE_DIGEST: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.9.4");
-const SHA_256: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.16.840.1.101.3.4.2.1");
-const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
-const RSA_WITH_SHA_256: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.11");
-const DSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10040.4.1");
-const DSA_WITH_SHA_1: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10040.4.3");
 
 const SET_OF: u8 = 0x31;
 /// Such an element ends with two zeros, which the library counts as part of it.
@@ -63,7 +56,7 @@ impl SignedData {
     }
 
     pub fn is_signed_with_dsa(&self) -> bool {
-        [DSA, DSA_WITH_SHA_1].contains(&self.signer.signature_algorithm)
+        [ID_DSA, DSA_WITH_SHA_1].contains(&self.signer.signature_algorithm)
     }
 
     /// The content, if this certificate's key signed it. Whether to trust the certificate is the
@@ -73,8 +66,8 @@ impl SignedData {
         ensure!(!self.is_signed_with_dsa(), "it is signed with DSA, which is not accepted");
         // Azure names a signature algorithm where the digest belongs.
         ensure!(
-            [SHA_256, RSA_WITH_SHA_256].contains(digest_algorithm)
-                && [RSA, RSA_WITH_SHA_256].contains(signature_algorithm),
+            [ID_SHA_256, SHA_256_WITH_RSA_ENCRYPTION].contains(digest_algorithm)
+                && [RSA_ENCRYPTION, SHA_256_WITH_RSA_ENCRYPTION].contains(signature_algorithm),
             "it is signed with {signature_algorithm} over {digest_algorithm}, not with RSA over SHA-256"
         );
         let key = certificate.fields().subject_public_key_info().subject_public_key.raw_bytes();
@@ -89,9 +82,9 @@ impl SignedData {
     }
 
     fn take(mut document: Elements) -> Result<Self> {
-        let mut fields = document.content_of_type(SIGNED_DATA)?.enter(Tag::Sequence)?;
+        let mut fields = document.content_of_type(ID_SIGNED_DATA)?.enter(Tag::Sequence)?;
         let (_version, _digest_algorithms) = (fields.take(Tag::Integer)?, fields.take(Tag::Set)?);
-        let content = fields.content_of_type(DATA)?.octets(MAX_CHUNK_DEPTH)?;
+        let content = fields.content_of_type(ID_DATA)?.octets(MAX_CHUNK_DEPTH)?;
         let mut embedded = Elements(fields.take_optional(FIELD_0)?.map_or(&[], |field| field.value));
         let mut certificates = Vec::new();
         while !embedded.0.is_empty() {
@@ -123,7 +116,7 @@ impl SignedAttributes {
         let (mut attributes, mut digests) = (Elements(field.value), Vec::new());
         while !attributes.0.is_empty() {
             let mut attribute = attributes.enter(Tag::Sequence)?;
-            if attribute.oid()? == MESSAGE_DIGEST {
+            if attribute.oid()? == ID_MESSAGE_DIGEST {
                 digests.push(attribute.enter(Tag::Set)?.octets(MAX_CHUNK_DEPTH)?);
             }
         }

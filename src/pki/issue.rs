@@ -3,8 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use der::asn1::{Any, BitString, Ia5String, ObjectIdentifier, OctetString};
+use der::asn1::{Any, BitString, Ia5String, OctetString};
 use der::oid::AssociatedOid;
+use der::oid::db::rfc4519::COMMON_NAME;
+use der::oid::db::rfc5280::{ID_KP_CLIENT_AUTH, ID_KP_SERVER_AUTH};
 use der::{Decode, Encode, Sequence, Tag};
 use ring::digest::{SHA256, digest};
 use rustls::SignatureScheme;
@@ -20,13 +22,10 @@ use x509_cert::name::Name;
 use x509_cert::serial_number::SerialNumber;
 use x509_cert::time::{Time, Validity};
 
-use super::certificate::{CLUSTER_CA_URI, COMMON_NAME};
+use super::certificate::CLUSTER_CA_URI;
 use super::signature::Signed;
 use super::{CaPin, Certificate, Credential, HostName, PrivateKey};
 use crate::base::random;
-
-const SERVER_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.1");
-const CLIENT_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.2");
 
 /// A new certificate must work on a machine whose clock is a little behind.
 const BACKDATING: Duration = Duration::from_secs(3600);
@@ -137,9 +136,9 @@ fn extensions(issuer: Option<&Certificate>, public_key: &[u8], purpose: &Purpose
     }
     match purpose {
         Purpose::Authority => {}
-        Purpose::Client => extensions.push(extension(false, &ExtendedKeyUsage(vec![CLIENT_AUTH]))?),
+        Purpose::Client => extensions.push(extension(false, &ExtendedKeyUsage(vec![ID_KP_CLIENT_AUTH]))?),
         Purpose::Server(hosts, cluster_cas) => {
-            extensions.push(extension(false, &ExtendedKeyUsage(vec![SERVER_AUTH]))?);
+            extensions.push(extension(false, &ExtendedKeyUsage(vec![ID_KP_SERVER_AUTH]))?);
             let mut names = hosts.iter().map(general_name).collect::<Result<Vec<_>>>()?;
             for pin in *cluster_cas {
                 names.push(GeneralName::UniformResourceIdentifier(Ia5String::new(&format!("{CLUSTER_CA_URI}{pin}"))?));

@@ -1,8 +1,9 @@
 //! A PKCS#10 certificate request.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use der::asn1::ObjectIdentifier;
 use der::oid::AssociatedOid;
+use der::oid::db::rfc4519::{COMMON_NAME, ORGANIZATION_NAME};
+use der::oid::db::rfc5912::ID_EXTENSION_REQ;
 use der::{Decode, Encode, Tag, Tagged};
 use rustls::pki_types::CertificateSigningRequestDer;
 use rustls::pki_types::pem::PemObject;
@@ -11,12 +12,8 @@ use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::{DirectoryString, GeneralName};
 use x509_cert::request::CertReqInfo;
 
-use super::certificate::{COMMON_NAME, HostName};
+use super::certificate::HostName;
 use super::signature::Signed;
-
-const ORGANIZATION: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.10");
-
-const EXTENSION_REQUEST: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.9.14");
 
 /// A request whose self-signature holds.
 pub struct CertificateRequest(CertReqInfo);
@@ -40,7 +37,7 @@ impl CertificateRequest {
             let mut values = self.0.subject.iter().filter(|attribute| attribute.oid == oid);
             values.any(|attribute| DirectoryString::try_from(&attribute.value).is_ok_and(|value| value.value() == text))
         };
-        self.0.subject.iter().count() == 2 && has(ORGANIZATION, organization) && has(COMMON_NAME, common_name)
+        self.0.subject.iter().count() == 2 && has(ORGANIZATION_NAME, organization) && has(COMMON_NAME, common_name)
     }
 
     /// The values of the subject's attributes, for a message.
@@ -59,7 +56,7 @@ impl CertificateRequest {
         let only = "it must ask for one list of alternative names, and for no other extension";
         let [attribute] = self.0.attributes.as_slice() else { bail!(only) };
         let [requested] = attribute.values.as_slice() else { bail!(only) };
-        ensure!(attribute.oid == EXTENSION_REQUEST, only);
+        ensure!(attribute.oid == ID_EXTENSION_REQ, only);
         let [extension] = &Vec::<Extension>::from_der(&requested.to_der()?).context(only)?[..] else { bail!(only) };
         ensure!(extension.extn_id == SubjectAltName::OID, only);
         let SubjectAltName(names) = SubjectAltName::from_der(extension.extn_value.as_bytes()).context(only)?;

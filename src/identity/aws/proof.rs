@@ -1,6 +1,5 @@
 //! The body that a node sends: both kinds of proof, so that it need not know the server's mode.
 
-use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::sts::SignedRequest;
@@ -27,8 +26,9 @@ impl Proof {
     }
 
     pub fn signed_document(&self) -> Result<SignedData, Refusal> {
-        let signed = self.decode_document().context("malformed identity document");
-        let signed = signed.map_err(|error| Reason::BadProof.because(error))?;
+        let ber = from_base64(&self.document).and_then(|text| from_base64(&String::from_utf8_lossy(&text)));
+        let signed = ber.and_then(|ber| SignedData::parse(&ber));
+        let signed = signed.map_err(|error| Reason::BadProof.because(error.context("malformed identity document")))?;
         if signed.is_signed_with_dsa() {
             return Err(Reason::BadProof.because(
                 "the identity document is signed with DSA and SHA-1, as the original Go client sends it, \
@@ -44,9 +44,5 @@ impl Proof {
                 || Reason::BadProof.because("the proof has no signed STS request; upgrade the node's client");
             self.signed_document().err().unwrap_or_else(no_request)
         })
-    }
-
-    fn decode_document(&self) -> Result<SignedData> {
-        SignedData::parse(&from_base64(&String::from_utf8_lossy(&from_base64(&self.document)?))?)
     }
 }

@@ -11,7 +11,8 @@ use webpki::{EndEntityCert, KeyUsage};
 use super::issuers::Issuers;
 use crate::base::sync::lock;
 use crate::base::text::excerpt;
-use crate::base::time::{Deadline, rfc3339, unix_seconds};
+use crate::base::time::{Deadline, unix_seconds};
+use crate::identity::cloud::check_valid;
 use crate::pki::{self, Certificate, pem};
 use crate::protocol::{Reason, Refusal};
 
@@ -49,7 +50,7 @@ impl Chains {
         now: SystemTime,
         deadline: Deadline,
     ) -> Result<(), Refusal> {
-        check_valid_at(signer, now)?;
+        check_valid("the signer's certificate", [signer.not_before(), signer.not_after()], Duration::ZERO, now)?;
         let mut known = lock(&self.proven).clone();
         if self.find_path(signer, &known, now).is_ok() {
             return Ok(());
@@ -101,14 +102,4 @@ impl Chains {
         proven.drain(..excess);
         Ok(())
     }
-}
-
-/// Our own clock may be the wrong one, so this is no refusal for good.
-fn check_valid_at(signer: &Certificate, now: SystemTime) -> Result<(), Refusal> {
-    if (signer.not_before()..=signer.not_after()).contains(&now) {
-        return Ok(());
-    }
-    let [start, end, now] = [signer.not_before(), signer.not_after(), now].map(rfc3339);
-    let detail = format!("the signer's certificate is valid from {start} to {end}, and our clock says {now}");
-    Err(Reason::StaleProof.because(detail))
 }

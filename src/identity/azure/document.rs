@@ -3,21 +3,35 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::chain::Chains;
 use super::environment::Environment;
 use crate::base::json::Fields;
 use crate::base::text::{excerpt, from_base64, from_json};
-use crate::base::time::{Deadline, rfc3339};
+use crate::base::time::Deadline;
+use crate::identity::cloud::check_valid;
 use crate::pki::cms::SignedData;
 use crate::pki::{Certificate, HostName};
-use crate::protocol::{Reason, Refusal};
+use crate::protocol::{Identity, Reason, Refusal};
 
+pub(super) const SOURCE_NAME: &str = "azure";
 const MAX_AGE: Duration = Duration::from_secs(300);
 const CLOCK_SKEW: Duration = Duration::from_secs(120);
 /// Azure sends one. The limit bounds the work that a forged document can cause.
 const MAX_CERTIFICATES: usize = 5;
+
+/// What a node sends.
+#[derive(Deserialize, Serialize)]
+pub struct Proof {
+    /// The attested document's `signature`, in base64.
+    #[serde(rename = "Document")]
+    pub document: String,
+    /// This is not signed. It only says where to look for the machine with the signed `vmId`.
+    #[serde(rename = "ResourceID")]
+    pub resource_id: String,
+}
 
 /// A document whose signature matches one of the certificates that came with it. Nothing vouches for that
 /// certificate yet.
@@ -98,13 +112,12 @@ impl Attested {
             return Err(Reason::StaleProof.because("the attested document was made for another challenge"));
         }
         let end = self.expires.min(self.created + MAX_AGE);
-        if now + CLOCK_SKEW < self.created || now > end + CLOCK_SKEW {
-            let [created, end, now] = [self.created, end, now].map(rfc3339);
-            let detail = format!("the attested document is good from {created} to {end}, and our clock says {now}");
-            return Err(Reason::StaleProof.because(detail));
-        }
-        Ok(())
+        check_valid("the attested document", [self.created, end], CLOCK_SKEW, now)
     }
+}
+
+pub fn identity(vm_id: &str) -> Identity {
+    Identity::new(SOURCE_NAME, vm_id)
 }
 
 fn is_within(name: &HostName, domain: &str) -> bool {
@@ -126,6 +139,7 @@ fn parse_time(text: &str) -> Result<SystemTime> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::time::rfc3339;
 
     #[test]
     fn times_have_the_month_first() {

@@ -8,7 +8,6 @@ pub mod issuers;
 mod login;
 mod metadata;
 mod node;
-mod proof;
 mod recent;
 mod resource_id;
 mod scope;
@@ -18,7 +17,7 @@ mod settings;
 use crate::identity::source::{Naming, ProofKind, Source};
 
 pub const SOURCE: Source = Source {
-    name: proof::SOURCE_NAME,
+    name: document::SOURCE_NAME,
     naming: Naming::Server,
     id_is_key_hash: false,
     is_cloud: true,

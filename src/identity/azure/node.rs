@@ -5,9 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use zeroize::Zeroizing;
 
-use super::document::Signed;
+use super::document::{Proof, Signed, identity};
 use super::metadata::Metadata;
-use super::proof::{Proof, identity};
 use crate::base::json::Fields;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{CloudNode, Nonce};

@@ -10,11 +10,10 @@ use serde_json::Value;
 
 use super::arm::{Found, ResourceManager};
 use super::chain::Chains;
-use super::document::{Attested, Signed};
+use super::document::{Attested, Proof, Signed, identity};
 use super::issuers::Issuers;
 use super::login::Login;
 use super::metadata::Metadata;
-use super::proof::{Proof, identity};
 use super::recent::Recent;
 use super::resource_id::ResourceId;
 use super::scope::Scope;

@@ -1,6 +1,6 @@
 //! Google's instance identity token, and the keys that sign it. No I/O.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
@@ -11,12 +11,13 @@ use serde_json::Value;
 
 use crate::base::json::Fields;
 use crate::base::text::from_json;
-use crate::base::time::{from_unix_seconds, rfc3339, unix_seconds};
+use crate::base::time::from_unix_seconds;
+use crate::identity::cloud::check_valid;
 use crate::protocol::{Identity, Reason, Refusal};
 
 pub(super) const SOURCE_NAME: &str = "gcp";
 const ISSUERS: [&str; 2] = ["https://accounts.google.com", "accounts.google.com"];
-const CLOCK_SKEW_SECONDS: u64 = 300;
+const CLOCK_SKEW: Duration = Duration::from_secs(300);
 
 pub fn audience(cluster: &str, nonce: &str) -> String {
     format!("node-authorizer/{cluster}/{nonce}")
@@ -105,14 +106,7 @@ impl Claims {
         if self.audience != audience {
             return Err(Reason::StaleProof.because("the identity token is for another challenge or another cluster"));
         }
-        let valid = self.issued.saturating_sub(CLOCK_SKEW_SECONDS)..self.expires.saturating_add(CLOCK_SKEW_SECONDS);
-        if !valid.contains(&unix_seconds(now)) {
-            let [from, to] = [self.issued, self.expires].map(|seconds| rfc3339(from_unix_seconds(seconds)));
-            let detail =
-                format!("the identity token is valid from {from} to {to}, and the server has {}", rfc3339(now));
-            return Err(Reason::StaleProof.because(detail));
-        }
-        Ok(())
+        check_valid("the identity token", [self.issued, self.expires].map(from_unix_seconds), CLOCK_SKEW, now)
     }
 
     pub fn identity(&self) -> Identity {

@@ -1,4 +1,6 @@
-//! The challenge that makes a cloud's proof fresh, and how a node answers it.
+//! What makes a cloud's proof fresh: the server's challenge, the node's answer to it, and the proof's own times.
+
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -7,7 +9,7 @@ use zeroize::Zeroizing;
 use crate::base::random;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::text::from_json;
-use crate::base::time::Deadline;
+use crate::base::time::{Deadline, rfc3339};
 use crate::identity::machine::Enrolment;
 use crate::identity::source::{Challenge, JoinRequest, Prover};
 use crate::protocol::{Reason, Refusal};
@@ -65,4 +67,13 @@ impl<T: CloudNode> Prover for T {
     fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, AttemptError> {
         self.enrolment(deadline).or_try_again()
     }
+}
+
+/// Our own clock may be the wrong one, so this is no refusal for good.
+pub fn check_valid(what: &str, [start, end]: [SystemTime; 2], skew: Duration, now: SystemTime) -> Result<(), Refusal> {
+    if start <= now + skew && now <= end + skew {
+        return Ok(());
+    }
+    let [start, end, now] = [start, end, now].map(rfc3339);
+    Err(Reason::StaleProof.because(format!("{what} is valid from {start} to {end}, and our clock says {now}")))
 }
