@@ -7,8 +7,10 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::base::failure::{Failure, FailureKind};
 use crate::base::time::{Backoff, Deadline};
-use crate::kube::{Api, JSON, Part};
+use crate::kube::manifest::Object;
+use crate::kube::{Api, JSON, Part, Rejected};
 use crate::net::Reply;
 
 /// Marks a failed call, which may pass, among errors that mean a wrong configuration.
@@ -19,6 +21,18 @@ impl fmt::Display for FailedCall {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.0)
     }
+}
+
+/// A failed call is worth another run, unless the API server has said no.
+pub fn nothing_applied(error: anyhow::Error) -> Failure {
+    let may_pass = error.is::<FailedCall>() && !error.is::<Rejected>();
+    if may_pass { FailureKind::GaveUp } else { FailureKind::WrongConfiguration }
+        .because(error.context("nothing was applied"))
+}
+
+/// Has the API server judge each object, and stores nothing.
+pub fn rehearse(api: &Api, objects: &[Object]) -> Result<()> {
+    objects.iter().try_for_each(|object| object.rehearse(api)).context(FailedCall("a dry run failed".to_owned()))
 }
 
 /// The time for one call, with its retries.

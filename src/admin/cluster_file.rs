@@ -10,7 +10,7 @@ use super::workload::{NAMESPACE_PATH, SETUP_ANNOTATION, with_data};
 use crate::identity::check_identity;
 use crate::inventory::Machines;
 use crate::kube::manifest::Object;
-use crate::kube::{Api, JSON, MERGE_PATCH};
+use crate::kube::{Api, JSON, MERGE_PATCH, accepted};
 
 pub const TITLE: &str = "the cluster's machines file";
 const CONFIG_MAP: &str = "node-authorizer-machines";
@@ -65,11 +65,11 @@ impl ClusterFile {
         let Object { mut body, path, title, .. } = self.object()?;
         body["metadata"]["resourceVersion"] = json!(self.version);
         let reply = match self.version {
-            None => api.send("POST", &format!("{NAMESPACE_PATH}/configmaps"), JSON, &body, calls::deadline())?,
-            Some(_) => api.send("PATCH", &path, MERGE_PATCH, &body, calls::deadline())?,
+            None => api.send("POST", &format!("{NAMESPACE_PATH}/configmaps"), JSON, &body, calls::deadline()),
+            Some(_) => api.send("PATCH", &path, MERGE_PATCH, &body, calls::deadline()),
         };
-        let stored = (reply.status != 409).then(|| anyhow::Ok(Self::of(&reply.success()?.json()?)));
-        stored.transpose().with_context(|| format!("cannot apply {title}"))
+        let stored = reply.and_then(|reply| (reply.status != 409).then(|| accepted(reply)?.value()).transpose());
+        Ok(stored.with_context(|| calls::FailedCall(format!("cannot apply {title}")))?.as_ref().map(Self::of))
     }
 
     /// Edits the newest version, again if somebody else was first. Where the cluster has no file, it does nothing.

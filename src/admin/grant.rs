@@ -1,6 +1,6 @@
 //! Applying the server's rights and policies.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use log::warn;
 
 use super::{Kubeconfig, Say, calls, old_list};
@@ -19,7 +19,7 @@ pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say)
             connection.user
         );
     }
-    grant.0.iter().try_for_each(|object| object.rehearse(api)).context("nothing was applied").or_misconfigured()?;
+    calls::rehearse(api, &grant.0).map_err(calls::nothing_applied)?;
     for object in &grant.0 {
         object.apply(api).or_give_up()?;
         say(&format!("applied {}", object.title));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::Api;
+use super::{Api, accepted};
 use crate::base::json::Fields;
 use crate::base::time::Deadline;
 use crate::net::encode;
@@ -98,7 +98,7 @@ impl Object {
         if outcome.status == 404 && self.kind.ends_with("RoleBinding") {
             return Ok(());
         }
-        outcome.success().map(drop).with_context(|| format!("the API server refuses {}", self.title))
+        accepted(outcome).map(drop).with_context(|| format!("the API server refuses {}", self.title))
     }
 
     pub fn apply(&self, api: &Api) -> Result<()> {

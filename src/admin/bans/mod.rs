@@ -96,7 +96,7 @@ impl Bans {
     fn let_in(&self, change: &Change, deadline: Deadline, say: Say) -> Result<()> {
         let api = &self.api;
         ClusterFile::edit(api, &|file| file.text = lines::remove(&file.text, &change.lines))?;
-        self.say_lines(change, ["no longer in", "this must not be in"], say);
+        self.say_lines(change, ["not in", "this must not be in"], say);
         servers::wait(deadline, say, &mut || servers::obstacles_to_file(api, say))
             .context("no shut-out is lifted yet")?;
         shut_outs::lift(api, &|entry| change.entries.contains(entry), say)?;

@@ -20,13 +20,13 @@ pub use settings::Changes;
 use self::folder::{ClientCertificate, Folder, ON_NODE};
 use self::plan::Plan;
 use self::state::{Facts, Seen};
-use super::calls::FailedCall;
+use super::calls::{self, nothing_applied};
 use super::certs::{self, CA_LIFETIME, Wanted};
 use super::cluster_file::ClusterFile;
 use super::connection::Connection;
 use super::workload::{NAME, SECRET_FILES};
 use super::{Kubeconfig, Say, old_list, prerequisites, servers};
-use crate::base::failure::{Failure, FailureKind, OrFail};
+use crate::base::failure::{Failure, OrFail};
 use crate::base::random;
 use crate::base::time::Deadline;
 use crate::kube::Api;
@@ -110,7 +110,7 @@ impl Install {
         folder.take_from_secret(&plan.found.secret, say)?;
         self.make_certificates(plan, folder, say)?;
         let objects = plan.objects(folder.secret(&plan.found.secret)?)?;
-        objects.iter().try_for_each(|object| object.rehearse(&to.api))?;
+        calls::rehearse(&to.api, &objects)?;
 
         let mut file = plan.found.file.clone();
         let is_recorded = file.text == plan.state.machines && file.setup == Some(plan.state.setup());
@@ -155,11 +155,6 @@ impl Install {
         say(&format!("To enrol or label a machine, edit {} and run `{again}`.", folder.machines().display()));
         Ok(())
     }
-}
-
-fn nothing_applied(error: anyhow::Error) -> Failure {
-    let kind = if error.is::<FailedCall>() { FailureKind::GaveUp } else { FailureKind::WrongConfiguration };
-    kind.because(error.context("nothing was applied"))
 }
 
 /// The cluster's file as the plan wants it.

@@ -195,7 +195,7 @@ fn with_servers_in_pods_and_outside() {
 
     // A ban that comes while unban waits is the later of the two, and wins.
     let mut unban = admin(cluster, &["unban", "edge"]).start();
-    unban.logs("no longer in");
+    unban.logs("not in the cluster");
     ban();
     unban.wait().ends(1, "shut out again");
     assert!(!can_write(cluster, "edge") && file(cluster).contains("ban edge"));

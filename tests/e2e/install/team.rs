@@ -175,6 +175,8 @@ fn a_run_that_died_is_finished_by_the_next(site: &Site) {
     let proxy = ApiProxy::to(&site.cluster);
     proxy.fail_when(|call| call.path.ends_with("/kubelet-config"));
     through(site, &proxy, site.command("a", &[])).finish().ends(1, "nothing was applied");
+    proxy.fail_when(|call| call.path.contains("daemonsets") && call.query.contains("dryRun"));
+    through(site, &proxy, site.command("a", &[])).finish().ends(1, "nothing was applied");
     proxy.fail_when(|call| call.is_write() && call.path.contains("daemonsets") && !call.query.contains("dryRun"));
     site.install("a", &[]).succeeds();
     for (image, remembers) in [("ours:5", true), ("ours:6", false)] {
