@@ -3,15 +3,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use argh::{
-    ArgsInfo, CommandInfo, CommandInfoWithArgs, EarlyExit, FlagInfo, FlagInfoKind, FromArgs, Optionality, SubCommand,
-};
+use argh::{ArgsInfo, FromArgs};
 
 use super::arguments;
 use super::values::{items, parse};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::parse_duration;
-use crate::identity::{Flag, Naming, ProofKind, SOURCES, ServerSettings, Source};
+use crate::identity::{Naming, ProofKind, ServerSettings, Source, aws, azure, gcp};
 use crate::net::BaseUrl;
 use crate::pki::HostName;
 use crate::protocol::DEFAULT_CLIENT_COMMON_NAME;
@@ -20,7 +18,7 @@ use crate::server::{self, Config, Features, MAX_NAMES, TlsSettings};
 /// On the masters: check each machine's proof, and issue a token for its name.
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "server")]
-struct CommonFlags {
+pub struct Flags {
     /// how machines prove who they are: aws, azure, gcp, tpm, x509 or alwaysallow; repeat it or separate with commas
     /// [$AUTHORIZER]
     #[argh(option, arg_name = "source")]
@@ -65,7 +63,7 @@ struct CommonFlags {
     #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(3600)")]
     certificate_ttl: Duration,
     /// a switch, as NAME or NAME=false: verify-registration, verify-ip, verify-client-cert, bind-node-name (all on),
-    /// serving-certificates (off), or one that a source's flag mentions; repeatable [$FEATURES]
+    /// serving-certificates, verify-iam-profile (both off); repeatable [$FEATURES]
     #[argh(option, arg_name = "name")]
     feature: Vec<String>,
     /// how to reach Kubernetes; default: the pod's service account [$KUBECONFIG]
@@ -84,87 +82,61 @@ struct CommonFlags {
     /// the cloud's metadata service, if not at its usual address [$METADATA_URL]
     #[argh(option, arg_name = "url", from_str_fn(parse))]
     metadata_url: Option<BaseUrl>,
-}
-
-/// The flags above, which argh derives, and the flags that the sources declare as data.
-pub struct Flags {
-    common: CommonFlags,
-    source_values: Vec<(&'static str, String)>,
-}
-
-fn source_flags() -> impl Iterator<Item = &'static Flag> {
-    SOURCES.iter().flat_map(|source| source.flags)
-}
-
-impl SubCommand for Flags {
-    const COMMAND: &'static CommandInfo = CommonFlags::COMMAND;
-}
-
-/// The variables, the manual page and the completions are all made from this.
-impl ArgsInfo for Flags {
-    fn get_args_info() -> CommandInfoWithArgs {
-        let of_sources = source_flags().map(|flag| FlagInfo {
-            kind: FlagInfoKind::Option { arg_name: flag.value_name },
-            optionality: if flag.is_repeatable { Optionality::Repeating } else { Optionality::Optional },
-            long: flag.name,
-            description: flag.help,
-            ..FlagInfo::default()
-        });
-        let common = CommonFlags::get_args_info();
-        // argh wants the list to last for ever, and does not let us clone its entries.
-        let copies = common.flags.iter().map(|flag| FlagInfo {
-            kind: match flag.kind {
-                FlagInfoKind::Option { arg_name } => FlagInfoKind::Option { arg_name },
-                FlagInfoKind::Switch => FlagInfoKind::Switch,
-            },
-            optionality: match flag.optionality {
-                Optionality::Required => Optionality::Required,
-                Optionality::Repeating => Optionality::Repeating,
-                _ => Optionality::Optional,
-            },
-            ..*flag
-        });
-        CommandInfoWithArgs { flags: copies.chain(of_sources).collect::<Vec<_>>().leak(), ..common }
-    }
-}
-
-impl FromArgs for Flags {
-    fn from_args(command: &[&str], words: &[&str]) -> Result<Self, EarlyExit> {
-        let (mut common_words, mut source_values) = (Vec::new(), Vec::new());
-        let mut words = words.iter().copied();
-        while let Some(word) = words.next() {
-            let Some(flag) = source_flags().find(|flag| flag.name == word) else {
-                common_words.push(word);
-                continue;
-            };
-            let value = words.next().ok_or_else(|| format!("{word} needs a value"))?.to_owned();
-            if flag.is_repeatable {
-                source_values.extend(items(&[value]).map(|item| (flag.name, item.to_owned())));
-            } else if source_values.iter().any(|(name, _)| *name == word) {
-                return Err(format!("{word} is given twice").into());
-            } else {
-                source_values.push((flag.name, value));
-            }
-        }
-        match CommonFlags::from_args(command, &common_words) {
-            Ok(common) => Ok(Self { common, source_values }),
-            Err(help) if help.status.is_ok() => Err(EarlyExit { output: help.output + &source_help(), ..help }),
-            Err(mistake) => Err(mistake),
-        }
-    }
-}
-
-/// A section of `--help` for each source that has flags, laid out by argh like the rest.
-fn source_help() -> String {
-    let sections = SOURCES.iter().filter(|source| !source.flags.is_empty()).map(|source| {
-        let rows = source.flags.iter().map(|flag| CommandInfo {
-            name: flag.name,
-            description: flag.help,
-            ..CommandInfo::default()
-        });
-        format!("\nOptions for {}:{}\n", source.name, argh::print_subcommands(rows.collect::<Vec<_>>().iter()))
-    });
-    sections.collect()
+    /// the nodes' AWS account; default: this machine's [$AWS_ACCOUNT]
+    #[argh(option, arg_name = "id")]
+    aws_account: Option<String>,
+    /// the nodes' AWS region; default: this machine's [$AWS_REGION]
+    #[argh(option, arg_name = "region")]
+    aws_region: Option<String>,
+    /// the nodes' VPC; default: this machine's [$AWS_VPC]
+    #[argh(option, arg_name = "id")]
+    aws_vpc: Option<String>,
+    /// the region's RSA-2048 certificate, to check signed documents in place of calling STS [$AWS_IDENTITY_CERT]
+    #[argh(option, arg_name = "file")]
+    aws_identity_cert: Option<PathBuf>,
+    /// the instance profile that --feature=verify-iam-profile requires; default: nodes.CLUSTER [$AWS_IAM_PROFILE]
+    #[argh(option, arg_name = "name")]
+    aws_iam_profile: Option<String>,
+    /// what names a node: private-dns-name (the default) or instance-id [$AWS_NODE_NAME]
+    #[argh(option, arg_name = "kind")]
+    aws_node_name: Option<String>,
+    /// public, usgovernment or china; default: this machine's [$AZURE_CLOUD]
+    #[argh(option, arg_name = "cloud")]
+    azure_cloud: Option<String>,
+    /// the nodes' Azure subscription; default: this machine's [$AZURE_SUBSCRIPTION]
+    #[argh(option, arg_name = "id")]
+    azure_subscription: Option<String>,
+    /// the nodes' resource group; default: this machine's [$AZURE_RESOURCE_GROUP]
+    #[argh(option, arg_name = "name")]
+    azure_resource_group: Option<String>,
+    /// what names a machine outside a scale set: computer-name (the default) or vm-name [$AZURE_NODE_NAME]
+    #[argh(option, arg_name = "kind")]
+    azure_node_name: Option<String>,
+    /// intermediate certificates, for masters that cannot fetch them [$AZURE_CERTS]
+    #[argh(option, arg_name = "file")]
+    azure_certs: Option<PathBuf>,
+    /// roots to trust for attested documents, in place of the public web's [$AZURE_ROOTS]
+    #[argh(option, arg_name = "file")]
+    azure_roots: Option<PathBuf>,
+    /// an AzureClusterIdentity with its Secret and Namespace; default: this machine's managed identity
+    /// [$AZURE_IDENTITY]
+    #[argh(option, arg_name = "file")]
+    azure_identity: Option<PathBuf>,
+    /// the cluster's namespace in Cluster API, which the identity must allow [$CLUSTER_NAMESPACE]
+    #[argh(option, arg_name = "name")]
+    cluster_namespace: Option<String>,
+    /// how long to reuse what Azure said of a machine that asks again; default: 20s [$AZURE_CACHE_TTL]
+    #[argh(option, arg_name = "duration")]
+    azure_cache_ttl: Option<String>,
+    /// the nodes' Google Cloud project; default: this machine's [$GCP_PROJECT]
+    #[argh(option, arg_name = "id")]
+    gcp_project: Option<String>,
+    /// a service account that nodes may run as; repeatable; default: any [$GCP_SERVICE_ACCOUNT]
+    #[argh(option, arg_name = "email")]
+    gcp_service_account: Vec<String>,
+    /// what names a node: instance-name (the default) or hostname [$GCP_NODE_NAME]
+    #[argh(option, arg_name = "kind")]
+    gcp_node_name: Option<String>,
 }
 
 /// The configuration that `server` would take from these variables alone. It touches no file or network.
@@ -180,25 +152,27 @@ impl Flags {
     }
 
     fn into_config(self) -> Result<Config> {
-        let Self { common: flags, source_values } = self;
-        let (features, source_features) = Features::parse(items(&flags.feature))?;
-        ensure!(flags.token_ttl >= Duration::from_secs(1), "--token-ttl must be at least 1s");
-        ensure!(!flags.authorization_timeout.is_zero(), "--authorization-timeout must be above zero");
+        let features = Features::parse(items(&self.feature))?;
+        ensure!(self.token_ttl >= Duration::from_secs(1), "--token-ttl must be at least 1s");
+        ensure!(!self.authorization_timeout.is_zero(), "--authorization-timeout must be above zero");
         ensure!(
-            flags.cluster_name.len() <= 253 && flags.cluster_name.bytes().all(|byte| byte.is_ascii_graphic()),
+            self.cluster_name.len() <= 253 && self.cluster_name.bytes().all(|byte| byte.is_ascii_graphic()),
             "--cluster-name must be at most 253 ASCII characters, with no spaces"
         );
-        let sources = parse_sources(&flags.authorizer)?;
-        let mut tls = flags.tls_settings(&sources)?;
+        let sources = parse_sources(&self.authorizer)?;
+        let mut tls = self.tls_settings(&sources)?;
+        // Other tools use variables such as $AWS_REGION too, so those of a cloud that is not in use may hold anything.
+        let uses = |cloud: Source| sources.iter().any(|source| source.name == cloud.name);
         let identity = ServerSettings {
-            cluster_name: flags.cluster_name,
-            cluster_tag: flags.cluster_tag,
-            client_common_name: flags.client_common_name,
-            metadata_url: flags.metadata_url,
-            has_machines_file: flags.machines.is_some(),
+            aws: if uses(aws::SOURCE) { self.aws_settings(features)? } else { Default::default() },
+            azure: if uses(azure::SOURCE) { self.azure_settings()? } else { Default::default() },
+            gcp: if uses(gcp::SOURCE) { self.gcp_settings()? } else { Default::default() },
+            cluster_name: self.cluster_name,
+            cluster_tag: self.cluster_tag,
+            client_common_name: self.client_common_name,
+            metadata_url: self.metadata_url,
+            has_machines_file: self.machines.is_some(),
             approves_serving_certificates: features.serving_certificates,
-            values: source_values,
-            features: source_features,
         };
         let proofs = sources.iter().map(|source| (source.check)(&identity)).collect::<Result<Vec<_>>>()?;
         check_features(features, &proofs)?;
@@ -209,21 +183,19 @@ impl Flags {
         Ok(Config {
             sources,
             identity,
-            api_url: flags.kubeapi_url.as_deref().map(BaseUrl::parse_https).transpose().context("--kubeapi-url")?,
-            node_networks: items(&flags.node_network).map(network).collect::<Result<_>>()?,
+            api_url: self.kubeapi_url.as_deref().map(BaseUrl::parse_https).transpose().context("--kubeapi-url")?,
+            node_networks: items(&self.node_network).map(network).collect::<Result<_>>()?,
             features,
             tls,
-            listen: flags.listen,
-            kubeconfig: flags.kubeconfig,
-            token_ttl: flags.token_ttl,
-            authorization_timeout: flags.authorization_timeout,
-            wait_for_tls_files: flags.certificate_ttl,
-            machines: flags.machines,
+            listen: self.listen,
+            kubeconfig: self.kubeconfig,
+            token_ttl: self.token_ttl,
+            authorization_timeout: self.authorization_timeout,
+            wait_for_tls_files: self.certificate_ttl,
+            machines: self.machines,
         })
     }
-}
 
-impl CommonFlags {
     fn tls_settings(&self, sources: &[&Source]) -> Result<TlsSettings> {
         let names =
             items(&self.tls_san).map(str::parse).collect::<Result<BTreeSet<HostName>>>().context("--tls-san")?;
@@ -243,6 +215,70 @@ impl CommonFlags {
         let certificates_name_nodes = sources.iter().any(|source| source.naming == Naming::ClientCertificate);
         Ok(TlsSettings { certificate, key, issue_for, client_ca: self.tls_client_ca.clone(), certificates_name_nodes })
     }
+
+    fn aws_settings(&self, Features { verify_iam_profile, .. }: Features) -> Result<aws::Settings> {
+        let given = self.aws_iam_profile.clone();
+        ensure!(
+            given.is_none() || verify_iam_profile,
+            "--aws-iam-profile has no effect without --feature=verify-iam-profile"
+        );
+        let profile = verify_iam_profile.then(|| given.unwrap_or(format!("nodes.{}", self.cluster_name)));
+        let names = [("private-dns-name", aws::NamedBy::PrivateDnsName), ("instance-id", aws::NamedBy::InstanceId)];
+        Ok(aws::Settings {
+            account: parsed("--aws-account", &self.aws_account, aws::Account::parse)?,
+            region: parsed("--aws-region", &self.aws_region, aws::Region::parse)?,
+            vpc: parsed("--aws-vpc", &self.aws_vpc, aws::VpcId::parse)?,
+            identity_cert: self.aws_identity_cert.clone(),
+            profile: parsed("--aws-iam-profile", &profile, aws::ProfileName::parse)?,
+            named_by: choice("--aws-node-name", &self.aws_node_name, names)?,
+        })
+    }
+
+    fn azure_settings(&self) -> Result<azure::Settings> {
+        let origin = match (self.azure_identity.clone(), self.cluster_namespace.clone()) {
+            (None, None) => azure::Origin::ThisMachine,
+            (Some(path), Some(cluster_namespace)) => azure::Origin::File { path, cluster_namespace },
+            (Some(_), None) => bail!("--azure-identity needs --cluster-namespace, which the identity must allow"),
+            (None, Some(_)) => bail!("--cluster-namespace has no effect without --azure-identity"),
+        };
+        let names = [("computer-name", azure::NamedBy::ComputerName), ("vm-name", azure::NamedBy::VmName)];
+        let duration = |text: &str| parse_duration(text).map_err(anyhow::Error::msg);
+        Ok(azure::Settings {
+            cloud: parsed("--azure-cloud", &self.azure_cloud, str::parse)?,
+            subscription: parsed("--azure-subscription", &self.azure_subscription, azure::parse_subscription)?,
+            group: parsed("--azure-resource-group", &self.azure_resource_group, str::parse)?,
+            named_by: choice("--azure-node-name", &self.azure_node_name, names)?,
+            certs: self.azure_certs.clone(),
+            roots: self.azure_roots.clone(),
+            origin,
+            cache_ttl: parsed("--azure-cache-ttl", &self.azure_cache_ttl, duration)?,
+        })
+    }
+
+    fn gcp_settings(&self) -> Result<gcp::Settings> {
+        for account in items(&self.gcp_service_account) {
+            ensure!(account.contains('@'), "--gcp-service-account takes an email address, not {account:?}");
+        }
+        let names = [("instance-name", gcp::NamedBy::InstanceName), ("hostname", gcp::NamedBy::Hostname)];
+        Ok(gcp::Settings {
+            project: self.gcp_project.as_deref().map(gcp::parse_project).transpose()?,
+            service_accounts: items(&self.gcp_service_account).map(str::to_owned).collect(),
+            named_by: choice("--gcp-node-name", &self.gcp_node_name, names)?,
+        })
+    }
+}
+
+/// An error names the flag.
+fn parsed<T>(flag: &'static str, given: &Option<String>, parse: fn(&str) -> Result<T>) -> Result<Option<T>> {
+    given.as_deref().map(parse).transpose().context(flag)
+}
+
+/// The meaning of the word that was given. The first choice is the default.
+fn choice<T: Copy>(flag: &str, given: &Option<String>, choices: [(&str, T); 2]) -> Result<T> {
+    let [(default, _), (other, _)] = choices;
+    let given = given.as_deref().unwrap_or(default);
+    let chosen = choices.iter().find(|(word, _)| *word == given).map(|(_, meaning)| *meaning);
+    chosen.with_context(|| format!("{flag} takes {default} or {other}, not {given:?}"))
 }
 
 fn parse_sources(values: &[String]) -> Result<Vec<&'static Source>> {
@@ -317,10 +353,15 @@ mod tests {
     }
 
     #[test]
-    fn every_sources_flag_is_in_the_help_and_has_a_variable() {
+    fn the_variables_of_an_unused_cloud_are_harmless() {
+        assert!(check_with("AUTHORIZER=tpm AWS_REGION=auto AZURE_SUBSCRIPTION=mine GCP_PROJECT=1").is_ok());
+    }
+
+    #[test]
+    fn every_flag_is_in_the_help_and_has_a_variable() {
         let help = Flags::from_args(&["server"], &["--help"]).err().unwrap().output;
-        for flag in source_flags() {
-            assert!(help.contains(flag.name) && flag.help.ends_with(']'), "{}", flag.name);
+        for flag in Flags::get_args_info().flags.iter().filter(|flag| flag.long != "--help") {
+            assert!(help.contains(flag.long) && flag.description.ends_with(']'), "{}", flag.long);
         }
     }
 }

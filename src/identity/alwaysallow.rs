@@ -12,8 +12,6 @@ pub const SOURCE: Source = Source {
     naming: Naming::Asked,
     id_is_key_hash: false,
     is_cloud: false,
-    flags: &[],
-    features: &[],
     check: |_| Ok(ProofKind::Certificate),
     prover: |settings| {
         let name = settings.node_name.clone();

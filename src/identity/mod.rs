@@ -1,7 +1,7 @@
 //! How a machine proves who it is.
 //!
 //! Each source is one module that holds the node's half, the server's half and its settings. To add
-//! one, write its [`Source`] and list it in [`SOURCES`].
+//! one, write its [`Source`] and list it in [`SOURCES`]. Its flags, if it has any, go in `cli/server.rs`.
 
 mod alwaysallow;
 pub mod aws;
@@ -19,7 +19,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 
 pub use machine::{Enrolment, Machine, Ownership, ProviderId, Role};
-pub use settings::{Flag, NodeSettings, ServerSettings};
+pub use settings::{NodeSettings, ServerSettings};
 pub use source::{
     Authorizer, Challenge, ClientCertificate, CloudRecord, JoinRequest, Naming, ProofKind, Prover, Source, Whereabouts,
 };

@@ -7,7 +7,7 @@ use anyhow::Result;
 use zeroize::Zeroizing;
 
 use super::machine::{Enrolment, Machine};
-use super::settings::{Flag, NodeSettings, ServerSettings};
+use super::settings::{NodeSettings, ServerSettings};
 use crate::base::retry::AttemptError;
 use crate::base::time::Deadline;
 use crate::inventory::Machines;
@@ -23,10 +23,6 @@ pub struct Source {
     pub id_is_key_hash: bool,
     /// Whether a cloud vouches for its machines' addresses, through [`Authorizer::look_up`].
     pub is_cloud: bool,
-    /// The flags that it adds to the `server` command.
-    pub flags: &'static [Flag],
-    /// The names that it adds to `--feature`. Each is off by default.
-    pub features: &'static [&'static str],
     /// Checks the server's settings without touching a file or the network, and says what kind of proof they ask for.
     pub check: fn(&ServerSettings) -> Result<ProofKind>,
     /// Makes the node's half. It touches no network or device yet.

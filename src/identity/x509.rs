@@ -20,8 +20,6 @@ pub const SOURCE: Source = Source {
     naming: Naming::ClientCertificate,
     id_is_key_hash: true,
     is_cloud: false,
-    flags: &[],
-    features: &[],
     check: |_| Ok(ProofKind::Certificate),
     prover: |settings| {
         let path = settings.certificate.clone().context("--authorizer=x509 needs --tls-cert")?;

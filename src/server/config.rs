@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 
 use super::TlsSettings;
-use crate::identity::{SOURCES, ServerSettings, Source};
+use crate::identity::{ServerSettings, Source};
 use crate::net::BaseUrl;
 
 pub struct Config {
@@ -35,6 +35,7 @@ pub struct Features {
     pub verify_client_cert: bool,
     pub bind_node_name: bool,
     pub serving_certificates: bool,
+    pub verify_iam_profile: bool,
 }
 
 impl Default for Features {
@@ -45,15 +46,15 @@ impl Default for Features {
             verify_client_cert: true,
             bind_node_name: true,
             serving_certificates: false,
+            verify_iam_profile: false,
         }
     }
 }
 
 impl Features {
-    /// Reads settings of the form `NAME` or `NAME=BOOL`. Also returns the sources' own features that are on.
-    pub fn parse<'a>(settings: impl Iterator<Item = &'a str>) -> Result<(Self, Vec<&'static str>)> {
-        let (mut features, mut of_sources) = (Self::default(), Vec::new());
-        let known_to_sources = || SOURCES.iter().flat_map(|source| source.features).copied();
+    /// Reads settings of the form `NAME` or `NAME=BOOL`.
+    pub fn parse<'a>(settings: impl Iterator<Item = &'a str>) -> Result<Self> {
+        let mut features = Self::default();
         for setting in settings {
             let (name, value) = setting.split_once('=').unwrap_or((setting, "true"));
             let on = match value.trim().to_ascii_lowercase().as_str() {
@@ -67,20 +68,14 @@ impl Features {
                 "verify-client-cert" => features.verify_client_cert = on,
                 "bind-node-name" => features.bind_node_name = on,
                 "serving-certificates" => features.serving_certificates = on,
+                "verify-iam-profile" => features.verify_iam_profile = on,
                 "verify-signature" => ensure!(on, "--feature verify-signature cannot be turned off"),
-                name => {
-                    let Some(name) = known_to_sources().find(|known| *known == name) else {
-                        bail!(
-                            "--feature {name:?} is not one of verify-registration, verify-ip, verify-signature, \
-                             verify-client-cert, bind-node-name, serving-certificates, {}",
-                            known_to_sources().collect::<Vec<_>>().join(", ")
-                        );
-                    };
-                    of_sources.retain(|earlier| *earlier != name);
-                    of_sources.extend(on.then_some(name));
-                }
+                name => bail!(
+                    "--feature {name:?} is not one of verify-registration, verify-ip, verify-signature, \
+                     verify-client-cert, bind-node-name, serving-certificates, verify-iam-profile"
+                ),
             }
         }
-        Ok((features, of_sources))
+        Ok(features)
     }
 }

@@ -12,10 +12,12 @@ mod node;
 mod policy;
 mod proof;
 mod server;
-mod settings;
 pub mod sigv4;
 mod sts;
 mod xml;
+
+pub use ids::{Account, ProfileName, Region, VpcId};
+pub use policy::{NamedBy, Settings};
 
 use crate::identity::source::{Naming, ProofKind, Source};
 
@@ -24,12 +26,7 @@ pub const SOURCE: Source = Source {
     naming: Naming::Server,
     id_is_key_hash: false,
     is_cloud: true,
-    flags: settings::FLAGS,
-    features: &[settings::VERIFY_IAM_PROFILE],
-    check: |settings| match settings::Settings::read(settings)?.identity_cert {
-        Some(_) => Ok(ProofKind::Replayable),
-        None => Ok(ProofKind::Fresh),
-    },
+    check: |settings| Ok(if settings.aws.identity_cert.is_some() { ProofKind::Replayable } else { ProofKind::Fresh }),
     prover: |settings| Ok(Box::new(imds::Imds::new(settings.metadata_url.as_ref())?)),
     authorizer: |settings| Ok(Box::new(server::AwsAuthorizer::new(settings)?)),
 };

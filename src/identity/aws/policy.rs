@@ -1,15 +1,36 @@
 //! Which instances belong to the cluster. Nothing here does I/O.
 
+use std::path::PathBuf;
+
 use super::description::Description;
 use super::document::Document;
 use super::ids::{Account, ProfileName, Region, VpcId};
-use super::settings::NamedBy;
 use crate::identity::cloud::{ClusterTags, Instance};
 use crate::identity::machine::Machine;
 use crate::identity::settings::ServerSettings;
 use crate::identity::source::CloudRecord;
 use crate::protocol::{NodeName, Reason, Refusal};
 
+/// An account, region or VPC that is `None` is that of the server's own machine.
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub account: Option<Account>,
+    pub region: Option<Region>,
+    pub vpc: Option<VpcId>,
+    pub identity_cert: Option<PathBuf>,
+    /// `None` unless `verify-iam-profile` is on.
+    pub profile: Option<ProfileName>,
+    pub named_by: NamedBy,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum NamedBy {
+    #[default]
+    PrivateDnsName,
+    InstanceId,
+}
+
+/// The settings, with nothing left open.
 pub struct Policy {
     pub account: Account,
     pub region: Region,

@@ -14,9 +14,8 @@ use super::document::Signers;
 use super::ec2::Ec2;
 use super::ids::InstanceId;
 use super::imds::Imds;
-use super::policy::{self, Policy};
+use super::policy::{self, NamedBy, Policy};
 use super::proof::Proof;
-use super::settings::{NamedBy, Settings};
 use super::sts::Sts;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
@@ -41,10 +40,9 @@ pub struct AwsAuthorizer {
 
 impl AwsAuthorizer {
     pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
-        let aws = Settings::read(settings).or_stop()?;
-        let signers = aws.identity_cert.as_deref().map(Signers::read).transpose();
+        let signers = settings.aws.identity_cert.as_deref().map(Signers::read).transpose();
         let signers = signers.context("--aws-identity-cert").or_stop()?;
-        let policy = complete_policy(aws, settings)?;
+        let policy = complete_policy(settings)?;
         let Policy { account, region, vpc, .. } = &policy;
         let credentials = Provider::from_environment(region, settings.metadata_url.as_ref()).or_stop()?;
         info!(
@@ -102,8 +100,8 @@ impl Authorizer for AwsAuthorizer {
 }
 
 /// Takes what the flags leave out from this machine's metadata.
-fn complete_policy(aws: Settings, settings: &ServerSettings) -> Result<Policy, AttemptError> {
-    let deadline = Deadline::after(DISCOVERY_TIMEOUT);
+fn complete_policy(settings: &ServerSettings) -> Result<Policy, AttemptError> {
+    let (aws, deadline) = (settings.aws.clone(), Deadline::after(DISCOVERY_TIMEOUT));
     let imds = || Imds::new(settings.metadata_url.as_ref()).context(NO_METADATA).or_stop();
     let (account, region) = match (aws.account, aws.region) {
         (Some(account), Some(region)) => (account, region),

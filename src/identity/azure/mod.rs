@@ -14,6 +14,9 @@ mod scope;
 mod server;
 mod settings;
 
+pub use login::Origin;
+pub use settings::{NamedBy, Settings, parse_subscription};
+
 use crate::identity::source::{Naming, ProofKind, Source};
 
 pub const SOURCE: Source = Source {
@@ -21,9 +24,7 @@ pub const SOURCE: Source = Source {
     naming: Naming::Server,
     id_is_key_hash: false,
     is_cloud: true,
-    flags: settings::FLAGS,
-    features: &[],
-    check: |settings| settings::Settings::read(settings).map(|_| ProofKind::Fresh),
+    check: |_| Ok(ProofKind::Fresh),
     prover: |settings| Ok(Box::new(metadata::Metadata::new(settings.metadata_url.as_ref())?)),
     authorizer: |settings| Ok(Box::new(server::AzureAuthorizer::new(settings)?)),
 };

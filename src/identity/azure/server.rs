@@ -17,7 +17,7 @@ use super::metadata::Metadata;
 use super::recent::Recent;
 use super::resource_id::ResourceId;
 use super::scope::Scope;
-use super::settings::{NamedBy, Settings};
+use super::settings::NamedBy;
 use crate::base::json::Fields;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::sync::lock;
@@ -30,6 +30,8 @@ use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, W
 use crate::inventory::Machines;
 use crate::protocol::{Reason, Refusal};
 
+/// Azure allows 12 reads a minute for one machine. At this pace, three replicas make nine.
+const DEFAULT_CACHE_TTL: Duration = Duration::from_secs(20);
 /// Azure's rate limit lets us read fewer machines than this within the default `--azure-cache-ttl`.
 const MAX_VERDICTS: usize = 1024;
 
@@ -50,16 +52,15 @@ pub struct AzureAuthorizer {
 
 impl AzureAuthorizer {
     pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
-        let ServerSettings { cluster_name, cluster_tag, .. } = settings;
-        let azure = Settings::read(settings).or_stop()?;
+        let ServerSettings { cluster_name, cluster_tag, azure, .. } = settings;
         let issuers = Issuers::from_environment().or_stop()?;
         let chains = Chains::new(azure.roots.as_deref(), azure.certs.clone(), issuers).or_stop()?;
         let principal = azure.origin.read().or_stop()?;
         let metadata = Metadata::new(settings.metadata_url.as_ref()).or_stop()?;
-        let scope = Scope::find(&azure, principal.cloud(), &metadata)?;
+        let scope = Scope::find(azure, principal.cloud(), &metadata)?;
         let http =
             endpoint("AZURE_RESOURCE_MANAGER_ENDPOINT", scope.cloud.resource_manager).and_then(service).or_stop()?;
-        let login = Login::new(azure.origin, principal, scope.cloud, metadata).or_stop()?;
+        let login = Login::new(azure.origin.clone(), principal, scope.cloud, metadata).or_stop()?;
         let Scope { cloud, subscription, group } = &scope;
         info!("accepting machines of the group {group} in the subscription {subscription} ({} cloud)", cloud.name);
         let cluster_api_tag = format!("sigs.k8s.io_cluster-api-provider-azure_cluster_{cluster_name}");
@@ -77,7 +78,7 @@ impl AzureAuthorizer {
             chains,
             resource_manager: ResourceManager::new(http, login),
             verdicts: Mutex::new(Recent::at_most(MAX_VERDICTS)),
-            verdict_lifetime: azure.cache_ttl,
+            verdict_lifetime: azure.cache_ttl.unwrap_or(DEFAULT_CACHE_TTL),
             cluster_tags,
             named_by: azure.named_by,
             gives_provider_id: settings.approves_serving_certificates,

@@ -6,8 +6,9 @@ mod membership;
 mod metadata;
 mod node;
 mod server;
-mod settings;
 pub mod token;
+
+pub use server::{NamedBy, Settings, parse_project};
 
 use crate::identity::source::{Naming, ProofKind, Source};
 
@@ -16,9 +17,7 @@ pub const SOURCE: Source = Source {
     naming: Naming::Server,
     id_is_key_hash: false,
     is_cloud: true,
-    flags: settings::FLAGS,
-    features: &[],
-    check: |settings| settings::Settings::read(settings).map(|_| ProofKind::Fresh),
+    check: |_| Ok(ProofKind::Fresh),
     prover: |settings| Ok(Box::new(metadata::Metadata::new(settings.metadata_url.as_ref())?)),
     authorizer: |settings| Ok(Box::new(server::GcpAuthorizer::new(settings)?)),
 };

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::compute::{Compute, addresses};
 use super::keys::GoogleKeys;
 use super::membership::Membership;
 use super::metadata::Metadata;
-use super::settings::{NamedBy, Settings, parse_project};
 use super::token::{Claims, IdentityToken, Place, SOURCE_NAME, audience};
 use crate::base::json::Fields;
 use crate::base::retry::{AttemptError, OrRetry};
+use crate::base::text::excerpt;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{Instance, Nonce, stop_if_denied};
 use crate::identity::machine::{Machine, ProviderId};
@@ -22,6 +22,22 @@ use crate::inventory::Machines;
 use crate::protocol::{Identity, Reason, Refusal};
 
 const START_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// `None` for that of the server's own machine.
+    pub project: Option<String>,
+    /// An empty list allows any.
+    pub service_accounts: Vec<String>,
+    pub named_by: NamedBy,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum NamedBy {
+    #[default]
+    InstanceName,
+    Hostname,
+}
 
 pub struct GcpAuthorizer {
     project: String,
@@ -39,7 +55,7 @@ pub struct GcpAuthorizer {
 
 impl GcpAuthorizer {
     pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
-        let Settings { project, service_accounts, named_by } = Settings::read(settings).or_stop()?;
+        let Settings { project, service_accounts, named_by } = settings.gcp.clone();
         let metadata = Metadata::new(settings.metadata_url.as_ref()).or_stop()?;
         let project = match project {
             Some(project) => project,
@@ -152,4 +168,11 @@ impl Authorizer for GcpAuthorizer {
     fn look_up(&self, node: &Whereabouts, deadline: Deadline) -> Result<Option<CloudRecord>, AttemptError> {
         self.find_record(node, deadline).map_err(stop_if_denied)
     }
+}
+
+pub fn parse_project(id: &str) -> Result<String> {
+    let is_id = id.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.' | b':'))
+        && id.contains(|character: char| character.is_ascii_lowercase());
+    ensure!(is_id, "--gcp-project takes a project's id, not its name or number: {:?}", excerpt(id));
+    Ok(id.to_owned())
 }

@@ -20,8 +20,6 @@ pub const SOURCE: Source = Source {
     naming: Naming::Server,
     id_is_key_hash: true,
     is_cloud: false,
-    flags: &[],
-    features: &[],
     check: |settings| {
         ensure!(settings.has_machines_file, "--authorizer=tpm needs --machines, the file of enrolled machines");
         Ok(ProofKind::Fresh)

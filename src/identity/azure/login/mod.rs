@@ -25,9 +25,14 @@ use principal::Principal;
 const MIN_TOKEN_AGE: Duration = Duration::from_secs(2);
 
 /// Where the identity is described.
+#[derive(Clone, Default)]
 pub enum Origin {
+    #[default]
     ThisMachine,
-    File { path: PathBuf, cluster_namespace: String },
+    File {
+        path: PathBuf,
+        cluster_namespace: String,
+    },
 }
 
 pub struct Login {
