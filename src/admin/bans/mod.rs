@@ -97,10 +97,20 @@ impl Bans {
         let api = &self.api;
         ClusterFile::edit(api, &|file| file.text = lines::remove(&file.text, &change.lines))?;
         self.say_lines(change, ["not in", "this must not be in"], say);
-        servers::wait(deadline, say, &mut || servers::obstacles_to_file(api, say))
-            .context("no shut-out is lifted yet")?;
-        shut_outs::lift(api, &|entry| change.entries.contains(entry), say)?;
-        shut_outs::confirm_lifted(api, &change.names, say)
+        let lift = || {
+            let waited = servers::wait(deadline, say, &mut || servers::obstacles_to_file(api, say));
+            waited.context("no shut-out is lifted yet")?;
+            shut_outs::lift(api, &|entry| change.entries.contains(entry), say)
+        };
+        lift()?;
+        // Just after a ban, a server can still have the file from before it, which looks like ours. It then gets the
+        // ban late and puts the name back. Without a file, nothing would tell that from a colleague's new ban.
+        match shut_outs::confirm_lifted(api, &change.names, say) {
+            Err(_) if self.file.version.is_some() => {
+                lift().and_then(|_| shut_outs::confirm_lifted(api, &change.names, say))
+            }
+            outcome => outcome,
+        }
     }
 
     fn say_lines(&self, change: &Change, [done, to_do]: [&str; 2], say: Say) {

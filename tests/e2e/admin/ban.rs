@@ -200,6 +200,23 @@ fn with_servers_in_pods_and_outside() {
     unban.wait().ends(1, "shut out again");
     assert!(!can_write(cluster, "edge") && file(cluster).contains("ban edge"));
 
+    // A server that gets a ban's file only after the unban has begun does not make it fail.
+    second.hold_volumes(false);
+    run(cluster, "unban edge").succeeds();
+    second.hold_volumes(true);
+    let loads = first.log().matches("1 banned").count();
+    ban();
+    first.logs_times("1 banned", loads + 1);
+    let (late, mut unban) = (file(cluster), admin(cluster, &["unban", "edge"]).start());
+    until("it is lifted", || list(cluster).is_empty());
+    second.give_machines_file(&late);
+    second.signal(nix::sys::signal::Signal::SIGHUP);
+    until("it is back", || !list(cluster).is_empty());
+    second.hold_volumes(false);
+    unban.wait().ends(0, "no longer shut out");
+    assert!(can_write(cluster, "edge"));
+
+    ban();
     second.kill();
     assert_has(&run(cluster, "unban edge").succeeds().stdout, &format!("not waiting for pod {}", second.name()));
     assert!(can_write(cluster, "edge"));
