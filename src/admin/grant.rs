@@ -7,7 +7,7 @@ use super::{Kubeconfig, Say, calls, old_list};
 use crate::base::failure::{Failure, OrFail};
 use crate::kube::grant::Grant;
 use crate::kube::shut_out;
-use crate::kube::token_auth::{self, TokenAuthOff};
+use crate::kube::token_auth::{TokenAuthOff, Trials};
 
 /// `users` are those that the grant was extended to.
 pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
@@ -29,7 +29,7 @@ pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say)
     if grant.0.iter().any(|object| object.name == shut_out::ROLE) {
         old_list::carry_over(api, say).or_give_up()?;
     }
-    match token_auth::check(api, calls::deadline()) {
+    match Trials::default().check(api, calls::deadline()) {
         Err(error) if error.is::<TokenAuthOff>() => {
             return Err(error.context("no node can join yet")).or_misconfigured();
         }

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{Say, calls};
 use crate::kube::Api;
 use crate::kube::manifest::ADMISSION;
-use crate::kube::token_auth::{self, TokenAuthOff};
+use crate::kube::token_auth::{TokenAuthOff, Trials};
 
 /// A node that does not exist. The checks ask what it would be allowed to do.
 const PROBE_NODE: &str = "node-authorizer-probe";
@@ -49,7 +49,7 @@ fn admission_policies(api: &Api) -> Result<Option<String>> {
 }
 
 fn bootstrap_tokens(api: &Api) -> Result<Option<String>> {
-    match token_auth::check(api, calls::deadline()) {
+    match Trials::default().check(api, calls::deadline()) {
         Err(error) if error.is::<TokenAuthOff>() => Ok(Some(error.to_string())),
         outcome => outcome.map(|()| None),
     }

@@ -1,17 +1,17 @@
 //! Finding out whether the API server accepts bootstrap tokens at all. Only trying one tells.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use log::debug;
 
 use super::api::WHO_AM_I;
 use super::status::accepted;
-use super::{Api, token};
+use super::{Api, Rejected, token};
 use crate::base::time::Deadline;
-use crate::protocol::Token;
 use crate::protocol::binding::GROUP;
+use crate::protocol::{Token, TokenId};
 
 /// A new token usually works within 20 ms. This allows for an API server that is very busy.
 const TIME_TO_WORK: Duration = Duration::from_secs(4);
@@ -33,15 +33,25 @@ impl fmt::Display for TokenAuthOff {
     }
 }
 
-/// Creates a token that is bound to no name, signs in with it, and deletes it.
-pub fn check(api: &Api, deadline: Deadline) -> Result<()> {
-    let token = token::create(api, Some(GROUP), LIFETIME, deadline, &|_| ()).context("cannot create tokens")?;
-    let outcome = sign_in(api, &token, deadline);
-    // Nobody else knows this token, and it expires, so a failure to delete it does no harm.
-    if let Err(error) = token::delete(api, token.id, Deadline::after(TIME_TO_WORK)) {
-        debug!("cannot delete the trial token {}: {error:#}", token.id);
+/// The ids of trial tokens that may still be stored. Nobody else knows their secrets, and they expire.
+#[derive(Default)]
+pub struct Trials(RefCell<Vec<TokenId>>);
+
+impl Trials {
+    /// Creates a token that is bound to no name, signs in with it, and deletes it.
+    pub fn check(&self, api: &Api, deadline: Deadline) -> Result<()> {
+        let token = token::create(api, Some(GROUP), LIFETIME, deadline, &|id| self.0.borrow_mut().push(id));
+        let outcome = sign_in(api, &token.context("cannot create tokens")?, deadline);
+        self.clean_up(api);
+        outcome
     }
-    outcome
+
+    /// Returns false if that is worth another try.
+    pub fn clean_up(&self, api: &Api) -> bool {
+        let (mut ids, deadline) = (self.0.borrow_mut(), Deadline::after(TIME_TO_WORK));
+        ids.retain(|id| token::delete(api, *id, deadline).is_err_and(|error| !error.is::<Rejected>()));
+        ids.is_empty()
+    }
 }
 
 fn sign_in(api: &Api, token: &Token, deadline: Deadline) -> Result<()> {

@@ -124,6 +124,7 @@ fn serve(
         binds_names,
         unwanted,
         next_token_trial: None,
+        trials: Default::default(),
     }
     .start()?;
 

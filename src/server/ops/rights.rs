@@ -15,7 +15,7 @@ use super::readiness::{Finding, Readiness};
 use crate::base::sync::{Current, repeat};
 use crate::base::time::Deadline;
 use crate::kube::grant::{FEATURES, Installed, NotGranted, SERVICE_ACCOUNT_USER, TO_BIND_NAMES, TO_ISSUE_TOKENS};
-use crate::kube::token_auth::{self, TokenAuthOff};
+use crate::kube::token_auth::{TokenAuthOff, Trials};
 use crate::kube::{Api, Rejected, token};
 
 const WHILE_ALL_IS_WELL: Duration = Duration::from_secs(60);
@@ -36,6 +36,7 @@ pub struct Checker {
     pub unwanted: Vec<&'static str>,
     /// `None` while it is not known that the API server takes our tokens.
     pub next_token_trial: Option<Deadline>,
+    pub trials: Trials,
 }
 
 impl Checker {
@@ -72,6 +73,8 @@ impl Checker {
         if outcome.is_err() {
             // The API server may be restarting with other flags.
             self.next_token_trial = None;
+        }
+        if outcome.is_err() || !self.trials.clean_up(&api) {
             self.readiness.check_again_soon();
         }
         outcome.ok().map(|()| user)
@@ -89,7 +92,7 @@ impl Checker {
         }
         token::rehearse(api, None, deadline)?;
         if self.next_token_trial.is_none_or(Deadline::passed) {
-            token_auth::check(api, deadline)?;
+            self.trials.check(api, deadline)?;
             self.next_token_trial = Some(Deadline::after(BETWEEN_TOKEN_TRIALS));
         }
         Ok(())

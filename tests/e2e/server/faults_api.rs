@@ -221,3 +221,15 @@ fn an_approval_whose_answer_is_lost_is_audited_once() {
     assert!(proxy.calls().iter().any(|call| call.path.ends_with("/approval") && call.status == 409));
     lab.await_metric(&server, r#"node_authorizer_csrs_total{outcome="approved"} 1"#);
 }
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_trial_token_that_could_not_be_deleted_goes_later() {
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
+    let proxy = ApiProxy::to(&cluster);
+    proxy.fail_when(|call| call.method == "DELETE");
+    let _server = lab.server(&cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)]);
+    assert_eq!(cluster.token_count(), 1);
+    proxy.heal();
+    until("the token is gone", || cluster.token_count() == 0);
+}
