@@ -66,7 +66,7 @@ pub trait Authorizer: Send + Sync {
     /// How many joins the server may decide at the same time. Each takes a thread and a connection, about 125 KiB
     /// together, and this many fit the server's memory budget.
     fn joins_at_once(&self) -> usize {
-        28
+        32
     }
 
     /// Tries the server's own credentials and permissions, so that a mistake shows before the first join.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::{Api, accepted};
+use super::{Api, Rejected, accepted};
 use crate::base::json::Fields;
 use crate::base::time::Deadline;
 use crate::net::encode;
@@ -98,7 +98,12 @@ impl Object {
         if outcome.status == 404 && self.kind.ends_with("RoleBinding") {
             return Ok(());
         }
-        accepted(outcome).map(drop).with_context(|| format!("the API server refuses {}", self.title))
+        let refusal = || format!("the API server refuses {}", self.title);
+        // It answers an unknown field or a wrong type with 500, although asking again will not help.
+        if outcome.status == 500 && outcome.complaint().contains("failed to create typed patch object") {
+            return Err(Rejected(outcome.complaint())).with_context(refusal);
+        }
+        accepted(outcome).map(drop).with_context(refusal)
     }
 
     pub fn apply(&self, api: &Api) -> Result<()> {
