@@ -184,9 +184,7 @@ fn huge_csrs_stop_no_approval_and_fit_in_the_pods_memory() {
         let request = [from_base64(spec["request"].as_str().unwrap()).unwrap(), vec![b'x'; padding]].concat();
         spec["request"] = to_base64(request).into();
         let path = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
-        // On a busy machine the call is sent again, and then finds its own CSR.
-        let (status, _) = Cluster::call(&api, "POST", path, json!({"metadata": metadata, "spec": spec}));
-        assert!(matches!(status, 201 | 409), "{status}");
+        assert_eq!(Cluster::call(&api, "POST", path, json!({"metadata": metadata, "spec": spec})).0, 201);
     };
     // Go writes each of these as six bytes.
     let owner = json!({"apiVersion": "v1", "kind": "Node", "uid": "1", "name": "<".repeat(750_000)});

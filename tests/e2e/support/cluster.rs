@@ -162,8 +162,10 @@ impl Cluster {
         let content_type = if method == "PATCH" { "application/merge-patch+json" } else { JSON };
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let call = api.call(method, path).body(content_type, body.as_bytes()).limit(1 << 30);
-        let reply = call.send_retrying(Deadline::after(PATIENCE), &|reply| reply.status == 429).unwrap();
-        (reply.status, reply.json().unwrap_or_default())
+        // A huge object can take a busy API server longer than one attempt may last.
+        let (deadline, is_huge) = (Deadline::after(PATIENCE), body.len() > 100_000);
+        let reply = if is_huge { call.once(deadline) } else { call.send_retrying(deadline, &|it| it.status == 429) };
+        reply.map(|reply| (reply.status, reply.json().unwrap_or_default())).unwrap()
     }
 
     /// A Node as a kubelet would have left it. `more` may hold `labels`, `providerID` and `addresses`.
