@@ -19,7 +19,7 @@ use crate::base::time::{Deadline, doubled, up_to};
 use crate::kube::node::{Mark, Node};
 use crate::kube::objects::NODES;
 use crate::kube::watch::{Event, Watch};
-use crate::kube::{Api, Part, accepted};
+use crate::kube::{Api, Part, Rejected, accepted};
 use crate::protocol::NodeName;
 use crate::server::inventory::Inventory;
 use crate::server::ops::Metrics;
@@ -150,6 +150,10 @@ impl Nodes {
             let reply =
                 api.patch(&path, &json!({"metadata": {"labels": labels, "annotations": annotations}}), deadline)?;
             if let Err(error) = accepted(reply) {
+                // An outage may pass. At etcd's size limit the status is 500 too, with "too large" or "larger than max".
+                if !error.is::<Rejected>() && !error.to_string().contains(" large") {
+                    return Err(error);
+                }
                 // A kubelet can leave no room for annotations. They are only for people and for kubeadm.
                 accepted(api.patch(&path, &json!({"metadata": {"labels": labels}}), deadline)?)?;
                 warn!("the Node {name} has its marks and labels, but cannot take their annotations: {error:#}");
