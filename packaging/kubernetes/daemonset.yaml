@@ -12,6 +12,11 @@ spec:
   selector:
     matchLabels:
       k8s-app: node-authorizer
+  # A master that is down counts as unavailable. So this lets a change through while most masters are up,
+  # and still keeps a bad change from replacing every server.
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 50%
   template:
     metadata:
       labels:
@@ -37,6 +42,11 @@ spec:
           operator: Exists
         - key: node.cloudprovider.kubernetes.io/uninitialized
           operator: Exists
+        # These keep a master that is down in the total of which maxUnavailable is half.
+        - key: node.kubernetes.io/unreachable
+          operator: Exists
+        - key: node.cloudprovider.kubernetes.io/shutdown
+          operator: Exists
       priorityClassName: system-node-critical
       serviceAccountName: node-authorizer
       securityContext:
@@ -55,6 +65,9 @@ spec:
             - --tls-private-key=/certs/server-key.pem
             - --tls-client-ca=/certs/ca.pem
           env:
+            - name: MACHINES_FROM_CLUSTER
+              value: "true"
+            # An image of version 0.3 ignores the variable above, and reads the same file from its volume.
             - name: MACHINES
               value: /machines/machines
           envFrom:

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::calls::{self, items, text};
+use super::calls::{self, text};
 use crate::base::text::documents;
 use crate::kube::Api;
 use crate::kube::manifest::Object;
@@ -65,34 +66,115 @@ pub fn kubelet_config(api: &Api) -> Result<Option<Value>> {
     Ok(documents(text(&data["kubelet"])).context("the ConfigMap kube-system/kubelet-config")?.pop())
 }
 
-/// As it is stored, or `Null`.
-pub struct DaemonSet(pub Value);
+/// The parts of the stored DaemonSet that commands read. The default stands for a cluster that has none.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct DaemonSet {
+    metadata: Metadata,
+    spec: Spec,
+    pub status: DaemonSetStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Metadata {
+    generation: Option<u64>,
+    annotations: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    template: PodTemplate,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PodTemplate {
+    spec: PodSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PodSpec {
+    containers: Vec<Container>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    name: String,
+    image: String,
+    args: Vec<String>,
+    env_from: Vec<VariableSource>,
+}
+
+/// A source without a ConfigMap names a Secret.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct VariableSource {
+    config_map_ref: Option<Reference>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Reference {
+    name: String,
+}
+
+/// The controller's counts of masters. They include the masters that are unreachable.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DaemonSetStatus {
+    pub observed_generation: u64,
+    pub desired_number_scheduled: usize,
+    pub updated_number_scheduled: usize,
+    pub number_available: usize,
+}
 
 impl DaemonSet {
     pub fn read(api: &Api) -> Result<Self> {
-        calls::get(api, DAEMON_SET_PATH).map(Self)
+        let stored = calls::get(api, DAEMON_SET_PATH)?;
+        let daemon_set = Option::<Self>::deserialize(stored).context("the DaemonSet kube-system/node-authorizer")?;
+        Ok(daemon_set.unwrap_or_default())
+    }
+
+    /// The number that the API server raises with each change of the spec. `None` if there is no DaemonSet.
+    pub fn generation(&self) -> Option<u64> {
+        self.metadata.generation
     }
 
     pub fn setup(&self) -> Option<&str> {
-        self.0["metadata"]["annotations"][SETUP_ANNOTATION].as_str()
+        self.metadata.annotations.get(SETUP_ANNOTATION).map(String::as_str)
     }
 
-    pub fn server(&self) -> Option<&Value> {
-        items(&self.0["spec"]["template"]["spec"]["containers"]).iter().find(|container| container["name"] == NAME)
+    /// The server's image. `None` if there is no DaemonSet.
+    pub fn image(&self) -> Option<&str> {
+        self.server_container().map(|server| server.image.as_str())
+    }
+
+    pub fn server(&self) -> Option<Value> {
+        self.image().map(|image| json!({"image": image}))
     }
 
     /// The ConfigMaps that hold the server's settings. The kustomization adds a hash to the name.
     pub fn settings_config_maps(&self) -> impl Iterator<Item = &str> {
-        let sources = self.server().into_iter().flat_map(|server| items(&server["envFrom"]));
-        sources.filter_map(|source| source["configMapRef"]["name"].as_str())
+        let sources = self.server_container().into_iter().flat_map(|server| &server.env_from);
+        sources.filter_map(|source| source.config_map_ref.as_ref()).map(|config_map| config_map.name.as_str())
     }
 
     /// What an edit by hand has added, and what applying the built-in DaemonSet would silently drop.
     pub fn addition_by_hand(&self) -> Option<&str> {
-        let server = self.server()?;
-        let is_built_in = |word: &str| DAEMON_SET_YAML.lines().any(|line| line.trim() == format!("- {word}"));
-        let has_other_source = items(&server["envFrom"]).iter().any(|source| source["configMapRef"].is_null());
-        let argument = items(&server["args"]).iter().map(text).find(|word| !is_built_in(word));
-        argument.or(has_other_source.then_some("envFrom with a Secret"))
+        let server = self.server_container()?;
+        let is_built_in = |argument: &str| DAEMON_SET_YAML.lines().any(|line| line.trim() == format!("- {argument}"));
+        if let Some(argument) = server.args.iter().find(|argument| !is_built_in(argument)) {
+            return Some(argument);
+        }
+        let reads_a_secret = server.env_from.iter().any(|source| source.config_map_ref.is_none());
+        reads_a_secret.then_some("envFrom with a Secret")
+    }
+
+    fn server_container(&self) -> Option<&Container> {
+        self.spec.template.spec.containers.iter().find(|container| container.name == NAME)
     }
 }

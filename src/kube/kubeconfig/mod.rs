@@ -4,7 +4,7 @@ mod file;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use zeroize::Zeroizing;
 
 pub use file::{Cluster, File, Selection, User, without_empty_fields};
@@ -16,6 +16,9 @@ use crate::net::BaseUrl;
 use crate::pki::{Certificate, Credential, PrivateKey, pem};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+/// Names the address at which a pod reaches the API server while the Service's address leads nowhere.
+pub const FALLBACK_VARIABLE: &str = "KUBEAPI_FALLBACK";
 
 pub struct Access {
     pub server: BaseUrl,
@@ -113,6 +116,13 @@ impl Access {
             files,
         })
     }
+}
+
+/// Parses the value of [`FALLBACK_VARIABLE`].
+pub fn parse_fallback(url: &str) -> Result<BaseUrl> {
+    let url = BaseUrl::parse_https(url).context(FALLBACK_VARIABLE)?;
+    ensure!(url.path.is_empty(), "{FALLBACK_VARIABLE} takes a host and a port, but no path such as {:?}", url.path);
+    Ok(url)
 }
 
 /// What a `KEY-data` field holds, or else the file that `KEY` names.

@@ -1,0 +1,145 @@
+//! Waiting until the DaemonSet's servers are up to date and ready.
+//!
+//! `rollout` judges how far the DaemonSet has got, and `pod` finds out what holds up one of its pods.
+
+mod pod;
+mod rollout;
+mod volume;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+pub use volume::{nudge, obstacles_to_file};
+
+use self::rollout::Rollout;
+use super::workload::{DaemonSet, NAME};
+use super::{Kubeconfig, Say};
+use crate::base::text::is_repetition;
+use crate::base::time::Deadline;
+use crate::kube::Api;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+/// What one look at the cluster shows.
+enum Progress {
+    /// Every master runs the current server, except for those that are unreachable.
+    Done { unreachable_masters: Vec<String> },
+    /// A summary, followed by the reasons that could be found.
+    Waiting(Vec<String>),
+}
+
+/// Waits for every master that is up, and shows each new obstacle. `api` is replaced if its credential expires.
+pub fn wait_for_rollout(api: &mut Api, kubeconfig: &Kubeconfig, deadline: Deadline, say: Say) -> Result<()> {
+    const NOT_READY: &str = "the objects are applied, but the servers are not ready";
+    let mut shown = Vec::new();
+    loop {
+        match look_or_reconnect(api, kubeconfig).context(NOT_READY)? {
+            Progress::Done { unreachable_masters } => {
+                for master in unreachable_masters {
+                    say(&format!("not waiting for {master}, which is unreachable; its server follows once it is back"));
+                }
+                say("the servers are ready");
+                return Ok(());
+            }
+            Progress::Waiting(obstacles) => {
+                show_news(&obstacles, &shown, say);
+                if !deadline.pause(POLL_INTERVAL) {
+                    bail!("{NOT_READY}: {}", obstacles.join("; "));
+                }
+                shown = obstacles;
+            }
+        }
+    }
+}
+
+/// The summary is shown whenever its counts change. A reason is shown only when its wording changes.
+fn show_news(obstacles: &[String], shown: &[String], say: Say) {
+    let Some((summary, reasons)) = obstacles.split_first() else { return };
+    if shown.first() != Some(summary) {
+        say(summary);
+    }
+    for reason in reasons {
+        if !shown.iter().any(|earlier| is_repetition(earlier, reason)) {
+            say(reason);
+        }
+    }
+}
+
+fn look_or_reconnect(api: &mut Api, kubeconfig: &Kubeconfig) -> Result<Progress> {
+    if let Ok(progress) = look(api) {
+        return Ok(progress);
+    }
+    *api = kubeconfig.connect().map_err(|failure| failure.error)?.api;
+    look(api)
+}
+
+fn look(api: &Api) -> Result<Progress> {
+    let daemon_set = DaemonSet::read(api)?;
+    let generation = daemon_set.generation().context("the DaemonSet has been deleted")?;
+    let status = daemon_set.status;
+    if status.observed_generation < generation {
+        return Ok(Progress::Waiting(vec!["the controller manager has not seen the DaemonSet yet".to_owned()]));
+    }
+    let wanted = status.desired_number_scheduled;
+    if wanted == 0 {
+        let need = "the label node-role.kubernetes.io/control-plane, with an empty value, and no taint that the \
+                    DaemonSet does not tolerate";
+        return Ok(Progress::Waiting(vec![format!("no Node can run the server: one needs {need}")]));
+    }
+    let (updated, ready) = (status.updated_number_scheduled, status.number_available);
+    if updated >= wanted && ready >= wanted {
+        return Ok(Progress::Done { unreachable_masters: Vec::new() });
+    }
+
+    // The counts never add up while a master is unreachable, so the pods themselves must tell.
+    let rollout = Rollout::read(api, wanted)?;
+    if rollout.has_reached_every_live_master() {
+        return Ok(Progress::Done { unreachable_masters: rollout.unreachable_masters });
+    }
+    let mut obstacles = vec![format!("of {wanted} servers, {updated} are up to date and {ready} are ready")];
+    obstacles.extend(reasons(api, &rollout));
+    Ok(Progress::Waiting(obstacles))
+}
+
+fn reasons(api: &Api, rollout: &Rollout) -> Vec<String> {
+    let mut reasons = Vec::new();
+    if rollout.is_blocked_by_unreachable_masters() {
+        reasons.push(format!(
+            "Kubernetes replaces no running server while half of the masters are unreachable: {}; if a master is gone \
+             for good, delete its Node",
+            rollout.unreachable_masters.join(", ")
+        ));
+    }
+    if rollout.live_pods.is_empty() {
+        reasons.extend(pod::last_warning(api, "DaemonSet", NAME));
+    }
+    for pod in rollout.live_pods.iter().filter(|pod| !pod.is_ready()) {
+        if let Some(reason) = pod.why_not_ready(api) {
+            reasons.push(format!("pod {}: {reason}", pod.metadata.name));
+        }
+    }
+    reasons
+}
+
+/// Looks until no obstacle is left, and shows each new one.
+pub fn wait(deadline: Deadline, say: Say, look: &mut dyn FnMut() -> Result<Vec<String>>) -> Result<()> {
+    let mut shown = Vec::new();
+    loop {
+        let obstacles = look()?;
+        if obstacles.is_empty() {
+            return Ok(());
+        }
+        show_news(&obstacles, &shown, say);
+        anyhow::ensure!(deadline.pause(POLL_INTERVAL), "{}", obstacles.join("; "));
+        shown = obstacles;
+    }
+}
+
+/// What keeps the DaemonSet from being rolled out: a summary, and then the reasons.
+pub fn obstacles_to_rollout(api: &Api) -> Result<Vec<String>> {
+    match look(api)? {
+        Progress::Done { .. } => Ok(Vec::new()),
+        Progress::Waiting(obstacles) => Ok(obstacles),
+    }
+}

@@ -1,0 +1,174 @@
+//! The servers' pods, and finding out why one is not ready.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use crate::admin::calls;
+use crate::admin::workload::{NAME, NAMESPACE_PATH};
+use crate::base::text::excerpt;
+use crate::base::time::Deadline;
+use crate::kube::Api;
+use crate::kube::objects::Condition;
+use crate::net::{encode, form};
+
+/// The API server fetches a log from the pod's kubelet, which may not answer.
+const LOG_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Metadata,
+    pub spec: PodSpec,
+    pub status: PodStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    pub labels: Labels,
+    pub deletion_timestamp: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Labels {
+    /// The DaemonSet's controller sets this to a hash of the pod template.
+    #[serde(rename = "controller-revision-hash")]
+    pub template_hash: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    /// Empty until the pod is scheduled.
+    pub node_name: String,
+    pub containers: Vec<serde_json::Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodStatus {
+    pub phase: String,
+    conditions: Vec<Condition>,
+    container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ContainerStatus {
+    ready: bool,
+    state: ContainerState,
+    last_state: ContainerState,
+}
+
+#[derive(Default, Deserialize)]
+struct ContainerState {
+    waiting: Option<Explanation>,
+    terminated: Option<Explanation>,
+}
+
+/// The two fields with which an Event or a container's state explains itself.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Explanation {
+    reason: String,
+    message: String,
+}
+
+/// A node can make a pod with our label, but none with a service account, so the list selects by both.
+pub fn list(api: &Api) -> Result<Vec<Pod>> {
+    let label = format!("k8s-app={NAME}");
+    let service_account = format!("spec.serviceAccountName={NAME}");
+    let query = form(&[("labelSelector", &label), ("fieldSelector", &service_account)]);
+    calls::list(api, &format!("{NAMESPACE_PATH}/pods?{query}"))
+}
+
+impl Pod {
+    pub fn is_ready(&self) -> bool {
+        self.status.conditions.iter().any(|condition| condition.kind == "Ready" && condition.status == "True")
+    }
+
+    /// Looks at the pod's status, then at its log, and then at its Events.
+    pub fn why_not_ready(&self, api: &Api) -> Option<String> {
+        self.status
+            .why_not_ready()
+            .or_else(|| self.last_log_line(api))
+            .or_else(|| last_warning(api, "Pod", &self.metadata.name))
+    }
+
+    /// A server that runs and is not ready says why in its log. Without a running container, there is no log.
+    fn last_log_line(&self, api: &Api) -> Option<String> {
+        let line = ask(api, &format!("{}/log?container={NAME}&tailLines=1", encode(&self.metadata.name))).ok()?;
+        Some(excerpt(&line)).filter(|line| !line.is_empty())
+    }
+}
+
+pub fn ask(api: &Api, path: &str) -> Result<String> {
+    let reply = api.call("GET", &format!("{NAMESPACE_PATH}/pods/{path}")).once(Deadline::after(LOG_TIMEOUT))?;
+    Ok(reply.success()?.text()?.to_owned())
+}
+
+impl PodStatus {
+    /// Explains the container that is not ready or, before there is a container, the pod.
+    fn why_not_ready(&self) -> Option<String> {
+        let Some(container) = self.container_statuses.iter().find(|container| !container.ready) else {
+            let condition = self.conditions.iter().find(|condition| !condition.message.is_empty())?;
+            return one_line(&condition.reason, &condition.message);
+        };
+        let explanation = match &container.state.waiting {
+            // The back-off itself explains nothing. The run before it has the server's last words.
+            Some(waiting) if waiting.reason == "CrashLoopBackOff" => container.last_state.terminated.as_ref()?,
+            Some(waiting) if waiting.message.is_empty() => return None,
+            Some(waiting) => waiting,
+            None => container.state.terminated.as_ref()?,
+        };
+        one_line(&explanation.reason, &explanation.message)
+    }
+}
+
+/// Only an Event tells of a pod that could not be created, or of a volume that could not be mounted.
+pub fn last_warning(api: &Api, kind: &str, name: &str) -> Option<String> {
+    let selector = format!("type=Warning,involvedObject.kind={kind},involvedObject.name={name}");
+    let path = format!("{NAMESPACE_PATH}/events?fieldSelector={}", encode(&selector));
+    let event: Explanation = calls::list(api, &path).ok()?.pop()?;
+    one_line(&event.reason, &event.message)
+}
+
+/// The message of an ended container is the end of its log, whose last line says what happened.
+fn one_line(reason: &str, message: &str) -> Option<String> {
+    if reason.is_empty() {
+        return None;
+    }
+    match message.trim_end().lines().last() {
+        Some(line) => Some(format!("{}: {}", excerpt(reason), excerpt(line))),
+        None => Some(excerpt(reason)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_status_is_explained_in_one_line_of_plain_text() {
+        let ended = json!({"terminated": {"reason": "Error", "message": "starting\nwrong \u{1b}[2J\n"}});
+        let in_state = |state| json!({"containerStatuses": [{"state": state, "lastState": ended}]});
+        let unscheduled = json!({"conditions": [{"reason": "Unschedulable", "message": "no free ports"}]});
+        for (status, expected) in [
+            (json!({}), None),
+            (unscheduled, Some("Unschedulable: no free ports")),
+            (in_state(json!({"running": {}})), None),
+            (in_state(json!({"waiting": {"reason": "ContainerCreating"}})), None),
+            (in_state(json!({"waiting": {"reason": "ErrImagePull", "message": "gone"}})), Some("ErrImagePull: gone")),
+            (in_state(json!({"waiting": {"reason": "CrashLoopBackOff"}})), Some(r"Error: wrong \u{1b}[2J")),
+            (in_state(json!({"terminated": {"reason": "OOMKilled"}})), Some("OOMKilled")),
+        ] {
+            let explained = from_value::<PodStatus>(status.clone()).unwrap().why_not_ready();
+            assert_eq!(explained.as_deref(), expected, "{status}");
+        }
+    }
+}
