@@ -3,14 +3,14 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::base::failure::{Failure, FailureKind};
 use crate::base::time::{Backoff, Deadline};
 use crate::kube::manifest::Object;
-use crate::kube::{Api, JSON, Part, Rejected};
+use crate::kube::{Api, Deletion, JSON, OutcomeUnknown, Part, Rejected, accepted};
 use crate::net::Reply;
 
 /// Marks a failed call, which may pass, among errors that mean a wrong configuration.
@@ -23,11 +23,15 @@ impl fmt::Display for FailedCall {
     }
 }
 
+/// For an error up to and including a command's first write. It says that nothing was applied only if that is known.
 /// A failed call is worth another run, unless the API server has said no.
 pub fn nothing_applied(error: anyhow::Error) -> Failure {
+    if error.is::<OutcomeUnknown>() {
+        return FailureKind::GaveUp.because(error.context("run the same command again"));
+    }
     let may_pass = error.is::<FailedCall>() && !error.is::<Rejected>();
-    if may_pass { FailureKind::GaveUp } else { FailureKind::WrongConfiguration }
-        .because(error.context("nothing was applied"))
+    let kind = if may_pass { FailureKind::GaveUp } else { FailureKind::WrongConfiguration };
+    kind.because(error.context("nothing was applied"))
 }
 
 /// Has the API server judge each object, and stores nothing.
@@ -65,7 +69,7 @@ pub fn list<T: DeserializeOwned>(api: &Api, collection: &str) -> Result<Vec<T>> 
 /// Says `false` if the merge patch names a `resourceVersion` that is no longer the object's.
 pub fn patch(api: &Api, path: &str, patch: &Value) -> Result<bool> {
     let reply = api.patch(path, patch, deadline());
-    let is_stored = reply.and_then(|reply| if reply.status == 409 { Ok(false) } else { reply.success().map(|_| true) });
+    let is_stored = reply.and_then(|reply| if reply.status == 409 { Ok(false) } else { accepted(reply).map(|_| true) });
     is_stored.with_context(|| format!("cannot change {path}"))
 }
 
@@ -81,23 +85,23 @@ pub fn until_stored(what: &str, attempt: &mut dyn FnMut() -> Result<bool>) -> Re
 /// A POST that stores nothing, made as this node's kubelet with these further groups.
 pub fn ask_as_node(api: &Api, name: &str, groups: &[&str], path: &str, question: &Value) -> Result<Reply> {
     let (user, groups) = (format!("system:node:{name}"), [&["system:nodes"], groups].concat());
-    api.call_as(&user, &groups, "POST", path).body(JSON, question.to_string().as_bytes()).send(deadline())
+    api.fetch(&api.call_as(&user, &groups, "POST", path).body(JSON, question.to_string().as_bytes()), deadline())
 }
 
-/// Says whether the object existed.
+/// Says whether the object existed. It fails if the object is still there afterwards.
 pub fn delete(api: &Api, path: &str) -> Result<bool> {
-    let outcome = api.send("DELETE", path, JSON, &json!({}), deadline());
-    let existed = outcome.and_then(|reply| match reply.status {
-        // `get` tells the API server's own 404 from that of a proxy, which would hide a live object.
-        404 if api.get(path, deadline())?.is_none() => Ok(false),
-        _ => reply.success().map(|_| true),
-    });
-    existed.with_context(|| format!("cannot delete {path}"))
+    match api.delete(path, deadline()).with_context(|| format!("cannot delete {path}"))? {
+        Deletion::Removed => Ok(true),
+        Deletion::Absent => Ok(false),
+        Deletion::HeldBy(finalizers) => {
+            bail!("{path} stays until its finalizers are removed: {}", finalizers.join(", "))
+        }
+    }
 }
 
 /// Whether another user may do what these `resourceAttributes` describe.
 pub fn user_may(api: &Api, user: &str, groups: &[&str], attributes: Value) -> Result<bool> {
     let review = json!({"spec": {"user": user, "groups": groups, "resourceAttributes": attributes}});
     let reply = api.ask("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review, deadline())?;
-    Ok(reply.success()?.json::<Value>()?["status"]["allowed"] == true)
+    Ok(accepted(reply)?.json::<Value>()?["status"]["allowed"] == true)
 }

@@ -10,8 +10,8 @@ use super::exec_plugin::Plugin;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files;
 use crate::base::secret::Secret;
-use crate::kube::Api;
 use crate::kube::kubeconfig::{Access, File, Selection, User};
+use crate::kube::{Api, Persistence};
 use crate::net::{BaseUrl, encode};
 
 /// The administrator's `--kubeconfig` and `--context`.
@@ -98,7 +98,7 @@ fn open_selected(mut selection: Selection) -> Result<(Api, BaseUrl)> {
 
 fn open_with(access: Access, headers: Vec<(String, String)>) -> Result<(Api, BaseUrl)> {
     let server = access.server.clone();
-    Ok((Api::new(access)?.with_headers(headers), server))
+    Ok((Api::new(access)?.with_headers(headers).with_persistence(Persistence::THOROUGH), server))
 }
 
 fn take_impersonation(user: &mut User) -> Vec<(String, String)> {

@@ -1,8 +1,12 @@
-//! JSON with its long strings cut short. A parser holds a string whole, and a node can write one of a megabyte into
-//! any field that we read.
+//! JSON with its long strings and deep nesting cut short.
+//!
+//! A parser holds a string whole, and a node can write one of a megabyte into any field that we read. A parser also
+//! gives up at 128 levels of nesting, and a node can write thousands into the `managedFields` of any of its objects.
 
 use std::io::{self, Read};
 
+/// The objects and arrays at this depth are emptied. No field that we read lies nearly as deep.
+const MAX_DEPTH: usize = 64;
 /// The count of bytes that are left of an escape, just after its backslash. `\u` has four more, and the others none.
 const AFTER_BACKSLASH: u8 = 5;
 
@@ -12,15 +16,29 @@ pub struct Abridged {
     /// How many characters the string has had so far. `None` outside a string.
     characters: Option<usize>,
     left_of_escape: u8,
+    /// How many objects and arrays are open.
+    depth: usize,
 }
 
 impl Abridged {
     pub fn new(json: Box<dyn Read>, max_characters: usize) -> Self {
-        Self { json, max_characters, characters: None, left_of_escape: 0 }
+        Self { json, max_characters, characters: None, left_of_escape: 0, depth: 0 }
     }
 
-    /// The bytes of one character or escape are all kept or all dropped.
     fn keeps(&mut self, byte: u8) -> bool {
+        let depth_before = self.depth;
+        match (self.characters, byte) {
+            (None, b'{' | b'[') => self.depth += 1,
+            (None, b'}' | b']') => self.depth = self.depth.saturating_sub(1),
+            _ => self.follow_string(byte),
+        }
+        // A bracket belongs to the level outside it.
+        let is_shallow = self.depth.min(depth_before) < MAX_DEPTH;
+        is_shallow && self.characters.is_none_or(|count| count <= self.max_characters)
+    }
+
+    /// The bytes of one character or escape count once, so that they are all kept or all dropped.
+    fn follow_string(&mut self, byte: u8) {
         match (&mut self.characters, self.left_of_escape, byte) {
             (None, _, b'"') => self.characters = Some(0),
             (Some(_), 0, b'"') => self.characters = None,
@@ -33,7 +51,6 @@ impl Abridged {
             (_, AFTER_BACKSLASH, _) if byte != b'u' => self.left_of_escape = 0,
             _ => self.left_of_escape -= 1,
         }
-        self.characters.is_none_or(|count| count <= self.max_characters)
     }
 }
 
@@ -55,6 +72,15 @@ impl Read for Abridged {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn deep_nesting_is_emptied_and_what_follows_it_is_kept() {
+        let nested = |levels: usize, core: &str| format!("{}{core}{}", r#"{"]":"#.repeat(levels), "}".repeat(levels));
+        let json = format!(r#"[{}, "{{", 7]"#, nested(9000, r#"["}\"}"]"#));
+        let abridged = io::read_to_string(Abridged::new(Box::new(io::Cursor::new(json)), 3)).unwrap();
+        assert_eq!(abridged, format!(r#"[{}, "{{", 7]"#, nested(MAX_DEPTH - 2, "{}")));
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&abridged).unwrap()[2], 7);
+    }
 
     #[test]
     fn a_string_is_cut_between_characters_and_the_rest_is_untouched() {

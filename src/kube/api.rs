@@ -1,18 +1,20 @@
 //! Requests to the API server.
 
-use std::cell::Cell;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
+use zeroize::Zeroizing;
 
 use super::kubeconfig::Access;
+use super::repeating::{self, Answer, Attempts, Persistence};
 use super::status::{accepted, found};
 use crate::base::json::Fields;
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
-use crate::net::{BaseUrl, Call, Http, Reply, Route, Trust};
+use crate::net::{BaseUrl, Call, Http, Reply, Route, TooLarge, Trust};
 use crate::pki::{Certificate, HostName};
 
 pub const JSON: &str = "application/json";
@@ -20,8 +22,6 @@ pub const JSON: &str = "application/json";
 pub const MERGE_PATCH: &str = "application/merge-patch+json";
 pub(super) const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
-/// How often a call that is safe to repeat is made again after a 5xx.
-pub(super) const REPEATS: u32 = 2;
 /// Far above a real Node or policy.
 const MAX_OBJECT_BYTES: u64 = 4 << 20;
 
@@ -32,6 +32,7 @@ pub struct Api {
     server: BaseUrl,
     server_name: Option<String>,
     proxy: Option<Secret>,
+    persistence: Persistence,
     /// Empty if the connection trusts the public web.
     pub roots: Vec<Certificate>,
     /// When one of these changes, connect again.
@@ -80,6 +81,7 @@ impl Api {
             server: access.server,
             server_name: access.server_name,
             proxy: access.proxy,
+            persistence: Persistence::BRIEF,
         })
     }
 
@@ -93,9 +95,14 @@ impl Api {
         Self { headers, ..self }
     }
 
+    /// Without this, it is [`Persistence::BRIEF`].
+    pub fn with_persistence(self, persistence: Persistence) -> Self {
+        Self { persistence, ..self }
+    }
+
     /// The same API server, to which we show only this token.
     pub fn with_token(&self, token: &Secret) -> Result<Self> {
-        Self::new(Access {
+        let api = Self::new(Access {
             server: self.server.clone(),
             server_name: self.server_name.clone(),
             proxy: self.proxy.clone(),
@@ -104,7 +111,8 @@ impl Api {
             token: Some(token.clone()),
             unsupported: None,
             files: Vec::new(),
-        })
+        })?;
+        Ok(api.with_persistence(self.persistence))
     }
 
     pub fn call<'a>(&'a self, method: &'a str, path: &'a str) -> Call<'a> {
@@ -130,28 +138,28 @@ impl Api {
         }
     }
 
-    /// Waits out 429. Other failures are for the caller, because a write may have happened all the same.
-    pub fn send(
-        &self,
-        method: &str,
-        path: &str,
-        content_type: &str,
-        body: &Value,
-        deadline: Deadline,
-    ) -> Result<Reply> {
-        let body = Secret::new(body.to_string());
-        let call = self.call(method, path).body(content_type, body.expose().as_bytes());
-        call.send_retrying(deadline, &|reply| reply.status == 429)
+    /// Makes a call that stores nothing, and repeats it if it fails. Returns the last reply, whatever its status.
+    pub fn fetch(&self, call: &Call, deadline: Deadline) -> Result<Reply> {
+        self.repeat(call, deadline, &mut read_whole).last.map(with_whole_body)
     }
 
-    /// A POST that stores nothing, such as a review or a dry run, and so is safe to repeat.
+    pub(super) fn repeat<T>(
+        &self,
+        call: &Call,
+        deadline: Deadline,
+        read_body: &mut dyn FnMut(Box<dyn Read>) -> Result<T>,
+    ) -> Attempts<T> {
+        repeating::repeat(call, self.persistence, deadline, read_body)
+    }
+
+    /// A POST that stores nothing, such as a review or a dry run.
     pub fn ask(&self, path: &str, question: &Value, deadline: Deadline) -> Result<Reply> {
-        send_repeatable(&self.call("POST", path).body(JSON, question.to_string().as_bytes()), deadline)
+        self.fetch(&self.call("POST", path).body(JSON, question.to_string().as_bytes()), deadline)
     }
 
     /// `None` if the object does not exist. For one that a node can write, see [`Self::read`].
     pub fn get(&self, path: &str, deadline: Deadline) -> Result<Option<Reply>> {
-        let reply = send_repeatable(&self.call("GET", path), deadline)?;
+        let reply = self.fetch(&self.call("GET", path), deadline)?;
         found(reply, path)
     }
 
@@ -168,10 +176,17 @@ impl Api {
     }
 }
 
-/// Waits out 429, and tries again a few times after a 5xx, so that one hiccup of the API server costs nothing.
-pub(super) fn send_repeatable(call: &Call, deadline: Deadline) -> Result<Reply> {
-    let server_errors = Cell::new(0);
-    call.send_retrying(deadline, &|reply| {
-        reply.status == 429 || (reply.status >= 500 && server_errors.replace(server_errors.get() + 1) < REPEATS)
-    })
+pub(super) fn read_whole(body: Box<dyn Read>) -> Result<Zeroizing<Vec<u8>>> {
+    let mut bytes = Zeroizing::new(Vec::new());
+    body.take(MAX_OBJECT_BYTES + 1).read_to_end(&mut bytes).context("the API server's answer broke off")?;
+    ensure!(bytes.len() as u64 <= MAX_OBJECT_BYTES, TooLarge(MAX_OBJECT_BYTES));
+    Ok(bytes)
+}
+
+pub(super) fn with_whole_body(answer: Answer<Zeroizing<Vec<u8>>>) -> Reply {
+    let mut reply = answer.reply;
+    if let Some(body) = answer.content {
+        reply.body = body;
+    }
+    reply
 }

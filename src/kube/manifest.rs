@@ -7,10 +7,12 @@ use serde_json::Value;
 
 use super::{Api, Rejected, accepted};
 use crate::base::json::Fields;
+use crate::base::secret::Secret;
 use crate::base::time::Deadline;
 use crate::net::encode;
 
 const FIELD_MANAGER: &str = "node-authorizer";
+const APPLY_PATCH: &str = "application/apply-patch+yaml";
 const APPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Kind {
@@ -93,21 +95,26 @@ impl Object {
 
     /// Has the API server judge the object, and stores nothing.
     pub fn rehearse(&self, api: &Api) -> Result<()> {
-        let outcome = self.patch(api, "&dryRun=All")?;
-        // A binding is judged against its role, which may be a later part of this same grant.
-        if outcome.status == 404 && self.kind.ends_with("RoleBinding") {
-            return Ok(());
+        let path = format!("{}&dryRun=All", self.apply_path());
+        let body = Secret::new(self.body.to_string());
+        let call = api.call("PATCH", &path).body(APPLY_PATCH, body.expose().as_bytes());
+        let judged = api.fetch(&call, Deadline::after(APPLY_TIMEOUT)).and_then(|reply| {
+            // A binding is judged against its role, which may be a later part of this same grant.
+            let lacks_its_role = reply.status == 404 && self.kind.ends_with("RoleBinding");
+            if lacks_its_role { Ok(()) } else { accepted(reply).map(drop) }
+        });
+        match judged {
+            Err(error) if error.is::<Rejected>() => {
+                Err(error.context(format!("the API server refuses {}", self.title)))
+            }
+            // An outage is not the object's fault, so its message does not name the object.
+            outcome => outcome,
         }
-        let refusal = || format!("the API server refuses {}", self.title);
-        // It answers an unknown field or a wrong type with 500, although asking again will not help.
-        if outcome.status == 500 && outcome.complaint().contains("failed to create typed patch object") {
-            return Err(Rejected(outcome.complaint())).with_context(refusal);
-        }
-        accepted(outcome).map(drop).with_context(refusal)
     }
 
     pub fn apply(&self, api: &Api) -> Result<()> {
-        self.patch(api, "")?.success().map(drop).with_context(|| format!("cannot apply {}", self.title))
+        let reply = api.send("PATCH", &self.apply_path(), APPLY_PATCH, &self.body, Deadline::after(APPLY_TIMEOUT));
+        reply.and_then(accepted).map(drop).with_context(|| format!("cannot apply {}", self.title))
     }
 
     /// A text that changes when the stored object is changed, though not with its status. `None` if there is no object.
@@ -118,9 +125,8 @@ impl Object {
         Ok(Some(metadata.get("generation").unwrap_or(&metadata["resourceVersion"]).to_string()))
     }
 
-    fn patch(&self, api: &Api, options: &str) -> Result<crate::net::Reply> {
-        let path = format!("{}?fieldManager={FIELD_MANAGER}&force=true&fieldValidation=Strict{options}", self.path);
-        api.send("PATCH", &path, "application/apply-patch+yaml", &self.body, Deadline::after(APPLY_TIMEOUT))
+    fn apply_path(&self) -> String {
+        format!("{}?fieldManager={FIELD_MANAGER}&force=true&fieldValidation=Strict", self.path)
     }
 }
 

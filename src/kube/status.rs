@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
@@ -20,10 +20,54 @@ impl fmt::Display for Rejected {
     }
 }
 
+/// Marks the error of a write that got no answer to settle it. The write may be stored, now or in a moment.
+#[derive(Debug)]
+pub struct OutcomeUnknown;
+
+impl fmt::Display for OutcomeUnknown {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("it is not known whether the change was stored")
+    }
+}
+
+/// The API server gives these refusals the status 500 and no reason, so only their text tells them from an outage.
+const REFUSALS_WITH_STATUS_500: [&str; 3] = [
+    // An applied object has an unknown field, or a value of the wrong type.
+    "failed to create typed patch object",
+    // The object would be over etcd's limit, or over that of the API server's connection to etcd.
+    "etcdserver: request is too large",
+    "trying to send message larger than max",
+];
+
 /// Turns any status but 2xx into an error, which is a [`Rejected`] unless the cause may pass.
 pub fn accepted(reply: Reply) -> Result<Reply> {
-    let is_definite = !reply.is_transient();
-    reply.success().map_err(|error| if is_definite { Rejected(error.to_string()).into() } else { error })
+    if reply.is_success() {
+        Ok(reply)
+    } else if reply.status == 429 || is_outage(&reply) {
+        Err(describe_failure(&reply))
+    } else {
+        Err(Rejected(describe_failure(&reply).to_string()).into())
+    }
+}
+
+/// Whether the reply reports a fault of the API server or of something on the way to it, and not one of the request.
+pub(super) fn is_outage(reply: &Reply) -> bool {
+    reply.status >= 500 && !is_refusal_in_disguise(reply.status, &reply.complaint())
+}
+
+fn is_refusal_in_disguise(status: u16, message: &str) -> bool {
+    status == 500 && REFUSALS_WITH_STATUS_500.iter().any(|refusal| message.contains(refusal))
+}
+
+pub(super) fn describe_failure(reply: &Reply) -> anyhow::Error {
+    let said = format!("status {}: {}", reply.status, reply.complaint());
+    if reply.status == 429 {
+        anyhow!("the API server is too busy: {said}")
+    } else if is_outage(reply) {
+        anyhow!("the API server is failing: {said}")
+    } else {
+        anyhow!(said)
+    }
 }
 
 /// Like [`accepted`], with `None` if the object at `path` does not exist.
@@ -47,6 +91,19 @@ fn names_missing_object(body: &[u8], name: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_500_is_final_only_with_a_text_that_is_known_to_mean_a_refusal() {
+        for (status, message, expected) in [
+            (500, "failed to create typed patch object (/a; /v1, Kind=Secret): .b: field not declared in schema", true),
+            (500, "etcdserver: request is too large", true),
+            (500, "rpc error: code = ResourceExhausted desc = trying to send message larger than max (3 vs. 2)", true),
+            (500, "etcdserver: request timed out", false),
+            (504, "Timeout: Too large resource version: 9, current: 8", false),
+        ] {
+            assert_eq!(is_refusal_in_disguise(status, message), expected, "{message}");
+        }
+    }
 
     #[test]
     fn only_the_api_servers_word_on_that_very_object_counts() {

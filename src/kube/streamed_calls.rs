@@ -1,27 +1,26 @@
-//! The calls for objects that a node can write. Their replies are read as they arrive, whatever their size, and long
-//! strings in them are cut.
+//! Reading objects that a node can write. The replies are read as they arrive, whatever their size, and long strings
+//! and deep nesting in them are cut.
 
-use std::io::{self, BufReader};
+use std::io::{BufReader, Read};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 use super::abridged::Abridged;
-use super::api::{Api, JSON, MERGE_PATCH, REPEATS};
+use super::api::{Api, JSON};
 use super::objects::LONGEST_TEXT;
+use super::repeating::Answer;
 use super::status::{accepted, found};
-use super::stream::read_page;
-use crate::base::time::{Backoff, Deadline};
-use crate::net::{Call, Reply, encode};
+use super::stream::{Position, read_page};
+use crate::base::time::Deadline;
+use crate::net::{Reply, encode};
 
 const PAGE_SIZE: usize = 400;
 const PAGE_TIMEOUT: Duration = Duration::from_secs(100);
-/// A reply that is silent for this long is dead, and a call is not repeated for longer than this.
-pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(13);
-
-pub(super) type Body = BufReader<Abridged>;
+/// The token for the next page holds the name of this page's last object, and a node can give a CSR or an Event a name
+/// that fits in no URL. With names of ordinary length, a token has under 600 characters.
+const LONGEST_PAGE_TOKEN: usize = 2048;
 
 /// How much of an object to ask for.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +28,17 @@ pub enum Part {
     Whole,
     /// Without the spec and the status, which are most of a Node.
     Metadata,
+}
+
+/// What happens while a collection is listed.
+pub(super) enum Listing<T> {
+    /// A page that starts again before it is complete replaces what it has delivered. The first page may then show a
+    /// later state of the collection. Any other page delivers the same objects again.
+    PageStarts {
+        is_first: bool,
+    },
+    Item(T),
+    PageIsComplete,
 }
 
 impl Part {
@@ -45,15 +55,24 @@ impl Api {
     /// The object and the reply's head. `None` if the object does not exist.
     pub fn read<T: DeserializeOwned>(&self, path: &str, part: Part, deadline: Deadline) -> Result<Option<(T, Reply)>> {
         let read = || {
-            let (reply, body) = open(&self.call_accepting(part.of_one(), "GET", path), LONGEST_TEXT, deadline)?;
-            found(reply, path)?.map(|reply| anyhow::Ok((serde_json::from_reader(body)?, reply))).transpose()
+            let call = self.call_accepting(part.of_one(), "GET", path);
+            let mut read_body = |body| Ok(serde_json::from_reader(abridge(body, LONGEST_TEXT))?);
+            let answer = self.repeat(&call, deadline, &mut read_body).last?;
+            let Some(reply) = found(answer.reply, path)? else { return Ok(None) };
+            let object = answer.content.context("the answer has no object")?;
+            anyhow::Ok(Some((object, reply)))
         };
         read().with_context(|| format!("cannot read {path}"))
     }
 
-    /// Delivers every object of a collection, whose path may have a query.
+    /// Delivers every object of a collection once. The collection's path may have a query.
     pub fn list<T: DeserializeOwned>(&self, collection: &str, part: Part, deliver: &mut dyn FnMut(T)) -> Result<()> {
-        let listed = self.list_pages(collection, part, LONGEST_TEXT, deliver);
+        let mut page = Vec::new();
+        let listed = self.list_pages(collection, part, LONGEST_TEXT, &mut |step| match step {
+            Listing::PageStarts { .. } => page.clear(),
+            Listing::Item(object) => page.push(object),
+            Listing::PageIsComplete => page.drain(..).for_each(&mut *deliver),
+        });
         listed.map(drop).with_context(|| format!("cannot list {collection}"))
     }
 
@@ -63,30 +82,32 @@ impl Api {
         collection: &str,
         part: Part,
         longest_text: usize,
-        deliver: &mut dyn FnMut(T),
+        deliver: &mut dyn FnMut(Listing<T>),
     ) -> Result<String> {
-        let mut next = String::new();
+        // A page token that has been cut must still be too long to use.
+        let longest_text = longest_text.max(LONGEST_PAGE_TOKEN + 1);
+        let mut token = String::new();
         loop {
-            let path = with_query(collection, &format!("limit={PAGE_SIZE}&continue={}", encode(&next)));
-            let call = self.call_accepting(part.of_list(), "GET", &path);
-            let (reply, body) = open(&call, longest_text, Deadline::after(PAGE_TIMEOUT))?;
-            accepted(reply)?;
-            let position = read_page(body, deliver)?;
-            next = position.r#continue;
-            if next.is_empty() {
+            let mut ask_for = |limit: &str| -> Result<Position> {
+                let path = with_query(collection, &format!("{limit}continue={}", encode(&token)));
+                let call = self.call_accepting(part.of_list(), "GET", &path);
+                let attempts = self.repeat(&call, Deadline::after(PAGE_TIMEOUT), &mut |body| {
+                    deliver(Listing::PageStarts { is_first: token.is_empty() });
+                    Ok(read_page(abridge(body, longest_text), &mut |object| deliver(Listing::Item(object)))?)
+                });
+                content_of(attempts.last?)
+            };
+            let mut position = ask_for(&format!("limit={PAGE_SIZE}&"))?;
+            if position.r#continue.len() > LONGEST_PAGE_TOKEN {
+                // Without a limit, this page holds all the rest, and so needs no token for another.
+                position = ask_for("")?;
+            }
+            deliver(Listing::PageIsComplete);
+            if position.r#continue.is_empty() {
                 return Ok(position.resource_version);
             }
+            token = position.r#continue;
         }
-    }
-
-    /// Sends a merge patch that is safe to repeat. The patched object is left out of the reply.
-    pub fn patch(&self, path: &str, patch: &Value, deadline: Deadline) -> Result<Reply> {
-        let patch = patch.to_string();
-        let call = self.call_accepting(Part::Metadata.of_one(), "PATCH", path).body(MERGE_PATCH, patch.as_bytes());
-        let (reply, mut body) = open(&call, 0, deadline)?;
-        // Only a connection that has been read to the end is used again.
-        let _ = io::copy(&mut body, &mut io::sink());
-        Ok(reply)
     }
 }
 
@@ -94,21 +115,12 @@ pub(super) fn with_query(path: &str, query: &str) -> String {
     format!("{path}{}{query}", if path.contains('?') { '&' } else { '?' })
 }
 
-/// Waits out 429, and tries again a few times after a 5xx or no answer.
-pub(super) fn open(call: &Call, longest_text: usize, deadline: Deadline) -> Result<(Reply, Body)> {
-    let (mut backoff, give_up, mut repeats) =
-        (Backoff::up_to(Duration::from_secs(2)), deadline.within(LONGEST_SILENCE), 0..REPEATS);
-    loop {
-        let outcome = call.stream(deadline, LONGEST_SILENCE);
-        let reply = outcome.as_ref().ok().map(|(reply, _)| reply);
-        let is_worth_repeating = match reply.map(|reply| reply.status) {
-            Some(429) => true,
-            None | Some(500..) => repeats.next().is_some(),
-            Some(_) => false,
-        };
-        let asked_pause = reply.map(Reply::retry_after).unwrap_or_default();
-        if !is_worth_repeating || !give_up.pause(backoff.next_pause_from(asked_pause)) {
-            return outcome.map(|(reply, body)| (reply, BufReader::new(Abridged::new(body, longest_text))));
-        }
-    }
+pub(super) fn abridge(body: Box<dyn Read>, longest_text: usize) -> BufReader<Abridged> {
+    BufReader::new(Abridged::new(body, longest_text))
+}
+
+/// Fails unless the status is 200.
+pub(super) fn content_of<T>(answer: Answer<T>) -> Result<T> {
+    accepted(answer.reply)?;
+    answer.content.context("the answer has no content")
 }

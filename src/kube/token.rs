@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 
 use super::api::{Api, JSON};
 use super::records::MANAGED_BY;
-use super::status::{accepted, is_not_found};
+use super::status::accepted;
 use crate::base::time::{Deadline, rfc3339};
 use crate::protocol::{Token, TokenId};
 
 const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
 const REHEARSE: &str = "/api/v1/namespaces/kube-system/secrets?dryRun=All";
-const ID_ATTEMPTS: usize = 3;
+/// Each lost answer costs one id.
+const ID_ATTEMPTS: usize = 6;
 
 /// Calls `before_sending` with each token that it tries, because one may be stored although the call fails.
 pub fn create(
@@ -26,24 +27,23 @@ pub fn create(
     for _ in 0..ID_ATTEMPTS {
         let token = Token::generate()?;
         before_sending(token.id);
-        let reply = api.send("POST", SECRETS, JSON, &secret(&token, groups, lifetime), deadline)?;
-        if reply.is_success() {
-            return Ok(token);
-        }
+        let sent = api.send("POST", SECRETS, JSON, &secret(&token, groups, lifetime), deadline);
         // A 409 means that the id is taken, or answers our own second try if the first answer was lost.
-        if reply.status != 409 {
-            // A webhook's refusal can quote the object.
-            bail!("status {}: {}", reply.status, reply.complaint().replace(token.secret.expose(), "(secret)"));
+        if sent.as_ref().is_ok_and(|reply| reply.status == 409) {
+            continue;
         }
+        if let Err(error) = sent.and_then(accepted) {
+            // A webhook's refusal can quote the object.
+            bail!("{}", format!("{error:#}").replace(token.secret.expose(), "(secret)"));
+        }
+        return Ok(token);
     }
-    bail!("{ID_ATTEMPTS} random ids in a row were taken");
+    bail!("{ID_ATTEMPTS} tokens in a row had an id that was taken, or got no answer");
 }
 
 /// A token that is gone already is no error.
 pub fn delete(api: &Api, id: TokenId, deadline: Deadline) -> Result<()> {
-    let name = secret_name(id);
-    let reply = api.send("DELETE", &format!("{SECRETS}/{name}"), JSON, &json!({}), deadline)?;
-    if is_not_found(&reply, &name) { Ok(()) } else { accepted(reply).map(drop) }
+    api.delete(&format!("{SECRETS}/{}", secret_name(id)), deadline).map(drop)
 }
 
 /// Has the API server judge such a token, and stores nothing.

@@ -7,9 +7,10 @@ use anyhow::{Result, bail};
 use log::{debug, info, warn};
 
 use super::objects::Object;
+use super::repeating::LONGEST_SILENCE;
 use super::stream::{Line, Notice};
-use super::streamed_calls::{LONGEST_SILENCE, Part, open, with_query};
-use super::{Api, Rejected, accepted};
+use super::streamed_calls::{Listing, Part, abridge, content_of, with_query};
+use super::{Api, Rejected};
 use crate::base::time::{Backoff, Deadline};
 use crate::net::encode;
 
@@ -21,7 +22,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 const LIST_EVERY: Duration = Duration::from_secs(300);
 
 pub enum Event<T> {
-    /// Everything that exists follows as `Present`, up to `Listed`.
+    /// Everything that exists follows as `Present`, up to `Listed`. An object may come twice, and the list may
+    /// start again.
     Listing,
     Listed,
     Present(T),
@@ -80,9 +82,11 @@ impl Watch {
     }
 
     fn list<T: Object>(&mut self, api: &Api, deliver: &mut dyn FnMut(Event<T>)) -> Result<String> {
-        deliver(Event::Listing);
-        let version =
-            api.list_pages(&self.collection, self.part, T::LONGEST_TEXT, &mut |item| deliver(Event::Present(item)))?;
+        let version = api.list_pages(&self.collection, self.part, T::LONGEST_TEXT, &mut |step| match step {
+            Listing::PageStarts { is_first: true } => deliver(Event::Listing),
+            Listing::Item(object) => deliver(Event::Present(object)),
+            Listing::PageStarts { is_first: false } | Listing::PageIsComplete => {}
+        })?;
         debug!("listed {}", self.collection);
         deliver(Event::Listed);
         self.next_list = Deadline::after(LIST_EVERY);
@@ -99,8 +103,8 @@ impl Watch {
         let (seconds, start) = (WATCH_FOR.as_secs(), encode(&version).to_string());
         let query = format!("watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={start}");
         let (path, deadline) = (with_query(&self.collection, &query), Deadline::after(WATCH_FOR + LONGEST_SILENCE));
-        let (reply, body) = open(&api.call_accepting(self.part.of_one(), "GET", &path), T::LONGEST_TEXT, deadline)?;
-        accepted(reply)?;
+        let call = api.call_accepting(self.part.of_one(), "GET", &path);
+        let body = content_of(api.repeat(&call, deadline, &mut |body| Ok(abridge(body, T::LONGEST_TEXT))).last?)?;
         if std::mem::take(&mut self.is_failing) {
             info!("watching {} again", self.collection);
         }

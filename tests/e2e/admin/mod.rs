@@ -2,6 +2,7 @@
 
 mod ban;
 mod certs;
+mod failing_calls;
 mod install;
 mod kubeconfigs;
 mod like_kubectl;

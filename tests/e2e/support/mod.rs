@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-pub use api_proxy::{ApiCall, ApiProxy};
+pub use api_proxy::{ApiCall, ApiFault, ApiProxy};
 pub use clock::Clock;
 pub use cluster::{Cluster, Decision};
 pub use csr::CsrShape;

@@ -1,0 +1,151 @@
+//! The one rule by which a call to the API server is repeated.
+//!
+//! Every call that we make is safe to repeat. A write either names the object that it creates, names the version that
+//! it changes, or gives the same result however often it is made.
+
+use std::io::Read;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::status::is_outage;
+use crate::base::time::{Backoff, Deadline};
+use crate::net::{Call, HandshakeFailed, Reply, TooLarge};
+
+/// A reply that is silent for this long is dead.
+pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(13);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// How hard to try when calls fail. A call's deadline can end the attempts sooner.
+#[derive(Clone, Copy, Debug)]
+pub struct Persistence {
+    attempts: u32,
+    /// A call that fails later than this after its start is not repeated.
+    period: Duration,
+}
+
+impl Persistence {
+    /// For the server, which must report an outage soon, and whose every part tries again by itself.
+    pub const BRIEF: Self = Self { attempts: 3, period: LONGEST_SILENCE };
+    /// For a command, which one failed call would end. If a tenth of all attempts fail, one call in ten million does.
+    pub const THOROUGH: Self = Self { attempts: 7, period: Duration::from_secs(60) };
+
+    /// `failures` includes the attempt that has just ended.
+    fn allows_another_attempt(self, ending: Ending, failures: u32, elapsed: Duration) -> bool {
+        match ending {
+            Ending::Final => false,
+            Ending::Throttled => true,
+            Ending::Failed => failures < self.attempts && elapsed < self.period,
+        }
+    }
+}
+
+/// How one attempt ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Ending {
+    /// Another attempt would end in the same way.
+    Final,
+    /// The API server is busy, and has not acted on the call.
+    Throttled,
+    /// There was no whole answer, or the API server reported a fault of its own. It may have acted on the call.
+    Failed,
+}
+
+/// A reply, and what was read from its body if its status is 200. With any other status, the body is in the reply.
+pub(super) struct Answer<T> {
+    pub reply: Reply,
+    pub content: Option<T>,
+}
+
+pub(super) struct Attempts<T> {
+    pub last: Result<Answer<T>>,
+    /// Whether any attempt failed in a way that leaves open what the API server did.
+    pub has_failure: bool,
+}
+
+/// Makes the call until it has a final answer, `persistence` is used up, or the deadline is near.
+/// `read_body` is part of each attempt, so an answer that breaks off is asked for again.
+pub(super) fn repeat<T>(
+    call: &Call,
+    persistence: Persistence,
+    deadline: Deadline,
+    read_body: &mut dyn FnMut(Box<dyn Read>) -> Result<T>,
+) -> Attempts<T> {
+    let started = Instant::now();
+    let mut backoff = Backoff::up_to(LONGEST_PAUSE);
+    let mut failures = 0;
+    loop {
+        let outcome = attempt(call, deadline, read_body);
+        let (ending, asked_pause) = match &outcome {
+            Ok(answer) => (ending_of_reply(&answer.reply), answer.reply.retry_after()),
+            Err(error) => (ending_of_error(error), Duration::ZERO),
+        };
+        if ending == Ending::Failed {
+            failures += 1;
+        }
+        let may_repeat = persistence.allows_another_attempt(ending, failures, started.elapsed());
+        if !may_repeat || !deadline.pause(backoff.next_pause_from(asked_pause)) {
+            return Attempts { last: outcome, has_failure: failures > 0 };
+        }
+    }
+}
+
+fn attempt<T>(
+    call: &Call,
+    deadline: Deadline,
+    read_body: &mut dyn FnMut(Box<dyn Read>) -> Result<T>,
+) -> Result<Answer<T>> {
+    let (reply, body) = call.stream(deadline, LONGEST_SILENCE)?;
+    let content = if reply.status == 200 { Some(read_body(body)?) } else { None };
+    Ok(Answer { reply, content })
+}
+
+fn ending_of_reply(reply: &Reply) -> Ending {
+    if reply.status == 429 {
+        Ending::Throttled
+    } else if is_outage(reply) {
+        Ending::Failed
+    } else {
+        Ending::Final
+    }
+}
+
+fn ending_of_error(error: &anyhow::Error) -> Ending {
+    let is_malformed = error.downcast_ref::<serde_json::Error>().is_some_and(|json| json.is_syntax() || json.is_data());
+    if is_malformed || error.is::<TooLarge>() || error.is::<HandshakeFailed>() { Ending::Final } else { Ending::Failed }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::Ending::{Failed, Final, Throttled};
+    use super::*;
+    use crate::net::TimedOut;
+
+    #[test]
+    fn failures_are_limited_in_number_and_time_and_throttling_is_waited_out() {
+        for (persistence, ending, failures, seconds, expected) in [
+            (Persistence::BRIEF, Final, 0, 0, false),
+            (Persistence::BRIEF, Failed, 2, 12, true),
+            (Persistence::BRIEF, Failed, 3, 0, false),
+            (Persistence::BRIEF, Failed, 1, 13, false),
+            (Persistence::BRIEF, Throttled, 2, 50, true),
+            (Persistence::THOROUGH, Failed, 6, 20, true),
+            (Persistence::THOROUGH, Failed, 7, 0, false),
+        ] {
+            let allowed = persistence.allows_another_attempt(ending, failures, Duration::from_secs(seconds));
+            assert_eq!(allowed, expected, "{persistence:?} {ending:?} {failures} {seconds}");
+        }
+    }
+
+    #[test]
+    fn an_answer_that_broke_off_is_worth_repeating_and_a_wrong_one_is_not() {
+        let parsing = |json: &str| anyhow!(serde_json::from_str::<Vec<u8>>(json).unwrap_err());
+        assert_eq!(ending_of_error(&parsing("[1, 2")), Failed);
+        assert_eq!(ending_of_error(&anyhow!(TimedOut).context("the address")), Failed);
+        assert_eq!(ending_of_error(&parsing("<html>")), Final);
+        assert_eq!(ending_of_error(&parsing("{}")), Final);
+        assert_eq!(ending_of_error(&anyhow!(TooLarge(1)).context("the address")), Final);
+    }
+}

@@ -1,0 +1,156 @@
+//! The calls that change what the cluster stores.
+//!
+//! A write ends in one of three ways. It is stored. It is refused, and the error is a [`Rejected`](super::Rejected).
+//! Or the API server gives no answer that settles it, and the error is an [`OutcomeUnknown`].
+
+use std::io;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::api::{Api, JSON, MERGE_PATCH, read_whole, with_whole_body};
+use super::objects::LONGEST_TEXT;
+use super::repeating::{Answer, Attempts};
+use super::status::{OutcomeUnknown, accepted, describe_failure, found, is_outage};
+use super::streamed_calls::{Part, abridge};
+use crate::base::secret::Secret;
+use crate::base::time::Deadline;
+use crate::net::Reply;
+
+/// What became of an object that was to be deleted.
+#[derive(Debug, PartialEq)]
+pub enum Deletion {
+    Removed,
+    /// It did not exist, or an attempt whose answer was lost has removed it.
+    Absent,
+    /// It stays until these finalizers are taken off it.
+    HeldBy(Vec<String>),
+}
+
+/// The answer to a delete is a `Status`, a list, or the object as it was last stored.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Deleted {
+    metadata: DeletedMetadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct DeletedMetadata {
+    finalizers: Vec<String>,
+}
+
+impl Api {
+    /// Sends a write that is safe to repeat. The reply is a success or a refusal, never an outage.
+    /// A 409 or a 404 may be the result of an earlier attempt of this same call, whose answer was lost.
+    pub fn send(
+        &self,
+        method: &str,
+        path: &str,
+        content_type: &str,
+        body: &Value,
+        deadline: Deadline,
+    ) -> Result<Reply> {
+        let body = Secret::new(body.to_string());
+        let call = self.call(method, path).body(content_type, body.expose().as_bytes());
+        settle(self.repeat(&call, deadline, &mut read_whole)).map(with_whole_body)
+    }
+
+    /// Like [`Self::send`] with a merge patch, for an object of any size. The patched object is left out of the reply.
+    pub fn patch(&self, path: &str, patch: &Value, deadline: Deadline) -> Result<Reply> {
+        let patch = patch.to_string();
+        let call = self.call_accepting(Part::Metadata.of_one(), "PATCH", path).body(MERGE_PATCH, patch.as_bytes());
+        let attempts = self.repeat(&call, deadline, &mut |mut body| {
+            // The status has said that the patch is stored. The body is read only so that the connection is used again.
+            let _ = io::copy(&mut body, &mut io::sink());
+            Ok(())
+        });
+        Ok(settle(attempts)?.reply)
+    }
+
+    /// Deletes an object of any size, or all that a query selects in a collection.
+    pub fn delete(&self, path: &str, deadline: Deadline) -> Result<Deletion> {
+        let call = self.call("DELETE", path).body(JSON, b"{}");
+        let mut read_body = |body| Ok(serde_json::from_reader::<_, Deleted>(abridge(body, LONGEST_TEXT))?);
+        let Answer { reply, content } = settle(self.repeat(&call, deadline, &mut read_body))?;
+        if found(reply, path)?.is_none() {
+            return Ok(Deletion::Absent);
+        }
+        let finalizers = content.unwrap_or_default().metadata.finalizers;
+        Ok(if finalizers.is_empty() { Deletion::Removed } else { Deletion::HeldBy(finalizers) })
+    }
+
+    /// Stores `wanted` unless somebody else has changed the object, and returns the object as it is stored.
+    ///
+    /// If `wanted` has a `metadata.resourceVersion`, it is a merge patch for that version. Otherwise it is a new object.
+    /// `None` means that the object is at another version and differs from `wanted`, so read it and decide again.
+    pub fn compare_and_swap(&self, path: &str, wanted: &Value, deadline: Deadline) -> Result<Option<Value>> {
+        let sent = if wanted["metadata"]["resourceVersion"].is_string() {
+            self.send("PATCH", path, MERGE_PATCH, wanted, deadline)
+        } else {
+            let (collection, _name) = path.rsplit_once('/').context("the path names no object")?;
+            self.send("POST", collection, JSON, wanted, deadline)
+        };
+        match sent {
+            // The conflict may be with our own first attempt.
+            Ok(reply) if reply.status == 409 => self.read_back(path, wanted).context(OutcomeUnknown),
+            Ok(reply) => accepted(reply)?.value().map(Some),
+            // A write that is not there yet may still be on its way, so only finding it settles anything.
+            Err(error) => self.read_back(path, wanted).ok().flatten().map(Some).ok_or(error),
+        }
+    }
+
+    /// The stored object, if it has all that was wanted. The write may have used up its deadline, so this has its own.
+    fn read_back(&self, path: &str, wanted: &Value) -> Result<Option<Value>> {
+        let Some(reply) = self.get(path, Deadline::for_one_call())? else { return Ok(None) };
+        let stored = reply.value()?;
+        let mut wanted = wanted.clone();
+        if let Some(metadata) = wanted.get_mut("metadata").and_then(Value::as_object_mut) {
+            metadata.remove("resourceVersion");
+        }
+        Ok(already_has(&stored, &wanted).then_some(stored))
+    }
+}
+
+/// Passes on an answer that says what became of a write, and makes anything else an [`OutcomeUnknown`].
+fn settle<T>(attempts: Attempts<T>) -> Result<Answer<T>> {
+    let answer = attempts.last.context(OutcomeUnknown)?;
+    let reply = &answer.reply;
+    // After a 404 or a 409 the caller looks at what is stored. Other refusals say nothing about earlier attempts.
+    let covers_earlier_attempts = reply.is_success() || matches!(reply.status, 404 | 409);
+    if is_outage(reply) || (attempts.has_failure && !covers_earlier_attempts) {
+        return Err(describe_failure(reply).context(OutcomeUnknown));
+    }
+    Ok(answer)
+}
+
+/// Whether this merge patch would leave `stored` as it is.
+fn already_has(stored: &Value, patch: &Value) -> bool {
+    match patch {
+        Value::Object(fields) => fields.iter().all(|(name, value)| already_has(&stored[name], value)),
+        _ => stored == patch,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_patch_is_in_an_object_if_each_value_is_there_and_each_null_is_not() {
+        let stored = json!({"metadata": {"name": "a", "uid": "1"}, "data": {"file": "text"}, "subjects": [1, 2]});
+        for (patch, expected) in [
+            (json!({"metadata": {"name": "a", "annotations": {"gone": null}}, "data": {"file": "text"}}), true),
+            (json!({"subjects": [1, 2]}), true),
+            (json!({"subjects": [1]}), false),
+            (json!({"data": {"file": "other"}}), false),
+            (json!({"data": {"file": null}}), false),
+            (json!({"metadata": {"annotations": {"new": ""}}}), false),
+        ] {
+            assert_eq!(already_has(&stored, &patch), expected, "{patch}");
+        }
+    }
+}
