@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 
+use crate::base::lines::lines_with_ends;
 use crate::identity::check_identity;
 use crate::inventory::Machines;
 use crate::protocol::Ban;
@@ -17,7 +18,7 @@ pub fn parse(target: &str) -> Result<Ban> {
 
 /// Line by line, so that an error in one hides no ban in another.
 pub fn bans(text: &str) -> Vec<Ban> {
-    lines(text).filter_map(ban_on).collect()
+    lines_with_ends(text).filter_map(ban_on).collect()
 }
 
 pub fn add(text: &str, new: &[Ban]) -> String {
@@ -33,20 +34,9 @@ pub fn add(text: &str, new: &[Ban]) -> String {
 }
 
 pub fn remove(text: &str, bans: &[Ban]) -> String {
-    let rest: String = lines(text).filter(|line| ban_on(line).is_none_or(|ban| !bans.contains(&ban))).collect();
+    let rest: String = lines_with_ends(text).filter(|line| ban_on(line).is_none_or(|ban| !bans.contains(&ban))).collect();
     // A server takes an empty file for a failed write.
     if rest.trim().is_empty() { "# No entries.\n".to_owned() } else { rest }
-}
-
-/// Each with its end, which is LF, CRLF or CR.
-fn lines(text: &str) -> impl Iterator<Item = &str> {
-    let mut rest = text;
-    std::iter::from_fn(move || {
-        let end = rest.find(['\r', '\n']).map_or(rest.len(), |at| at + 1 + usize::from(rest[at..].starts_with("\r\n")));
-        let line;
-        (line, rest) = rest.split_at(end);
-        Some(line).filter(|line| !line.is_empty())
-    })
 }
 
 fn ban_on(line: &str) -> Option<Ban> {

@@ -1,10 +1,12 @@
 //! Small pieces that every layer uses.
 
 pub mod agenda;
+pub mod env_file;
 pub mod failure;
 pub mod files;
 pub mod glibc;
 pub mod json;
+pub mod lines;
 pub mod logging;
 pub mod random;
 pub mod retry;

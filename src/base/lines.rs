@@ -1,0 +1,22 @@
+//! The lines of a file that people edit and merge.
+
+/// Each line with its end, which is LF, CRLF or CR.
+pub fn lines_with_ends(text: &str) -> impl Iterator<Item = &str> {
+    let mut rest = text;
+    std::iter::from_fn(move || {
+        let length = match rest.find(['\r', '\n']) {
+            Some(end) if rest[end..].starts_with("\r\n") => end + 2,
+            Some(end) => end + 1,
+            None => rest.len(),
+        };
+        let (line, after) = rest.split_at(length);
+        rest = after;
+        Some(line).filter(|line| !line.is_empty())
+    })
+}
+
+/// Whether this is one of the lines that git puts around the two sides of a conflict.
+pub fn is_conflict_marker(line: &str) -> bool {
+    let first_word = line.split_ascii_whitespace().next().unwrap_or_default();
+    ["<<<<<<<", "|||||||", "=======", ">>>>>>>"].contains(&first_word)
+}
