@@ -1,20 +1,29 @@
 //! The machines file that a cluster keeps in a ConfigMap.
 //!
-//! `install` records the rest of what it decides on the same object, so that one compare-and-swap settles everything.
+//! `install` and `unban` keep their records in annotations of the same object. So one compare-and-swap changes the file
+//! and the records together, and a restore of etcd takes them back together.
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::calls;
 use super::workload::{NAMESPACE_PATH, SETUP_ANNOTATION, with_data};
+use super::{calls, lines};
 use crate::identity::check_identity;
 use crate::inventory::Machines;
+use crate::kube::Api;
 use crate::kube::manifest::Object;
-use crate::kube::{Api, JSON, MERGE_PATCH, accepted};
+use crate::protocol::Ban;
 
 pub const TITLE: &str = "the cluster's machines file";
 const CONFIG_MAP: &str = "node-authorizer-machines";
 const HISTORY_ANNOTATION: &str = "node-authorizer/history";
+const UNBANNED_ANNOTATION: &str = "node-authorizer/unbanned";
+/// What stands in the history for a run of `unban`.
+const UNBAN_IN_HISTORY: &str = "unban";
+/// A folder that is further behind is treated like one whose cluster was restored.
+const MAX_HISTORY_LENGTH: usize = 1000;
+/// Half of what Kubernetes allows an object's annotations. A folder that is further behind bans the machine again.
+const MAX_UNBANNED_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Default)]
 pub struct ClusterFile {
@@ -22,11 +31,16 @@ pub struct ClusterFile {
     pub text: String,
     /// The settings and public keys that `install` has last decided on.
     pub setup: Option<String>,
-    /// The runs of `install`, newest first. They tell a cluster that has moved on from one that has gone back.
-    pub history: Option<String>,
+    pub history: History,
+    /// The bans that `unban` has lifted, and that nobody has made again since. The newest is first.
+    pub unbanned: Vec<Ban>,
     /// `None` until it is stored.
     pub version: Option<String>,
 }
+
+/// The ids of the runs of `install`, newest first. They tell a cluster that has moved on from one that has gone back.
+#[derive(Clone, Default)]
+pub struct History(Vec<String>);
 
 impl ClusterFile {
     /// `None` if there is no ConfigMap, as when every server runs outside a pod.
@@ -36,12 +50,15 @@ impl ClusterFile {
     }
 
     fn of(object: &Value) -> Self {
-        let (text, metadata) = (calls::text(&object["data"]["machines"]), &object["metadata"]);
+        let text = calls::text(&object["data"]["machines"]);
+        let annotations = &object["metadata"]["annotations"];
+        let unbanned = calls::text(&annotations[UNBANNED_ANNOTATION]).split_whitespace();
         Self {
             text: text.strip_prefix('\u{feff}').unwrap_or(text).to_owned(),
-            setup: metadata["annotations"][SETUP_ANNOTATION].as_str().map(str::to_owned),
-            history: metadata["annotations"][HISTORY_ANNOTATION].as_str().map(str::to_owned),
-            version: metadata["resourceVersion"].as_str().map(str::to_owned),
+            setup: annotations[SETUP_ANNOTATION].as_str().map(str::to_owned),
+            history: History::of(calls::text(&annotations[HISTORY_ANNOTATION]).split_whitespace()),
+            unbanned: unbanned.filter_map(|ban| ban.parse().ok()).collect(),
+            version: object["metadata"]["resourceVersion"].as_str().map(str::to_owned),
         }
     }
 
@@ -49,26 +66,46 @@ impl ClusterFile {
         Machines::parse(&self.text, check_identity).context(TITLE)
     }
 
-    pub fn runs(&self) -> impl Iterator<Item = &str> {
-        self.history.iter().flat_map(|history| history.split_whitespace())
+    pub fn add_bans(&mut self, bans: &[Ban]) {
+        self.text = lines::add(&self.text, bans);
+    }
+
+    /// Removes the lines, and notes that `unban` did so. Without that note, `install` puts a missing line back.
+    pub fn remove_bans(&mut self, bans: &[Ban]) {
+        self.text = lines::remove(&self.text, bans);
+        self.unbanned.retain(|earlier| !bans.contains(earlier));
+        self.unbanned.splice(..0, bans.iter().cloned());
+        self.history.add(UNBAN_IN_HISTORY);
     }
 
     pub fn object(&self) -> Result<Object> {
         let mut object = with_data("ConfigMap", CONFIG_MAP, json!({"machines": self.text}))?;
-        object.body["metadata"]["annotations"] =
-            json!({SETUP_ANNOTATION: self.setup, HISTORY_ANNOTATION: self.history});
+        object.body["metadata"]["annotations"] = json!({
+            SETUP_ANNOTATION: self.setup,
+            HISTORY_ANNOTATION: self.history.0.join(" "),
+            UNBANNED_ANNOTATION: self.unbanned_annotation(),
+        });
         Ok(object)
     }
 
-    /// Gives its new version. `None` means that somebody has changed it since it was read, and that nothing was stored.
+    /// A ban whose line is back is left out, so that an old `unban` is not taken to have lifted the new ban.
+    fn unbanned_annotation(&self) -> String {
+        let in_force = lines::bans(&self.text);
+        let mut annotation = String::new();
+        for ban in self.unbanned.iter().filter(|ban| !in_force.contains(ban)) {
+            if annotation.len() > MAX_UNBANNED_BYTES {
+                break;
+            }
+            annotation.push_str(&format!("{ban} "));
+        }
+        annotation.trim_end().to_owned()
+    }
+
+    /// Gives the stored file. `None` means that somebody else has changed it since it was read.
     pub fn store(&self, api: &Api) -> Result<Option<Self>> {
         let Object { mut body, path, title, .. } = self.object()?;
         body["metadata"]["resourceVersion"] = json!(self.version);
-        let reply = match self.version {
-            None => api.send("POST", &format!("{NAMESPACE_PATH}/configmaps"), JSON, &body, calls::deadline()),
-            Some(_) => api.send("PATCH", &path, MERGE_PATCH, &body, calls::deadline()),
-        };
-        let stored = reply.and_then(|reply| (reply.status != 409).then(|| accepted(reply)?.value()).transpose());
+        let stored = api.compare_and_swap(&path, &body, calls::deadline());
         Ok(stored.with_context(|| calls::FailedCall(format!("cannot apply {title}")))?.as_ref().map(Self::of))
     }
 
@@ -79,5 +116,65 @@ impl ClusterFile {
             edit(&mut file);
             Ok(file.store(api)?.is_some())
         })
+    }
+}
+
+impl History {
+    pub fn of<'a>(newest_first: impl IntoIterator<Item = &'a str>) -> Self {
+        Self(newest_first.into_iter().take(MAX_HISTORY_LENGTH).map(str::to_owned).collect())
+    }
+
+    pub fn add(&mut self, run: &str) {
+        if self.age_of(run) != Some(0) {
+            self.0.insert(0, run.to_owned());
+            self.0.truncate(MAX_HISTORY_LENGTH);
+        }
+    }
+
+    /// How many entries are newer than this run. `None` if the history does not have the run.
+    pub fn age_of(&self, run: &str) -> Option<usize> {
+        self.0.iter().position(|entry| entry == run)
+    }
+
+    pub fn has_unban_since(&self, run: &str) -> bool {
+        self.0.iter().take_while(|entry| *entry != run).any(|entry| entry == UNBAN_IN_HISTORY)
+    }
+
+    /// Whether old runs may have been dropped to make room.
+    pub fn is_full(&self) -> bool {
+        self.0.len() == MAX_HISTORY_LENGTH
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stored(file: &ClusterFile) -> ClusterFile {
+        ClusterFile::of(&file.object().unwrap().body)
+    }
+
+    #[test]
+    fn an_unban_is_noted_until_the_ban_is_made_again() {
+        let bans = ["a", "aws:i-1"].map(|target| lines::parse(target).unwrap());
+        let mut file = ClusterFile { text: "ban a\n".into(), history: History::of(["run"]), ..Default::default() };
+        file.remove_bans(&bans);
+        let mut file = stored(&file);
+        assert_eq!(file.unbanned, bans);
+
+        file.add_bans(&bans[..1]);
+        let file = stored(&file);
+        assert_eq!(file.unbanned, bans[1..]);
+        assert!(file.history.has_unban_since("run"));
+    }
+
+    #[test]
+    fn the_oldest_notes_make_room_for_the_newest() {
+        let bans: Vec<Ban> = (0..5000).map(|number| format!("tpm:{number:064x}").parse().unwrap()).collect();
+        let mut file = ClusterFile::default();
+        file.remove_bans(&bans[1..]);
+        file.remove_bans(&bans[..1]);
+        assert!(file.unbanned_annotation().len() < MAX_UNBANNED_BYTES + 100);
+        assert_eq!(stored(&file).unbanned[..2], bans[..2]);
     }
 }

@@ -34,7 +34,8 @@ pub fn add(text: &str, new: &[Ban]) -> String {
 }
 
 pub fn remove(text: &str, bans: &[Ban]) -> String {
-    let rest: String = lines_with_ends(text).filter(|line| ban_on(line).is_none_or(|ban| !bans.contains(&ban))).collect();
+    let rest: String =
+        lines_with_ends(text).filter(|line| ban_on(line).is_none_or(|ban| !bans.contains(&ban))).collect();
     // A server takes an empty file for a failed write.
     if rest.trim().is_empty() { "# No entries.\n".to_owned() } else { rest }
 }

@@ -5,9 +5,9 @@ use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use super::{Say, calls};
-use crate::kube::Api;
 use crate::kube::manifest::ADMISSION;
 use crate::kube::token_auth::{TokenAuthOff, Trials};
+use crate::kube::{Api, accepted};
 
 /// A node that does not exist. The checks ask what it would be allowed to do.
 const PROBE_NODE: &str = "node-authorizer-probe";
@@ -40,12 +40,12 @@ pub fn check(api: &Api, say: Say) -> Result<()> {
 }
 
 fn admission_policies(api: &Api) -> Result<Option<String>> {
-    let reply =
-        api.call("GET", &format!("/apis/{ADMISSION}/validatingadmissionpolicies?limit=1")).send(calls::deadline())?;
+    let path = format!("/apis/{ADMISSION}/validatingadmissionpolicies?limit=1");
+    let reply = api.fetch(&api.call("GET", &path), calls::deadline())?;
     if reply.status == 404 {
         return Ok(Some("upgrade to Kubernetes 1.30 or later".to_owned()));
     }
-    reply.success().map(|_| None)
+    accepted(reply).map(|_| None)
 }
 
 fn bootstrap_tokens(api: &Api) -> Result<Option<String>> {

@@ -33,7 +33,7 @@ impl Found {
         let (secret, daemon_set) = (read_data(api, "secrets", NAME)?, DaemonSet::read(api)?);
         // Something else has applied the DaemonSet, such as version 0.2, which replaces the machines file unseen.
         if daemon_set.server().is_some() && daemon_set.setup().is_none() {
-            file.history = None;
+            file.history = Default::default();
         }
         let decided = from_json(file.setup.as_deref().unwrap_or("{}").as_bytes());
         let mut state: State = decided.context("the set-up that is recorded in the cluster")?;

@@ -22,7 +22,7 @@ use self::plan::Plan;
 use self::state::{Facts, Seen};
 use super::calls::{self, nothing_applied};
 use super::certs::{self, CA_LIFETIME, Wanted};
-use super::cluster_file::ClusterFile;
+use super::cluster_file::{ClusterFile, History};
 use super::connection::Connection;
 use super::workload::{NAME, SECRET_FILES};
 use super::{Kubeconfig, Say, old_list, prerequisites, servers};
@@ -32,9 +32,6 @@ use crate::base::time::Deadline;
 use crate::kube::Api;
 use crate::kube::manifest::{self, Object};
 use crate::protocol::NodeName;
-
-/// A folder that is further behind is treated like one whose cluster was restored.
-const MAX_RUNS_IN_HISTORY: usize = 1000;
 
 pub struct Install {
     pub folder: PathBuf,
@@ -83,7 +80,7 @@ impl Install {
         self.make_certificates(&mut plan, &folder, say)?;
         // Applying this takes the history back to the folder's last run. So if it is stale, no newer folder takes what
         // it lacks for an order.
-        let history = plan.seen.as_ref().map(|seen| seen.run.clone()).unwrap_or_default();
+        let history = History::of(plan.seen.as_ref().map(|seen| seen.run.as_str()));
         let objects = plan.objects(record(&plan, history).object()?)?;
         save(&plan, &folder, say)?;
         Ok(format!(
@@ -114,16 +111,17 @@ impl Install {
 
         let mut file = plan.found.file.clone();
         let is_recorded = file.text == plan.state.machines && file.setup == Some(plan.state.setup());
+        let mut run = plan.seen.as_ref().map(|seen| seen.run.clone()).unwrap_or_default();
         if !is_recorded || !plan.seen.as_ref().is_some_and(|seen| seen.is_current(&file)) {
-            let run = format!("{:08x}", random::number() as u32);
-            let history: Vec<_> = [run.as_str()].into_iter().chain(file.runs()).take(MAX_RUNS_IN_HISTORY).collect();
-            let stored = record(plan, history.join(" ")).store(&to.api)?;
+            run = format!("{:08x}", random::number() as u32);
+            file.history.add(&run);
+            let stored = record(plan, file.history).store(&to.api)?;
             file = stored.context("somebody else has just changed the cluster's set-up; run install again")?;
         }
         let seen = Seen {
             cluster: plan.found.uid.clone(),
             url: to.server.to_string(),
-            run: file.runs().take(1).collect(),
+            run,
             version: file.version,
             bans_to_lift: plan.bans_to_lift.clone(),
             state: plan.state.clone(),
@@ -158,9 +156,9 @@ impl Install {
 }
 
 /// The cluster's file as the plan wants it.
-fn record(Plan { state, found, .. }: &Plan, history: String) -> ClusterFile {
+fn record(Plan { state, found, .. }: &Plan, history: History) -> ClusterFile {
     let (text, version) = (state.machines.clone(), found.file.version.clone());
-    ClusterFile { text, setup: Some(state.setup()), history: Some(history), version }
+    ClusterFile { text, setup: Some(state.setup()), history, unbanned: found.file.unbanned.clone(), version }
 }
 
 fn save(plan: &Plan, folder: &Folder, say: Say) -> Result<()> {

@@ -169,7 +169,7 @@ fn own_state(folder: &Folder, seen: Option<&Seen>, found: &Found, say: Say) -> R
 /// Gives what is to be applied, and the changes of the cluster which that would undo.
 fn reconcile(own: &State, changes: &Changes, seen: Option<&Seen>, found: &Found, say: Say) -> (State, Vec<String>) {
     let cluster = seen.map_or_else(|| found.state.clone(), |seen| found.state.or(&seen.state));
-    let moved_on_from = seen.filter(|seen| found.file.runs().any(|run| run == seen.run));
+    let moved_on_from = seen.filter(|seen| found.file.history.age_of(&seen.run).is_some());
     let mut state = moved_on_from.map_or_else(|| own.clone(), |seen| own.following(&cluster, &seen.state, changes));
     for change in own.changes_to(&state) {
         say(&format!("the folder takes a change from the cluster, which {change}"));

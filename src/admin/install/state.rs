@@ -42,7 +42,7 @@ pub struct Seen {
 impl Seen {
     /// After a restore of etcd, versions are given out again, so the run must be the same too.
     pub fn is_current(&self, file: &ClusterFile) -> bool {
-        file.version == self.version && file.runs().next() == Some(&self.run)
+        file.version == self.version && file.history.age_of(&self.run) == Some(0)
     }
 }
 
