@@ -31,7 +31,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: A machine keeps asking for the name of a live Node. One that has lost its disk waits only seconds.
+          summary: A machine keeps asking for the name of a live Node. One that has lost its disk waits about a minute.
       - alert: NodeAuthorizerDeniedCsr
         expr: sum(increase(node_authorizer_csrs_total{outcome="denied"}[10m])) > 0
         labels: {severity: warning}

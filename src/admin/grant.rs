@@ -5,9 +5,13 @@ use log::warn;
 
 use super::{Kubeconfig, Say, calls, old_list};
 use crate::base::failure::{Failure, OrFail};
+use crate::kube::Api;
 use crate::kube::grant::Grant;
 use crate::kube::shut_out;
 use crate::kube::token_auth::{TokenAuthOff, Trials};
+
+/// Version 0.3 let the server read kubelets' Leases with a RoleBinding and a Role here.
+const LEASE_NAMESPACE: &str = "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-node-lease";
 
 /// `users` are those that the grant was extended to.
 pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
@@ -27,7 +31,7 @@ pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say)
     say(&format!("{} object{} applied", grant.0.len(), if grant.0.len() == 1 { "" } else { "s" }));
     // A grant from a file may have no list to carry the old one over to.
     if grant.0.iter().any(|object| object.name == shut_out::ROLE) {
-        old_list::carry_over(api, say).or_give_up()?;
+        finish_upgrade(api, say).or_give_up()?;
     }
     match Trials::default().check(api, calls::deadline()) {
         Err(error) if error.is::<TokenAuthOff>() => {
@@ -35,6 +39,22 @@ pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say)
         }
         Err(error) => warn!("cannot check that the API server accepts bootstrap tokens: {error:#}"),
         Ok(()) => {}
+    }
+    Ok(())
+}
+
+/// Call this once today's grant is applied. It deals with what earlier grants have left in the cluster.
+pub fn finish_upgrade(api: &Api, say: Say) -> Result<()> {
+    old_list::carry_over(api, say)?;
+    remove_retired(api, say)
+}
+
+/// Removes the rights that the last release had, and that no server needs now.
+pub fn remove_retired(api: &Api, say: Say) -> Result<()> {
+    for resource in ["rolebindings", "roles"] {
+        if calls::delete(api, &format!("{LEASE_NAMESPACE}/{resource}/node-authorizer"))? {
+            say(&format!("removed {resource}/node-authorizer in kube-node-lease, of version 0.3"));
+        }
     }
     Ok(())
 }

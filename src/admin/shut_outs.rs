@@ -9,19 +9,20 @@ use serde_json::json;
 use super::cluster_file::ClusterFile;
 use super::{Say, calls, lines};
 use crate::base::time::Deadline;
-use crate::kube::Api;
 use crate::kube::shut_out::{CLUSTER_ROLES, Cause, ROLE, ShutOut, ShutOutList};
+use crate::kube::{Api, OutcomeUnknown, Rejected};
 use crate::protocol::{Ban, NodeName};
 
 const TITLE: &str = "the shut-out list";
 /// A change to the list takes milliseconds, and a new policy about a second.
 const TIME_TO_TAKE_EFFECT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// A server watches the list, so one whose file still has a ban puts the name back well within this.
-const TIME_TO_PUT_BACK: Duration = Duration::from_secs(2);
+/// A server with a machines file of its own watches the list, and puts back well within this what that file bans.
+const TIME_TO_PUT_BACK: Duration = Duration::from_secs(1);
 const DRY_RUN_LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases?dryRun=All";
-pub const NO_GRANT: &str = "the cluster does not have this release's grant; run `node-authorizer install`, \
-                            or `node-authorizer grant` if the servers run outside pods";
+pub const NO_GRANT: &str = "this cluster has no shut-out list of node-authorizer's. Is this the right context? \
+                            --context chooses another. If it is right, run `node-authorizer install`, or \
+                            `node-authorizer grant` if the servers run outside pods";
 
 pub fn read(api: &Api) -> Result<ShutOutList> {
     ShutOutList::read(api, calls::deadline())?.context(NO_GRANT)
@@ -43,33 +44,67 @@ pub fn caused_by(bans: &[Ban]) -> impl Fn(&ShutOut) -> bool + use<> {
     }
 }
 
-/// It adds all of them, or none.
+/// It adds all of them, or none. An error means that nothing was changed, unless it is a [`OutcomeUnknown`].
 pub fn add(api: &Api, entries: &[ShutOut]) -> Result<()> {
-    calls::until_stored(TITLE, &mut || {
-        let (mut list, mut has_changed) = (read(api)?, false);
-        for entry in entries {
-            has_changed |= list.add(entry.clone())?;
+    let mut has_sent_a_write = false;
+    let outcome = calls::until_stored(TITLE, &mut || {
+        let mut list = read(api)?;
+        if !list.add_all(entries)? {
+            return Ok(true);
         }
+        has_sent_a_write = true;
+        list.store(api, calls::deadline())
+    });
+    let Err(error) = outcome else { return Ok(()) };
+    if !has_sent_a_write || error.is::<Rejected>() {
+        return Err(error);
+    }
+    let is_stored = read(api).is_ok_and(|list| entries.iter().all(|entry| list.entries().contains(entry)));
+    if is_stored {
+        return Ok(());
+    }
+    // A write that is not there yet may still be on its way.
+    Err(if error.is::<OutcomeUnknown>() { error } else { error.context(OutcomeUnknown) })
+}
+
+/// Call this after changing the bans in the cluster's file. It gives the list a new version.
+///
+/// Whoever changes the list because of the file reads the list first, then the file, and stores the list on condition
+/// that it has not changed. So a write that rests on the earlier file has either been made by now, or will fail.
+pub fn fence_off_earlier_readers(api: &Api) -> Result<()> {
+    let version = ClusterFile::read(api)?.unwrap_or_default().version;
+    let note = json!({"metadata": {"annotations": {"node-authorizer/machines-version": version}}});
+    calls::patch(api, &format!("{CLUSTER_ROLES}/{ROLE}"), &note).map(drop)
+}
+
+/// Call this once the bans are in the cluster's file. It undoes a [`lift`] that has overtaken them.
+pub fn add_despite_lifting(api: &Api, entries: &[ShutOut]) -> Result<()> {
+    fence_off_earlier_readers(api)?;
+    add(api, entries)
+}
+
+/// Like [`add_despite_lifting`], but leaves out each entry whose line `unban` has removed meanwhile.
+pub fn add_while_banned(api: &Api, entries: &[ShutOut]) -> Result<()> {
+    fence_off_earlier_readers(api)?;
+    calls::until_stored(TITLE, &mut || {
+        let mut list = read(api)?;
+        let has_line = caused_by_the_clusters_file(api)?;
+        let has_changed = list.add_all(entries.iter().filter(|entry| has_line(entry)))?;
         Ok(!has_changed || list.store(api, calls::deadline())?)
     })
 }
 
-/// Call this once the bans are in the cluster's file. A [`lift`] that read the file before then has either finished,
-/// and is undone here, or finds that the list has a new version, and reads the file again.
-pub fn add_despite_lifting(api: &Api, entries: &[ShutOut]) -> Result<()> {
-    let version = ClusterFile::read(api)?.unwrap_or_default().version;
-    let note = json!({"metadata": {"annotations": {"node-authorizer/machines-version": version}}});
-    calls::patch(api, &format!("{CLUSTER_ROLES}/{ROLE}"), &note)?;
-    add(api, entries)
+fn caused_by_the_clusters_file(api: &Api) -> Result<impl Fn(&ShutOut) -> bool + use<>> {
+    let file = ClusterFile::read(api)?.unwrap_or_default();
+    Ok(caused_by(&lines::bans(&file.text)))
 }
 
 /// Takes out these entries, but none whose ban is in the cluster's file. Gives the names that are now off the list.
-/// Every server must have that file by now, or it would put them back.
 pub fn lift(api: &Api, is_lifted: &dyn Fn(&ShutOut) -> bool, say: Say) -> Result<Vec<NodeName>> {
     let (mut list, mut names) = (ShutOutList::default(), Vec::new());
     calls::until_stored(TITLE, &mut || {
         list = read(api)?;
-        let has_line = caused_by(&lines::bans(&ClusterFile::read(api)?.unwrap_or_default().text));
+        let has_line = caused_by_the_clusters_file(api)?;
         names = list.remove(&|entry| is_lifted(entry) && !has_line(entry)).into_iter().map(|it| it.name).collect();
         Ok(names.is_empty() || list.store(api, calls::deadline())?)
     })?;
@@ -82,6 +117,11 @@ pub fn lift(api: &Api, is_lifted: &dyn Fn(&ShutOut) -> bool, say: Say) -> Result
 
 /// Fails unless each of these names stays off the list, and can write.
 pub fn confirm_lifted(api: &Api, names: &[NodeName], say: Say) -> Result<()> {
+    confirm_lifted_within(api, names, TIME_TO_TAKE_EFFECT, say)
+}
+
+/// Fails unless each of these names stays off the list, and can write within `timeout`.
+pub fn confirm_lifted_within(api: &Api, names: &[NodeName], timeout: Duration, say: Say) -> Result<()> {
     if !names.is_empty() {
         sleep(TIME_TO_PUT_BACK);
     }
@@ -90,9 +130,10 @@ pub fn confirm_lifted(api: &Api, names: &[NodeName], say: Say) -> Result<()> {
         ensure!(
             !list.has(name),
             "{name} was shut out again at once, by another administrator or by a server whose own machines file \
-             still bans it; take the ban out of every server's file, and run `node-authorizer unban {name}`"
+             still bans it. Take the ban out of each such file, or give a pod of version 0.3 two minutes to get \
+             the cluster's. Then run `node-authorizer unban {name}`"
         );
-        wait_for(api, name, &[], None)?;
+        wait_for(api, name, &[], None, timeout)?;
         say(&format!("{name} is no longer shut out: the API server allows its writes"));
     }
     Ok(())
@@ -100,18 +141,18 @@ pub fn confirm_lifted(api: &Api, names: &[NodeName], say: Say) -> Result<()> {
 
 /// Of several policies that refuse, the API server names only one. That may be the one of version 0.2.
 pub fn wait_until_refused(api: &Api, name: &NodeName) -> Result<()> {
-    wait_for(api, name, &[], Some("node-authorizer-"))
+    wait_for(api, name, &[], Some("node-authorizer-"), TIME_TO_TAKE_EFFECT)
 }
 
 /// The policy of version 0.2 lets a node with every right pass, so it cannot answer in the place of today's.
 pub fn wait_until_refused_by_todays_policy(api: &Api, name: &NodeName) -> Result<()> {
-    wait_for(api, name, &["system:masters"], Some(ROLE))
+    wait_for(api, name, &["system:masters"], Some(ROLE), TIME_TO_TAKE_EFFECT)
 }
 
 /// Tries the node's heartbeat in a dry run, which needs no Node. It must be refused by a policy whose name starts
 /// with `policy` or, with none, be allowed.
-fn wait_for(api: &Api, name: &NodeName, groups: &[&str], policy: Option<&str>) -> Result<()> {
-    let (deadline, lease) = (Deadline::after(TIME_TO_TAKE_EFFECT), json!({"metadata": {"name": name.as_str()}}));
+fn wait_for(api: &Api, name: &NodeName, groups: &[&str], policy: Option<&str>, timeout: Duration) -> Result<()> {
+    let (deadline, lease) = (Deadline::after(timeout), json!({"metadata": {"name": name.as_str()}}));
     let failure = || format!("cannot see that {name} {}", if policy.is_some() { "is shut out" } else { "can write" });
     loop {
         let reply = calls::ask_as_node(api, name.as_str(), groups, DRY_RUN_LEASE, &lease).with_context(failure)?;

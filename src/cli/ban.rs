@@ -34,8 +34,8 @@ pub struct UnbanFlags {
     /// node names or identities
     #[argh(positional, arg_name = "name-or-identity")]
     targets: Vec<String>,
-    /// how long to wait until the servers have the new machines file; default 2m
-    #[argh(option, arg_name = "duration", default = "Duration::from_secs(120)", from_str_fn(parse_duration))]
+    /// how long to wait until the API server allows the writes of each node; default 10s
+    #[argh(option, arg_name = "duration", default = "Duration::from_secs(10)", from_str_fn(parse_duration))]
     timeout: Duration,
     /// an administrator's kubeconfig; default: as for kubectl, the files in $KUBECONFIG or else ~/.kube/config
     #[argh(option, arg_name = "file")]

@@ -72,6 +72,10 @@ pub struct Flags {
     /// the enrolled and banned machines [$MACHINES]
     #[argh(option, arg_name = "file")]
     machines: Option<PathBuf>,
+    /// read the machines file from the cluster's ConfigMap, and use --machines only while the grant does not allow
+    /// that [$MACHINES_FROM_CLUSTER]
+    #[argh(switch)]
+    machines_from_cluster: bool,
     /// the API server's URL, for nodes that follow the server; default: from kube-public/cluster-info [$KUBEAPI_URL]
     #[argh(option, arg_name = "url")]
     kubeapi_url: Option<String>,
@@ -171,7 +175,7 @@ impl Flags {
             cluster_tag: self.cluster_tag,
             client_common_name: self.client_common_name,
             metadata_url: self.metadata_url,
-            has_machines_file: self.machines.is_some(),
+            has_machines_file: self.machines.is_some() || self.machines_from_cluster,
             approves_serving_certificates: features.serving_certificates,
         };
         let proofs = sources.iter().map(|source| (source.check)(&identity)).collect::<Result<Vec<_>>>()?;
@@ -193,6 +197,7 @@ impl Flags {
             authorization_timeout: self.authorization_timeout,
             wait_for_tls_files: self.certificate_ttl,
             machines: self.machines,
+            machines_from_cluster: self.machines_from_cluster,
         })
     }
 

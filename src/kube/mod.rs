@@ -5,7 +5,7 @@ mod api;
 pub mod cluster_info;
 pub mod grant;
 pub mod kubeconfig;
-pub mod lease;
+pub mod machines_file;
 pub mod manifest;
 pub mod node;
 pub mod objects;

@@ -138,6 +138,15 @@ impl ShutOutList {
         Ok(self.entries.insert(entry))
     }
 
+    /// Returns whether any entry is new.
+    pub fn add_all<'a>(&mut self, entries: impl IntoIterator<Item = &'a ShutOut>) -> Result<bool> {
+        let mut has_changed = false;
+        for entry in entries {
+            has_changed |= self.add(entry.clone())?;
+        }
+        Ok(has_changed)
+    }
+
     /// Returns the entries that it took out.
     pub fn remove(&mut self, is_lifted: &dyn Fn(&ShutOut) -> bool) -> Vec<ShutOut> {
         let lifted: Vec<_> = self.entries.iter().filter(|entry| is_lifted(entry)).cloned().collect();

@@ -71,17 +71,12 @@ pub fn check_owns_node(machine: &Machine, node: &Node, features: Features) -> Re
     Ok(())
 }
 
-/// No feature frees a master's name. The Lease counts only for the machine whose name it is.
-pub fn check_name_is_free(
-    machine: IdentityKey,
-    node: &Node,
-    features: Features,
-    lease_has_lapsed: &dyn Fn() -> anyhow::Result<bool>,
-) -> Result<(), Refusal> {
+/// A name is free once Kubernetes has given up on its kubelet. No feature frees a master's name.
+pub fn check_name_is_free(node: &Node, features: Features) -> Result<(), Refusal> {
     if node.is_control_plane {
         return Err(Reason::ControlPlaneName.because(format!("the Node {} has a control-plane role", node.name)));
     }
-    if features.verify_registration && node.has_live_kubelet() && !(node.may_be_of(machine) && lease_has_lapsed()?) {
+    if features.verify_registration && node.has_live_kubelet() {
         return Err(Reason::NameInUse.because(format!("the Node {} has a live kubelet", node.name)));
     }
     Ok(())
@@ -200,21 +195,8 @@ mod tests {
         for (machine, node, verify_registration, expected) in cases {
             let features = Features { verify_registration, ..Features::default() };
             let read: Node = serde_json::from_value(node.clone()).unwrap();
-            let outcome = check_owns_node(&machine, &read, features)
-                .and_then(|()| check_name_is_free(machine.identity().key(), &read, features, &|| Ok(false)));
+            let outcome = check_owns_node(&machine, &read, features).and_then(|()| check_name_is_free(&read, features));
             assert_eq!(reason(outcome), expected, "{machine:?} {node}");
         }
-    }
-
-    #[test]
-    fn a_lapsed_lease_frees_a_name_only_for_a_machine_that_has_held_it() {
-        let [own, other] = ["aws:i-1", "aws:i-2"].map(|text| text.parse::<crate::protocol::Identity>().unwrap().key());
-        let labels = json!({format!("{}{own}", crate::kube::node::MARK_LABEL): ""});
-        let node =
-            json!({"metadata": {"labels": labels}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
-        let node = serde_json::from_value(node).unwrap();
-        let is_free =
-            |machine, has_lapsed| check_name_is_free(machine, &node, Features::default(), &|| Ok(has_lapsed)).is_ok();
-        assert_eq!([is_free(own, true), is_free(own, false), is_free(other, true)], [true, false, false]);
     }
 }

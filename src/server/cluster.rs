@@ -7,18 +7,21 @@ use anyhow::Result;
 use super::admission;
 use super::config::Features;
 use super::inventory::Inventory;
+use super::machines::MachinesSource;
 use super::nodes::{Nodes, ShutOuts};
 use super::ops::Readiness;
 use crate::base::sync::Current;
 use crate::base::time::Deadline;
 use crate::kube::node::Node;
 use crate::kube::objects::NODES;
-use crate::kube::{Api, Part, lease};
+use crate::kube::{Api, Part};
 use crate::protocol::binding::Binding;
 use crate::protocol::{IdentityKey, NodeName, Refusal};
 
 pub struct Cluster {
     pub api: Current<Api>,
+    pub machines: Arc<MachinesSource>,
+    /// The machines file as it was loaded last. [`Self::check_not_banned`] makes sure that it is current.
     pub inventory: Current<Inventory>,
     pub nodes: Arc<Nodes>,
     pub shut_outs: ShutOuts,
@@ -37,7 +40,8 @@ impl Cluster {
         machine: Option<IdentityKey>,
         deadline: Deadline,
     ) -> Result<(), Refusal> {
-        admission::check_not_banned(name, machine, &self.inventory.get(), &*self.shut_outs.list(deadline)?)
+        let inventory = self.machines.current(deadline)?;
+        admission::check_not_banned(name, machine, &inventory, &*self.shut_outs.list(deadline)?)
     }
 
     /// Checks what may have changed since the token was issued. Every replica comes to the same verdict.
@@ -48,7 +52,6 @@ impl Cluster {
     ) -> Result<(), Refusal> {
         let node = self.node(name, deadline)?;
         self.check_not_banned(name, Some(holder.key), deadline)?;
-        let lease_has_lapsed = || lease::has_missed_two_renewals(&self.api.get(), name, deadline);
-        node.map_or(Ok(()), |node| admission::check_name_is_free(holder.key, &node, self.features, &lease_has_lapsed))
+        node.map_or(Ok(()), |node| admission::check_name_is_free(&node, self.features))
     }
 }

@@ -19,6 +19,8 @@ pub struct Config {
     pub tls: TlsSettings,
     pub kubeconfig: Option<PathBuf>,
     pub machines: Option<PathBuf>,
+    /// Whether the machines file is read from the cluster's ConfigMap, in preference to `machines`.
+    pub machines_from_cluster: bool,
     /// The API server's URL to give to nodes, in place of the one in `cluster-info`.
     pub api_url: Option<BaseUrl>,
     /// Where a node may have addresses that neither its cloud nor the machines file vouches for.

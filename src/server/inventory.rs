@@ -1,22 +1,11 @@
-//! The machines file as the server applies it. What a new version adds counts at once. What it drops still
-//! counts until the file has been quiet for a while, because the file may have been read half written. That cannot
-//! happen to a ConfigMap, which kubelet updates by swapping a symbolic link.
+//! The machines file as the server applies it. What a new version adds counts at once. What it drops still counts
+//! until that version has settled, which means that it is known to be whole. Nothing here does I/O.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::Result;
-use log::info;
-
-use crate::base::sync::Current;
-use crate::base::time::Deadline;
-use crate::identity::check_identity;
 use crate::inventory::{Enrolled, Machines};
 use crate::protocol::{Ban, IdentityKey, NodeName};
-
-const TIME_TO_SETTLE: Duration = Duration::from_secs(5);
 
 /// The default is for a server with no machines file. It never settles, so that server removes no label.
 #[derive(Default)]
@@ -27,18 +16,28 @@ pub struct Inventory {
     /// The bans of every version since then that `newest` does not have.
     leaving: BTreeSet<Ban>,
     is_settled: bool,
-}
-
-/// Reads the file, and tells when it has settled.
-pub struct InventoryFile {
-    path: PathBuf,
-    /// Where its symbolic links led when it was last read.
-    target: Option<PathBuf>,
-    pub inventory: Current<Inventory>,
-    settles: Deadline,
+    is_superseded: bool,
 }
 
 impl Inventory {
+    /// Of a version that cannot have been read half written.
+    pub fn whole(machines: Machines) -> Self {
+        Self { newest: machines.into(), is_settled: true, ..Self::default() }
+    }
+
+    pub fn has_a_file(&self) -> bool {
+        self.is_settled || self.earlier.is_some()
+    }
+
+    /// Whether the cluster has a newer version, which has errors.
+    pub fn is_superseded(&self) -> bool {
+        self.is_superseded
+    }
+
+    pub fn leaving_bans(&self) -> &BTreeSet<Ban> {
+        &self.leaving
+    }
+
     /// Only a settled inventory may remove a label.
     pub fn is_settled(&self) -> bool {
         self.is_settled
@@ -82,63 +81,23 @@ impl Inventory {
         std::iter::once(&self.newest).chain(&self.earlier)
     }
 
-    fn followed_by(&self, newest: Arc<Machines>) -> Self {
+    pub fn followed_by(&self, newest: Arc<Machines>) -> Self {
         let kept: BTreeSet<_> = newest.bans().collect();
         Self {
             earlier: Some(self.earlier.clone().unwrap_or(self.newest.clone())),
             leaving: self.bans().filter(|ban| !kept.contains(ban)).collect(),
             newest,
             is_settled: false,
+            is_superseded: false,
         }
     }
 
-    fn settled(&self) -> Self {
+    pub fn superseded(&self) -> Self {
+        Self { is_superseded: true, ..self.followed_by(self.newest.clone()) }
+    }
+
+    pub fn settled(&self) -> Self {
         Self { newest: self.newest.clone(), is_settled: true, ..Self::default() }
-    }
-}
-
-impl InventoryFile {
-    pub fn read(path: PathBuf) -> Result<Self> {
-        let mut file = Self {
-            target: path.canonicalize().ok(),
-            path,
-            inventory: Current::default(),
-            settles: Deadline::after(TIME_TO_SETTLE),
-        };
-        file.reload().map(|_| file)
-    }
-
-    /// Returns whether the inventory has changed.
-    pub fn reload(&mut self) -> Result<bool> {
-        let (machines, before) = (Machines::read(&self.path, check_identity)?, self.inventory.get());
-        info!("the machines file {}: {}", self.path.display(), machines.summary());
-        let has_changed = machines.digest() != before.newest.digest();
-        let was_swapped = std::mem::replace(&mut self.target, self.path.canonicalize().ok()) != self.target;
-        if has_changed {
-            self.inventory.set(before.followed_by(machines.into()));
-            self.settles = Deadline::after(if was_swapped { Duration::ZERO } else { TIME_TO_SETTLE });
-        }
-        Ok(has_changed)
-    }
-
-    /// Call this often. `is_current` is false while the file on disk is broken or newer than what was read.
-    /// Returns whether the inventory has changed.
-    pub fn settle(&mut self, is_current: bool) -> bool {
-        let before = self.inventory.get();
-        match (before.is_settled, is_current) {
-            (false, true) if self.settles.passed() => {
-                before.leaving.iter().for_each(|ban| {
-                    info!("the file no longer bans {ban}; a name that is shut out stays so until `unban`")
-                });
-                self.inventory.set(before.settled());
-                true
-            }
-            (true, false) => {
-                self.inventory.set(before.followed_by(before.newest.clone()));
-                false
-            }
-            _ => false,
-        }
     }
 }
 
@@ -150,7 +109,7 @@ impl Inventory {
     }
 
     pub fn then(&self, text: &str) -> Self {
-        self.followed_by(Machines::parse(text, check_identity).unwrap().into())
+        self.followed_by(Machines::parse(text, crate::identity::check_identity).unwrap().into())
     }
 }
 

@@ -15,8 +15,8 @@
 //! 6. Kubelet registers its Node. `nodes` marks it with the machine and gives it its labels. If the machine is
 //!    banned later, the mark tells `nodes` which name to shut out.
 //!
-//! Beside that, `tls` keeps the server's own certificate, `files` follows changes on disk, and `ops` has
-//! readiness, metrics, the audit log and signals.
+//! Beside that, `machines` keeps the machines file current, `tls` keeps the server's own certificate, `files` follows
+//! its credentials, and `ops` has readiness, metrics, the audit log and signals.
 
 mod admission;
 mod cluster;
@@ -25,6 +25,7 @@ pub mod csr;
 mod files;
 mod inventory;
 mod join;
+mod machines;
 mod nodes;
 mod ops;
 mod sources;
@@ -49,8 +50,9 @@ use crate::base::time::unix_seconds;
 use crate::kube::Part;
 use cluster::Cluster;
 use csr::{ClientCsrs, ServingCsrs};
-use files::{KubernetesFiles, MachinesFile};
+use files::KubernetesFiles;
 use join::{ClusterInfoSource, Gate, Reporter, Routes};
+use machines::MachinesSource;
 use nodes::{Nodes, ShutOuts};
 use ops::{Checker, Events, Metrics, Readiness, Reloaded, WatchedFiles, supervisor};
 use sources::Sources;
@@ -63,7 +65,7 @@ const LOOK_AT_FILES_EVERY: Duration = Duration::from_millis(500);
 /// What is read before any part starts, so that a mistake in the configuration ends the server at once.
 struct Loaded {
     kubernetes: KubernetesFiles,
-    machines: MachinesFile,
+    machines: Arc<MachinesSource>,
     tls: Tls,
     tls_files: WatchedFiles,
     sources: Sources,
@@ -87,7 +89,8 @@ pub fn run(config: Config) -> Result<(), Failure> {
 /// `None` if the server is told to stop while it waits for its certificate.
 fn load(config: &Config, metrics: &Arc<Metrics>, inbox: &Inbox) -> Result<Option<Loaded>, Failure> {
     let kubernetes = KubernetesFiles::read(config.kubeconfig.as_deref(), metrics).or_misconfigured()?;
-    let machines = MachinesFile::read(config.machines.as_deref(), metrics).or_misconfigured()?;
+    let cluster_with_file = config.machines_from_cluster.then(|| kubernetes.api.clone());
+    let machines = MachinesSource::open(config.machines.as_deref(), cluster_with_file, metrics).or_misconfigured()?;
     let sources = Sources::start(&config.sources, &config.identity)?;
 
     let settings = config.tls.clone();
@@ -108,36 +111,42 @@ fn serve(
     must_reload: Arc<AtomicBool>,
     inbox: Arc<Inbox>,
 ) -> Result<()> {
-    let Loaded { mut kubernetes, mut machines, mut tls, mut tls_files, sources, socket } = loaded;
-    let (api, inventory, features) = (kubernetes.api.clone(), machines.inventory(), config.features);
+    let Loaded { mut kubernetes, machines, mut tls, mut tls_files, sources, socket } = loaded;
+    let (api, inventory, features) = (kubernetes.api.clone(), machines.inventory.clone(), config.features);
     let (readiness, binds_names) = (Arc::new(Readiness::default()), features.bind_node_name);
 
     // Whether we may issue tokens, and what else the grant allows.
     sources.check_access(readiness.clone())?;
-    let unwanted =
-        [(!features.serving_certificates, "serving-certificates"), (config.api_url.is_some(), "cluster-info")];
+    let unwanted = [
+        (!features.serving_certificates, "serving-certificates"),
+        (config.api_url.is_some(), "cluster-info"),
+        (!config.machines_from_cluster, "machines-from-cluster"),
+    ];
     let unwanted = unwanted.iter().filter_map(|(is_unwanted, feature)| is_unwanted.then_some(*feature)).collect();
+    let confirmed_machines = machines.clone();
     Checker {
         api: api.clone(),
         readiness: readiness.clone(),
         metrics: metrics.clone(),
         binds_names,
         unwanted,
+        confirm_machines_file: Box::new(move |deadline| confirmed_machines.confirm(deadline).map(drop)),
         next_token_trial: None,
         trials: Default::default(),
     }
     .start()?;
+    machines.start_watching(api.clone(), readiness.clone())?;
 
     // Nodes, tokens and certificates.
     let needs_addresses = features.serving_certificates || config.tls.issue_for.is_some();
     let nodes = Nodes::start(
         api.clone(),
-        inventory.clone(),
+        machines.clone(),
         metrics.clone(),
         if needs_addresses { Part::Whole } else { Part::Metadata },
     )?;
-    let shut_outs = ShutOuts::start(api.clone(), inventory.clone(), nodes.clone(), metrics.clone())?;
-    let cluster = Arc::new(Cluster { api: api.clone(), inventory, nodes, shut_outs, readiness, features });
+    let shut_outs = ShutOuts::start(api.clone(), machines.clone(), nodes.clone(), metrics.clone())?;
+    let cluster = Arc::new(Cluster { api: api.clone(), machines, inventory, nodes, shut_outs, readiness, features });
     let events = Arc::new(Events::new(api.clone()));
     let tokens = Arc::new(Tokens::new(api.clone(), metrics.clone(), events.clone(), config.token_ttl, binds_names));
     let client_csrs =
@@ -160,18 +169,19 @@ fn serve(
         are_csrs_stuck: Box::new(move || client_csrs.iter().any(|csrs| csrs.is_stuck())),
     };
 
-    // Changes on disk.
+    // Changes of files, and of what follows from them.
     repeat("reload", move || {
         std::thread::sleep(LOOK_AT_FILES_EVERY);
         let is_requested = must_reload.swap(false, Relaxed);
         kubernetes.reload_if_due(is_requested, &cluster.readiness);
-        if machines.reload_if_due(is_requested) {
+        if cluster.machines.look_for_changes(is_requested) {
             cluster.nodes.note_new_inventory();
             serving_csrs.iter().for_each(|csrs| csrs.note_new_inventory());
         }
         tls_files.load_if_due(is_requested, &mut || tls.reload(&api.get().roots));
         let masters = cluster.nodes.index().masters_addresses();
         tls.follow(masters, &cluster_info.pins.get());
+        cluster.readiness.note_own_certificate(tls.current.get().check_not_expired(SystemTime::now()));
     })?;
 
     let (version, address, names) = (crate::VERSION, socket.local_addr()?, sources.names().join(" and "));

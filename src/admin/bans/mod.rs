@@ -9,19 +9,17 @@ mod theft;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use log::warn;
 
 use self::plan::Change;
 use super::cluster_file::{ClusterFile, TITLE};
 use super::connection::Connection;
 use super::old_list::OldList;
 use super::roster::Roster;
-use super::{Kubeconfig, Say, calls, lines, servers, shut_outs};
+use super::{Kubeconfig, Say, calls, lines, shut_outs};
 use crate::base::failure::{Failure, OrFail};
-use crate::base::time::Deadline;
 use crate::inventory::Machines;
 use crate::kube::shut_out::ShutOutList;
-use crate::kube::{Api, Part};
+use crate::kube::{Api, OutcomeUnknown, Part};
 use crate::protocol::Ban;
 
 const UNCHANGED: &str = "nothing was changed";
@@ -59,10 +57,6 @@ impl Bans {
             return Err(anyhow!("{UNCHANGED}: there is no name to shut out, and no file to edit")).or_misconfigured();
         }
         self.shut_out(&change, say).or_give_up()?;
-        // The ban holds by now, so no failure of what follows may say otherwise.
-        if let Err(error) = servers::nudge(&self.api) {
-            warn!("the servers may take a minute or two to see the file: {error:#}");
-        }
         for name in change.names.iter().filter(|name| self.roster.node(name).is_some()) {
             theft::say_next_steps(&self.api, name, say);
         }
@@ -70,9 +64,13 @@ impl Bans {
     }
 
     fn shut_out(&self, change: &Change, say: Say) -> Result<()> {
-        shut_outs::add(&self.api, &change.entries).context(UNCHANGED)?;
-        ClusterFile::edit(&self.api, &|file| file.text = lines::add(&file.text, &change.lines))
-            .context("the shut-out list has the ban, but the machines file does not")?;
+        if let Err(error) = shut_outs::add(&self.api, &change.entries) {
+            let outcome =
+                if error.is::<OutcomeUnknown>() { "the ban may not hold, so run `ban` again" } else { UNCHANGED };
+            return Err(error.context(outcome));
+        }
+        ClusterFile::edit(&self.api, &|file| file.add_bans(&change.lines))
+            .context("the shut-out list has the ban, but the machines file may lack it, so run `ban` again")?;
         self.say_lines(change, ["in", "add this to"], say);
         shut_outs::add_despite_lifting(&self.api, &change.entries)?;
         for name in &change.names {
@@ -90,27 +88,18 @@ impl Bans {
         }
         let plan = |file: Machines| plan::unban(&self.roster, &file.bans().collect::<Vec<_>>(), &self.targets);
         let change = self.file.parse().and_then(plan).context(UNCHANGED).or_misconfigured()?;
-        self.let_in(&change, Deadline::after(timeout), say).or_give_up()
+        self.let_in(&change, timeout, say).or_give_up()
     }
 
-    fn let_in(&self, change: &Change, deadline: Deadline, say: Say) -> Result<()> {
+    fn let_in(&self, change: &Change, timeout: Duration, say: Say) -> Result<()> {
         let api = &self.api;
-        ClusterFile::edit(api, &|file| file.text = lines::remove(&file.text, &change.lines))?;
+        ClusterFile::edit(api, &|file| file.remove_bans(&change.lines))?;
         self.say_lines(change, ["not in", "this must not be in"], say);
-        let lift = || {
-            let waited = servers::wait(deadline, say, &mut || servers::obstacles_to_file(api, say));
-            waited.context("no shut-out is lifted yet")?;
-            shut_outs::lift(api, &|entry| change.entries.contains(entry), say)
-        };
-        lift()?;
-        // Just after a ban, a server can still have the file from before it, which looks like ours. It then gets the
-        // ban late and puts the name back. Without a file, nothing would tell that from a colleague's new ban.
-        match shut_outs::confirm_lifted(api, &change.names, say) {
-            Err(_) if self.file.version.is_some() => {
-                lift().and_then(|_| shut_outs::confirm_lifted(api, &change.names, say))
-            }
-            outcome => outcome,
-        }
+        // A server may be about to add what the earlier file bans, even a name that the plan does not know.
+        shut_outs::fence_off_earlier_readers(api)?;
+        let has_lost_its_line = shut_outs::caused_by(&change.lines);
+        shut_outs::lift(api, &|entry| change.entries.contains(entry) || has_lost_its_line(entry), say)?;
+        shut_outs::confirm_lifted_within(api, &change.names, timeout, say)
     }
 
     fn say_lines(&self, change: &Change, [done, to_do]: [&str; 2], say: Say) {

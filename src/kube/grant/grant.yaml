@@ -190,6 +190,35 @@ spec:
   policyName: node-authorizer-banned-list
   validationActions: [Deny]
 ---
+# The ClusterRole at the end of this file has no list, so `kubectl replace` would lift every shut-out.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-authorizer-banned-replace
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [rbac.authorization.k8s.io]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [clusterroles]
+        resourceNames: [node-authorizer-banned]
+  validations:
+    - expression: >-
+        object.metadata.?annotations[?'node-authorizer/shut-out'].hasValue() ||
+        oldObject.metadata.?annotations[?'node-authorizer/shut-out'].orValue('') == ''
+      reason: Forbidden
+      message: this would drop the shut-out list; use kubectl apply, which keeps it, or node-authorizer unban
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-authorizer-banned-replace
+spec:
+  policyName: node-authorizer-banned-replace
+  validationActions: [Deny]
+---
 # A kubelet can give its Node so many labels and annotations that going through them exceeds a policy's budget. So
 # a change of labels alone goes through neither.
 apiVersion: admissionregistration.k8s.io/v1
@@ -323,6 +352,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [node-authorizer-machines]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -435,26 +468,6 @@ kind: RoleBinding
 metadata:
   name: node-authorizer
   namespace: kube-public
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: node-authorizer}
-subjects:
-  - {kind: ServiceAccount, name: node-authorizer, namespace: kube-system}
----
-# A kubelet's Lease shows that it has gone, long before its Node does.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: node-authorizer
-  namespace: kube-node-lease
-rules:
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [get]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: node-authorizer
-  namespace: kube-node-lease
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: node-authorizer}
 subjects:
   - {kind: ServiceAccount, name: node-authorizer, namespace: kube-system}

@@ -12,9 +12,11 @@ use crate::kube::Api;
 use crate::kube::manifest::{ADMISSION, Object};
 
 /// Fields that we do not set, and that would take requests out of a policy's reach.
-const NARROWING: [&str; 9] = [
+const NARROWING: [&str; 11] = [
     "excludeResourceRules",
     "matchConditions",
+    "matchExpressions",
+    "matchLabels",
     "matchResources",
     "namespaceSelector",
     "objectSelector",
@@ -100,7 +102,7 @@ impl<'a> Installed<'a> {
     }
 }
 
-/// The API server fills in defaults, so only what we set, or what would narrow it, is compared.
+/// A later Kubernetes may fill in more defaults, so only what we set, or what would narrow it, is compared.
 fn enforces(installed: &Value, wanted: &Value, user: &str) -> bool {
     match (installed, wanted) {
         (Value::Object(installed), Value::Object(wanted)) => {

@@ -1,7 +1,7 @@
 //! Which part of the grant each thing that the server does needs.
 
 use crate::kube::objects::{CLIENT_SIGNER, SERVING_SIGNER};
-use crate::kube::shut_out;
+use crate::kube::{machines_file, shut_out};
 
 const CERTIFICATES: &str = "certificates.k8s.io";
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -92,8 +92,12 @@ pub const FEATURES: [Needs; 7] = [
         policies: &[],
     },
     Needs {
-        name: "leases",
-        rights: &[Right::to("get", "coordination.k8s.io", "leases").within("kube-node-lease")],
+        name: "machines-from-cluster",
+        rights: &[
+            Right::to("get", "", "configmaps").within("kube-system").named(machines_file::NAME),
+            Right::to("list", "", "configmaps").within("kube-system").named(machines_file::NAME),
+            Right::to("watch", "", "configmaps").within("kube-system").named(machines_file::NAME),
+        ],
         policies: &[],
     },
 ];

@@ -34,7 +34,13 @@ pub struct Grant(pub Vec<Object>);
 impl Grant {
     pub fn built_in(options: Options) -> Result<Self> {
         let changes = SERVING_CERTIFICATES.iter().filter(|_| options.serving_certificates);
-        Self::parse(&changes.fold(BUILT_IN.to_owned(), |text, (from, to)| text.replace(from, to)))
+        let mut grant = Self::parse(&changes.fold(BUILT_IN.to_owned(), |text, (from, to)| text.replace(from, to)))?;
+        for object in &mut grant.0 {
+            if let Some(constraints) = object.body.pointer_mut("/spec/matchConstraints") {
+                fill_in_defaults(constraints);
+            }
+        }
+        Ok(grant)
     }
 
     pub fn parse(text: &str) -> Result<Self> {
@@ -74,5 +80,24 @@ impl Grant {
                 }
             }
         }
+    }
+}
+
+/// Adds what the API server would add to a policy's `matchConstraints`. Kubernetes treats that field as one value, so
+/// a tool that compares the printed policy with the stored one would otherwise always find a difference.
+fn fill_in_defaults(constraints: &mut Value) {
+    set_if_absent(constraints, "matchPolicy", json!("Equivalent"));
+    set_if_absent(constraints, "namespaceSelector", json!({}));
+    set_if_absent(constraints, "objectSelector", json!({}));
+    if let Some(Value::Array(rules)) = constraints.get_mut("resourceRules") {
+        for rule in rules {
+            set_if_absent(rule, "scope", json!("*"));
+        }
+    }
+}
+
+fn set_if_absent(object: &mut Value, field: &str, default: Value) {
+    if let Value::Object(fields) = object {
+        fields.entry(field).or_insert(default);
     }
 }

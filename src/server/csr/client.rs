@@ -61,9 +61,11 @@ impl ClientCsrs {
                 Event::Listed => {
                     is_listing = false;
                     watcher.metrics.watch_failed.set(0);
+                    watcher.cluster.readiness.note_csr_watch(true);
                 }
                 Event::Failed => {
                     watcher.metrics.watch_failed.set(1);
+                    watcher.cluster.readiness.note_csr_watch(false);
                     watcher.cluster.readiness.check_again_soon();
                 }
                 Event::Present(csr) if !is_ours(&csr.spec) || csr.metadata.name.len() > MAX_NAME_BYTES => {}

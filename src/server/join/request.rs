@@ -9,10 +9,10 @@ use super::outcome::{Admitted, Reporter, RequestFacts};
 use crate::base::sync::catch_panic;
 use crate::base::time::Deadline;
 use crate::identity::{Authorizer, ClientCertificate, JoinRequest, Machine};
-use crate::kube::lease;
 use crate::protocol::{NodeName, Reason, Refusal};
 use crate::server::admission;
 use crate::server::cluster::Cluster;
+use crate::server::inventory::Inventory;
 use crate::server::tokens::Tokens;
 use crate::server::transport::Answerer;
 
@@ -57,7 +57,10 @@ impl Join {
         self.check_still_wanted(answerer)?;
         self.gate.cluster.readiness.check()?;
 
-        let machine = self.check_proof(&asked_name)?;
+        let inventory = self.gate.cluster.machines.current(self.deadline).inspect_err(|_| {
+            self.gate.cluster.readiness.check_again_soon();
+        })?;
+        let machine = self.check_proof(&asked_name, &inventory)?;
         self.facts.name = machine.name().to_string();
         self.facts.machine = Some(machine.identity().clone());
 
@@ -68,7 +71,7 @@ impl Join {
         })
     }
 
-    fn check_proof(&self, asked_name: &NodeName) -> Result<Machine, Refusal> {
+    fn check_proof(&self, asked_name: &NodeName, inventory: &Inventory) -> Result<Machine, Refusal> {
         let (Proof { authorizer, document, challenge, certificate }, started) = (&self.proof, Instant::now());
         let proven = authorizer.authorize(&JoinRequest {
             asked_name,
@@ -76,7 +79,7 @@ impl Join {
             challenge: challenge.as_ref().map(|kept| kept.as_slice()),
             peer: self.facts.peer,
             certificate: certificate.as_ref(),
-            machines: &self.gate.cluster.inventory.get().newest,
+            machines: &inventory.newest,
             now: SystemTime::now(),
             deadline: self.deadline,
         });
@@ -88,8 +91,9 @@ impl Join {
 
     fn admit(&mut self, machine: &Machine, answerer: &Answerer) -> Result<Admitted, Refusal> {
         let (gate, name) = (self.gate.clone(), machine.name());
-        let (Gate { cluster, tokens, .. }, inventory) = (&*gate, gate.cluster.inventory.get());
+        let Gate { cluster, tokens, .. } = &*gate;
         cluster.check_not_banned(name, Some(machine.identity().key()), self.deadline)?;
+        let inventory = cluster.inventory.get();
         admission::check_machine(machine, self.facts.peer, &inventory, cluster.features)?;
 
         // The decision on the CSR reads the Node in any case. So a name that no Node has costs no call here.
@@ -113,10 +117,7 @@ impl Join {
         let Some(node) = cluster.node(name, self.deadline)? else { return Ok(()) };
         admission::check_owns_node(machine, &node, cluster.features)?;
         self.facts.is_returning = !node.is_control_plane && node.may_be_of(key);
-        admission::check_name_is_free(key, &node, cluster.features, &|| {
-            Ok(!cluster.readiness.has_just_had_an_outage()
-                && lease::has_missed_two_renewals(&cluster.api.get(), name, self.deadline)?)
-        })
+        admission::check_name_is_free(&node, cluster.features)
     }
 
     fn check_still_wanted(&self, answerer: &Answerer) -> Result<(), Refusal> {

@@ -21,7 +21,7 @@ use crate::kube::objects::NODES;
 use crate::kube::watch::{Event, Watch};
 use crate::kube::{Api, Part, Rejected, accepted};
 use crate::protocol::NodeName;
-use crate::server::inventory::Inventory;
+use crate::server::machines::MachinesSource;
 use crate::server::ops::Metrics;
 
 /// It keeps us from racing against another program that wants the same label.
@@ -29,7 +29,7 @@ const BEFORE_RESTORING: Duration = Duration::from_secs(1);
 
 pub struct Nodes {
     api: Current<Api>,
-    inventory: Current<Inventory>,
+    machines: Arc<MachinesSource>,
     metrics: Arc<Metrics>,
     index: Mutex<Index>,
     /// By the Node's name.
@@ -44,12 +44,12 @@ impl Nodes {
     /// Only whole Nodes have addresses.
     pub fn start(
         api: Current<Api>,
-        inventory: Current<Inventory>,
+        machines: Arc<MachinesSource>,
         metrics: Arc<Metrics>,
         part: Part,
     ) -> Result<Arc<Self>> {
         let ((index, out_of_line, bans_alarm), updates) = (Default::default(), Agenda::new("node-updater", 4));
-        let nodes = Arc::new(Self { api, inventory, metrics, index, updates, out_of_line, bans_alarm });
+        let nodes = Arc::new(Self { api, machines, metrics, index, updates, out_of_line, bans_alarm });
         let (watcher, mut watch) = (nodes.clone(), Watch::new(NODES.to_owned(), part));
         repeat("node-watch", move || watch.follow(&watcher.api.get(), &mut |event| watcher.handle(event)))?;
         Ok(nodes)
@@ -61,7 +61,7 @@ impl Nodes {
 
     /// Notes that a machine may have a certificate for this name.
     pub fn note_admission(self: &Arc<Self>, name: &NodeName, mark: Mark, cri_socket: Option<String>) {
-        let is_banned = self.inventory.get().bans_machine(mark.holder.key);
+        let is_banned = self.machines.inventory.get().bans_machine(mark.holder.key);
         self.index().admit(name, mark, cri_socket);
         self.update_if_needed(name, Duration::ZERO, 0);
         if is_banned {
@@ -92,7 +92,7 @@ impl Nodes {
     }
 
     fn note_node(self: &Arc<Self>, name: &NodeName, node: &Node) {
-        let (change, inventory) = (self.index().update(name, node), self.inventory.get());
+        let (change, inventory) = (self.index().update(name, node), self.machines.inventory.get());
         if change.is_new {
             self.update_if_needed(name, Duration::ZERO, 0);
         } else if self.index().label_state(name, &inventory.newest.labels_for(name)) == LabelState::Edited {
@@ -104,7 +104,7 @@ impl Nodes {
     }
 
     fn needs_update(&self, name: &NodeName) -> bool {
-        let inventory = self.inventory.get();
+        let inventory = self.machines.inventory.get();
         let (labels, index) = (inventory.newest.labels_for(name), self.index());
         let may_set_labels = inventory.is_settled() || !labels.is_empty();
         (may_set_labels && index.label_state(name, &labels) != LabelState::Right)
@@ -140,7 +140,8 @@ impl Nodes {
     fn update(self: &Arc<Self>, name: &NodeName) -> Result<()> {
         let (api, path, deadline) = (self.api.get(), format!("{NODES}/{name}"), Deadline::for_one_call());
         let Some((node, _)) = api.read::<Node>(&path, Part::Metadata, deadline)? else { return Ok(()) };
-        let (inventory, unmarked) = (self.inventory.get(), self.index().unmarked(name).cloned().unwrap_or_default());
+        let inventory = self.machines.current(deadline)?;
+        let unmarked = self.index().unmarked(name).cloned().unwrap_or_default();
         let mut wanted = inventory.newest.labels_for(name);
         if !inventory.is_settled() {
             wanted = node.recorded_labels.clone().into_iter().chain(wanted).collect();
@@ -150,8 +151,7 @@ impl Nodes {
             let reply =
                 api.patch(&path, &json!({"metadata": {"labels": labels, "annotations": annotations}}), deadline)?;
             if let Err(error) = accepted(reply) {
-                // An outage may pass. At etcd's size limit the status is 500 too, with "too large" or "larger than max".
-                if !error.is::<Rejected>() && !error.to_string().contains(" large") {
+                if !error.is::<Rejected>() {
                     return Err(error);
                 }
                 // A kubelet can leave no room for annotations. They are only for people and for kubeadm.
@@ -162,7 +162,7 @@ impl Nodes {
         }
         self.index().note_marked(name, &unmarked);
         // The file may have changed meanwhile, and our patch may not have reached the index yet.
-        if !Arc::ptr_eq(&inventory, &self.inventory.get()) {
+        if !Arc::ptr_eq(&inventory, &self.machines.inventory.get()) {
             self.update_if_needed(name, BEFORE_RESTORING, 1);
         }
         Ok(())

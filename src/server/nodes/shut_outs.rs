@@ -1,11 +1,17 @@
 //! Following the shut-out list, and adding to it the names that our file bans. A server never removes one.
+//!
+//! # Why this cannot undo an `unban`
+//!
+//! We take the list, then confirm that our file is still the cluster's, and then store the list on condition that it
+//! has not changed. `unban` takes the line out of the file, then gives the list a new version, and then lifts what it
+//! finds there. So either our write comes before the new version, and is lifted, or it fails.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use log::error;
+use anyhow::{Result, ensure};
+use log::{error, info};
 
 use super::index::Index;
 use super::registry::Nodes;
@@ -13,16 +19,17 @@ use crate::base::sync::{Current, repeat};
 use crate::base::text::is_repetition;
 use crate::base::time::Deadline;
 use crate::inventory::Machines;
-use crate::kube::shut_out::{self, CLUSTER_ROLES, Cause, ROLE, ShutOut, ShutOutList};
+use crate::kube::shut_out::{self, CLUSTER_ROLES, ROLE, ShutOut, ShutOutList};
 use crate::kube::watch::{Event, Watch};
-use crate::kube::{Api, Part, Rejected};
+use crate::kube::{Api, Part};
 use crate::protocol::Ban;
-use crate::server::inventory::Inventory;
+use crate::server::machines::MachinesSource;
 use crate::server::ops::{Metrics, audit};
 
 /// Retired names must leave room for those that have a Node.
 const MAX_BYTES_WITHOUT_A_NODE: usize = shut_out::MAX_BYTES - (64 << 10);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
+const MAX_NAMES_IN_A_LOG_LINE: usize = 20;
 
 #[derive(Clone)]
 pub struct ShutOuts {
@@ -34,89 +41,99 @@ pub struct ShutOuts {
 /// The thread that adds.
 struct Keeper {
     shut_outs: ShutOuts,
-    inventory: Current<Inventory>,
+    machines: Arc<MachinesSource>,
     nodes: Arc<Nodes>,
     metrics: Arc<Metrics>,
-    /// What our file called for last time. It remembers a banned machine's names when the cluster has lost them.
-    wanted: BTreeSet<ShutOut>,
-    /// Whether we have not got that onto the list. It then stays wanted, because a restore of etcd takes a ban off
-    /// the list and, a moment later, out of our file.
-    is_behind: bool,
     last_complaint: String,
 }
 
 impl ShutOuts {
     pub fn start(
         api: Current<Api>,
-        inventory: Current<Inventory>,
+        machines: Arc<MachinesSource>,
         nodes: Arc<Nodes>,
         metrics: Arc<Metrics>,
     ) -> Result<Self> {
         let shut_outs = Self { api, watched: Current::default() };
-        let (watcher, woken) = (shut_outs.clone(), nodes.clone());
+        shut_outs.clone().start_watching(nodes.clone())?;
+        let mut keeper =
+            Keeper { shut_outs: shut_outs.clone(), machines, nodes, metrics, last_complaint: String::new() };
+        repeat("shut-out", move || keeper.wait_and_add())?;
+        Ok(shut_outs)
+    }
+
+    fn start_watching(self, nodes: Arc<Nodes>) -> Result<()> {
         let mut watch = Watch::new(format!("{CLUSTER_ROLES}?fieldSelector=metadata.name%3D{ROLE}"), Part::Metadata);
+        let mut last_seen = Arc::<ShutOutList>::default();
         repeat("shut-out-watch", move || {
             // It is one object, so we list it every time. A watch alone can miss that etcd was restored.
             watch.start_over();
             let mut is_missing = true;
-            watch.follow(&watcher.api.get(), &mut |event: Event<ShutOutList>| {
-                match event {
-                    Event::Present(list) => watcher.watched.set(Some(list.into())),
-                    Event::Gone(_) => watcher.watched.set(Some(Arc::default())),
-                    Event::Listed if is_missing => watcher.watched.set(Some(Arc::default())),
-                    Event::Failed => watcher.watched.set(None),
+            watch.follow(&self.api.get(), &mut |event: Event<ShutOutList>| {
+                let list = match event {
+                    Event::Present(list) => Some(Arc::new(list)),
+                    Event::Gone(_) => Some(Arc::default()),
+                    Event::Listed if is_missing => Some(Arc::default()),
+                    Event::Failed => None,
                     Event::Listing | Event::Listed => return,
-                }
+                };
                 is_missing = false;
-                woken.bans_alarm.ring();
+                if let Some(list) = &list {
+                    log_departures(&last_seen, list);
+                    last_seen = list.clone();
+                }
+                self.watched.set(list);
+                nodes.bans_alarm.ring();
             });
-        })?;
-        let (wanted, is_behind, last_complaint) = Default::default();
-        let mut keeper =
-            Keeper { shut_outs: shut_outs.clone(), inventory, nodes, metrics, wanted, is_behind, last_complaint };
-        repeat("shut-out", move || keeper.wait_and_add()).map(|()| shut_outs)
+        })
     }
 
     pub fn list(&self, deadline: Deadline) -> Result<Arc<ShutOutList>> {
         if let Some(list) = &*self.watched.get() {
             return Ok(list.clone());
         }
-        match ShutOutList::read(&self.api.get(), deadline) {
-            // The last release's grant has no such list.
-            Err(error) if error.is::<Rejected>() => Ok(Arc::default()),
-            outcome => outcome.map(|list| list.unwrap_or_default().into()),
-        }
+        Ok(ShutOutList::read(&self.api.get(), deadline)?.unwrap_or_default().into())
+    }
+}
+
+/// Whatever takes a name off the list, be it `unban`, a deletion or a restore of etcd, leaves a trace in our log.
+fn log_departures(before: &ShutOutList, now: &ShutOutList) {
+    let entries = before.entries().iter().filter(|entry| !now.has(&entry.name));
+    let names: BTreeSet<_> = entries.map(|entry| entry.name.as_str()).collect();
+    if !names.is_empty() {
+        let shown: Vec<_> = names.iter().copied().take(MAX_NAMES_IN_A_LOG_LINE).collect();
+        info!("{} no longer on the shut-out list: {}", names.len(), shown.join(" "));
     }
 }
 
 impl Keeper {
     fn wait_and_add(&mut self) {
         self.nodes.bans_alarm.wait();
-        let (machines, watched) = (self.inventory.get().newest.clone(), self.shut_outs.watched.get());
-        let (mut list, index) = (watched.as_deref().cloned().unwrap_or_default(), self.nodes.index());
-        let mut wanted = called_for(&machines, &index, &mut self.wanted.iter().chain(list.entries()));
-        if std::mem::replace(&mut self.is_behind, true) {
-            wanted.append(&mut self.wanted);
-        }
+        let watched = self.shut_outs.watched.get();
+        let mut list = watched.as_deref().cloned().unwrap_or_default();
+        let machines = self.machines.inventory.get().newest.clone();
+        let index = self.nodes.index();
+        let wanted = called_for(&machines, &index, &list);
         self.metrics.bans.set(machines.bans().count() as u64);
         self.metrics.shut_outs.set(list.names().len() as u64);
         self.metrics.missing_shut_outs.set(wanted.difference(list.entries()).count() as u64);
-        self.wanted = wanted;
         // Until the Nodes are known, we cannot tell a master from a worker. Each watch rings when it works again.
         if watched.is_none() || !index.is_current {
             return;
         }
-        let (added, mut complaints) = add_missing(&self.wanted, &index, &mut list);
+        let (added, mut complaints) = add_missing(&wanted, &index, &mut list);
         drop(index);
-        match self.store(&list, &added, &machines) {
-            Ok(is_stored) => self.is_behind = !is_stored,
-            Err(error) => complaints.push(format!("{error:#}")),
-        }
-        if self.is_behind {
-            self.nodes.bans_alarm.ring_within(RETRY_AFTER);
-        } else {
-            // `unban` waits for this, because from now on we add only what this file bans.
+
+        let stored = if added.is_empty() { Ok(true) } else { self.store(&list, &machines) };
+        let is_stored = stored.unwrap_or_else(|error| {
+            complaints.push(format!("cannot add to the shut-out list, and will keep trying: {error:#}"));
+            false
+        });
+        if is_stored {
+            added.iter().for_each(|entry| audit_shut_out(entry, &machines));
             self.metrics.machines_file.set(Some(machines.digest()));
+        } else {
+            self.nodes.bans_alarm.ring_within(RETRY_AFTER);
         }
         let complaint = complaints.join("; ");
         if !complaint.is_empty() && !is_repetition(&self.last_complaint, &complaint) {
@@ -125,28 +142,35 @@ impl Keeper {
         self.last_complaint = complaint;
     }
 
-    /// Returns false if somebody else was first.
-    fn store(&self, list: &ShutOutList, added: &[&ShutOut], machines: &Machines) -> Result<bool> {
-        let store = || list.store(&self.shut_outs.api.get(), Deadline::for_one_call());
-        if !added.is_empty() && !store().context("cannot add to the shut-out list, and will keep trying")? {
+    /// Returns false, and stores nothing, if the list or the file has changed since we took it.
+    fn store(&self, list: &ShutOutList, machines: &Machines) -> Result<bool> {
+        let deadline = Deadline::for_one_call();
+        let confirmed = self.machines.confirm(deadline)?;
+        ensure!(!confirmed.is_superseded(), "the cluster's machines file has errors, so its bans are not known");
+        if confirmed.newest.digest() != machines.digest() {
             return Ok(false);
         }
-        for ShutOut { name, cause } in added {
-            let identities = machines.bans().filter_map(|ban| if let Ban::Machine(it) = ban { Some(it) } else { None });
-            let machine =
-                identities.take_while(|_| *cause != Cause::Name).find(|it| *cause == Cause::Machine(it.key()));
-            let (machine, name) = (machine.as_ref(), Some(name.as_str()));
-            audit::Line { event: "shut-out", machine, name, outcome: "shut-out", ..Default::default() }.write();
-        }
-        Ok(true)
+        list.store(&self.shut_outs.api.get(), deadline)
     }
 }
 
-/// `earlier` are entries that tell of more names that a machine has held.
-fn called_for(machines: &Machines, index: &Index, earlier: &mut dyn Iterator<Item = &ShutOut>) -> BTreeSet<ShutOut> {
-    let earlier: Vec<_> = earlier.filter_map(|entry| Some((&entry.name, entry.cause.machine()?))).collect();
+fn audit_shut_out(entry: &ShutOut, machines: &Machines) {
+    let machine = entry.cause.machine().and_then(|key| {
+        machines.bans().find_map(|ban| match ban {
+            Ban::Machine(identity) if identity.key() == key => Some(identity),
+            _ => None,
+        })
+    });
+    let name = Some(entry.name.as_str());
+    audit::Line { event: "shut-out", machine: machine.as_ref(), name, outcome: "shut-out", ..Default::default() }
+        .write();
+}
+
+/// The list's own entries tell of more names that a banned machine has held.
+fn called_for(machines: &Machines, index: &Index, list: &ShutOutList) -> BTreeSet<ShutOut> {
+    let listed = list.entries().iter().filter_map(|entry| Some((&entry.name, entry.cause.machine()?)));
     let enrolled_as = |key| machines.enrolled_by_key(key).map(|enrolled| enrolled.name);
-    shut_out::called_for(&mut machines.bans(), &enrolled_as, &mut index.holders().chain(earlier))
+    shut_out::called_for(&mut machines.bans(), &enrolled_as, &mut index.holders().chain(listed))
 }
 
 /// Returns what it added, and why it left any out.
@@ -177,6 +201,7 @@ mod tests {
     use super::*;
     use crate::kube::node::Mark;
     use crate::protocol::binding::Holder;
+    use crate::server::inventory::Inventory;
 
     /// In a cluster with a master, a worker that `aws:i-1` holds, and a name whose machine has not registered.
     fn added_for(file: &str, listed: &str) -> (Vec<String>, String) {
@@ -187,7 +212,7 @@ mod tests {
         for (node, machine) in [("worker", "aws:i-1"), ("early", "aws:i-2")] {
             index.admit(&name(node), Mark { holder: Holder::of(&machine.parse().unwrap()), since: 1 }, None);
         }
-        let wanted = called_for(&Inventory::of(file).newest, &index, &mut std::iter::empty());
+        let wanted = called_for(&Inventory::of(file).newest, &index, &ShutOutList::default());
         let (added, complaints) = add_missing(&wanted, &index, &mut ShutOutList::of(listed));
         (added.iter().map(|entry| entry.name.to_string()).collect(), complaints.concat())
     }

@@ -10,21 +10,20 @@ use crate::protocol::{Reason, Refusal};
 
 /// Checks that get no answer for this long make the server unready.
 const LASTING_OUTAGE: Duration = Duration::from_secs(10);
-/// After an outage, a live kubelet has renewed its Lease within this time.
-const TIME_TO_CATCH_UP: Duration = Duration::from_secs(15);
 
-#[derive(Default)]
 pub struct Readiness {
-    last_outage: Current<Option<Instant>>,
+    /// Whether the API server answers, allows what tokens need, and has our machines file.
     cluster: Current<State>,
+    /// Whether kubelets' CSRs can be listed. Without that, a token buys no certificate.
+    csrs: Current<State>,
+    own_certificate: Current<State>,
     /// Set while no source at all can admit a machine.
     no_source: Current<Option<String>>,
     pub(super) next_check: Alarm,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 enum State {
-    #[default]
     Starting,
     Ready,
     /// Still ready, although the checks have had no answer since then.
@@ -32,20 +31,38 @@ enum State {
     Blocked(String),
 }
 
-/// How a check of the cluster ended.
+/// How a check ended.
 pub enum Finding {
     AllIsWell,
-    /// The API server has said that something is wrong.
+    /// Something is wrong for certain, as when the API server has said no.
     Wrong(String),
     NoAnswer(String),
 }
 
+impl Default for Readiness {
+    fn default() -> Self {
+        Self {
+            cluster: Current::new(State::Starting),
+            csrs: Current::new(State::Ready),
+            own_certificate: Current::new(State::Ready),
+            no_source: Current::default(),
+            next_check: Alarm::default(),
+        }
+    }
+}
+
 impl Readiness {
     pub fn check(&self) -> Result<(), Refusal> {
-        match (&*self.cluster.get(), &*self.no_source.get()) {
-            (State::Starting, _) => Err(Reason::Unavailable.because("the server is starting")),
-            (State::Blocked(cause), _) | (_, Some(cause)) => Err(Reason::Unavailable.because(cause)),
-            (State::Ready | State::Unanswered(_), None) => Ok(()),
+        for state in [&self.cluster, &self.csrs, &self.own_certificate] {
+            match &*state.get() {
+                State::Starting => return Err(Reason::Unavailable.because("the server is starting")),
+                State::Blocked(cause) => return Err(Reason::Unavailable.because(cause)),
+                State::Ready | State::Unanswered(_) => {}
+            }
+        }
+        match &*self.no_source.get() {
+            Some(cause) => Err(Reason::Unavailable.because(cause)),
+            None => Ok(()),
         }
     }
 
@@ -58,25 +75,38 @@ impl Readiness {
         self.no_source.set(cause);
     }
 
-    /// No kubelet can renew its Lease while the API server is away, so just after that, a lapsed one means nothing.
-    pub fn has_just_had_an_outage(&self) -> bool {
-        self.last_outage.get().is_some_and(|time| time.elapsed() < TIME_TO_CATCH_UP)
+    /// Call this each time that the watch of CSRs has listed them, or has failed.
+    pub fn note_csr_watch(&self, works: bool) {
+        let cause = "the server cannot list CSRs, so no kubelet would get its certificate";
+        let finding = if works { Finding::AllIsWell } else { Finding::NoAnswer(cause.to_owned()) };
+        self.update(&self.csrs, &finding);
     }
 
-    pub(super) fn record(&self, finding: &Finding) {
-        let before = self.cluster.get();
+    pub fn note_own_certificate(&self, validity: anyhow::Result<()>) {
+        let finding = match validity {
+            Ok(()) => Finding::AllIsWell,
+            Err(error) => Finding::Wrong(format!("{error:#}")),
+        };
+        self.update(&self.own_certificate, &finding);
+    }
+
+    pub(super) fn note_cluster(&self, finding: &Finding) {
+        if let (State::Ready, Finding::NoAnswer(cause)) = (&*self.cluster.get(), finding) {
+            warn!("a check of the cluster got no answer: {cause}");
+        }
+        self.update(&self.cluster, finding);
+    }
+
+    fn update(&self, state: &Current<State>, finding: &Finding) {
+        let before = state.get();
         let now = before.after(finding, Instant::now());
-        match (&*before, &now, finding) {
-            (State::Blocked(earlier), State::Blocked(cause), _) if is_repetition(earlier, cause) => {}
-            (_, State::Blocked(cause), _) => error!("not ready, and issuing no tokens: {cause}"),
-            (State::Ready, _, Finding::NoAnswer(cause)) => warn!("a check of the cluster got no answer: {cause}"),
+        match (&*before, &now) {
+            (State::Blocked(earlier), State::Blocked(cause)) if is_repetition(earlier, cause) => {}
+            (_, State::Blocked(cause)) => error!("not ready, and issuing no tokens: {cause}"),
             _ => {}
         }
-        if let Finding::NoAnswer(_) = finding {
-            self.last_outage.set(Some(Instant::now()));
-        }
         let has_recovered = now == State::Ready && matches!(*before, State::Starting | State::Blocked(_));
-        self.cluster.set(now);
+        state.set(now);
         if has_recovered && self.check().is_ok() {
             info!("ready");
         }

@@ -34,6 +34,8 @@ pub struct Checker {
     pub binds_names: bool,
     /// The names of the [`FEATURES`] that this server's configuration does without.
     pub unwanted: Vec<&'static str>,
+    /// Fails unless the server has the current machines file.
+    pub confirm_machines_file: Box<dyn Fn(Deadline) -> Result<()> + Send>,
     /// `None` while it is not known that the API server takes our tokens.
     pub next_token_trial: Option<Deadline>,
     pub trials: Trials,
@@ -69,7 +71,7 @@ impl Checker {
             Err(error) if error.is::<Rejected>() || error.is::<TokenAuthOff>() => Finding::Wrong(format!("{error:#}")),
             Err(error) => Finding::NoAnswer(format!("{error:#}")),
         };
-        self.readiness.record(&finding);
+        self.readiness.note_cluster(&finding);
         if outcome.is_err() {
             // The API server may be restarting with other flags.
             self.next_token_trial = None;
@@ -90,6 +92,7 @@ impl Checker {
                 Rejected("the policy node-authorizer-tokens is not in force yet".into())
             );
         }
+        (self.confirm_machines_file)(deadline)?;
         token::rehearse(api, None, deadline)?;
         if self.next_token_trial.is_none_or(Deadline::passed) {
             self.trials.check(api, deadline)?;

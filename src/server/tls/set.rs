@@ -1,13 +1,15 @@
 //! What a new connection is served with.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rustls::ServerConfig;
 use rustls::server::NoServerSessionStorage;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::sign::SingleCertAndKey;
 
+use crate::base::time::rfc3339;
 use crate::identity::ClientCertificate;
 use crate::pki::{self, CaPin, Certificate, Credential, HostName};
 use crate::protocol::{Reason, Refusal};
@@ -18,6 +20,7 @@ pub struct TlsSet {
     public_key: Vec<u8>,
     host_names: Vec<HostName>,
     cluster_cas: Vec<CaPin>,
+    expires: SystemTime,
     is_self_issued: bool,
 }
 
@@ -41,8 +44,18 @@ impl TlsSet {
             public_key: leaf.public_key(),
             host_names: leaf.host_names(),
             cluster_cas: leaf.named_cluster_cas(),
+            expires: leaf.not_after(),
             is_self_issued,
         })
+    }
+
+    pub fn check_not_expired(&self, now: SystemTime) -> Result<()> {
+        ensure!(
+            now <= self.expires,
+            "the server's own certificate expired at {}, so nodes refuse it; renew it, or correct this machine's clock",
+            rfc3339(self.expires)
+        );
+        Ok(())
     }
 
     /// Those of the published CAs that the certificate does not name. A node that lacks one will not take it.

@@ -7,6 +7,7 @@ use node_authorizer::kube::shut_out::{ANNOTATION, CLUSTER_ROLES, MAX_BYTES, ROLE
 use node_authorizer::protocol::Identity;
 
 use super::setup::*;
+use crate::server::alone::Alone;
 use crate::support::*;
 
 const FILE: &str = "configmaps/node-authorizer-machines";
@@ -173,52 +174,64 @@ fn a_broken_file_does_not_stop_a_ban_but_a_full_list_does(cluster: &Cluster) {
 
 #[test]
 #[ignore = "needs tests/run"]
+fn ban_says_that_nothing_was_changed_only_if_that_is_so() {
+    let (cluster, lab) = (&*need!(Alone::cluster()), Lab::new());
+    let proxy = ApiProxy::to(cluster);
+    let kubeconfig = proxy.admin_kubeconfig(cluster, &lab);
+    let ban = |name: &str| run(cluster, &format!("ban --force {name} --kubeconfig {kubeconfig}"));
+    let adds_to_the_list = |call: &ApiCall| call.is_write() && call.body.contains(ANNOTATION);
+
+    proxy.answer_with(move |call| adds_to_the_list(call).then_some(403));
+    ban("refused").ends(1, "nothing was changed");
+    assert!(can_write(cluster, "refused"));
+
+    proxy.inject(move |call| adds_to_the_list(call).then_some(ApiFault::LostAnswer));
+    ban("read-back").succeeds();
+    assert!(!can_write(cluster, "read-back"));
+
+    // From the lost answer on, no call gets through.
+    let is_lost = AtomicBool::new(false);
+    proxy.inject(move |call| {
+        if is_lost.load(SeqCst) {
+            return Some(ApiFault::Status(401));
+        }
+        is_lost.store(adds_to_the_list(call), SeqCst);
+        adds_to_the_list(call).then_some(ApiFault::LostAnswer)
+    });
+    let said = ban("unknown").ends(1, "it is not known").stderr;
+    assert!(!said.contains("nothing was changed"), "{said}");
+    until("the write shows", || !can_write(cluster, "unknown"));
+}
+
+#[test]
+#[ignore = "needs tests/run"]
 fn with_servers_in_pods_and_outside() {
     let lab = Lab::new();
     let cluster = &need!(installed(&lab));
     let (first, mut second) = (Pod::start(cluster), Pod::start(cluster));
     cluster.add_node("edge", "True", json!({}));
+    let setup = Lab::new();
+    setup.write("ca.pem", lab.read("setup/pki/ca.pem"));
+    let pods = || cluster.get(&format!("{KUBE_SYSTEM}/pods")).unwrap()["items"].take();
+    let pods_before = pods();
     let ban = || {
         run(cluster, "ban edge").succeeds();
-        // Without the annotation on the pods, this would take a minute.
-        let started = std::time::Instant::now();
-        until("the pod has the line", || first.machines_file().contains("ban edge"));
-        assert!(started.elapsed().as_secs() < 20);
+        setup.await_metric(&first, "node_authorizer_bans 1");
     };
+
+    // A server that is cut off with the ban in its file does not hold `unban` up, and does not undo it later.
     ban();
-    second.logs("1 banned");
-
-    // A server that still has the ban would put the name back, so nothing is lifted.
-    second.hold_volumes(true);
-    run(cluster, "unban edge --timeout=2s").ends(1, &format!("pod {} has another", second.name()));
-    assert!(!can_write(cluster, "edge"));
-
-    // A ban that comes while unban waits is the later of the two, and wins.
-    let mut unban = admin(cluster, &["unban", "edge"]).start();
-    unban.logs("not in the cluster");
-    ban();
-    unban.wait().ends(1, "shut out again");
-    assert!(!can_write(cluster, "edge") && file(cluster).contains("ban edge"));
-
-    // A server that gets a ban's file only after the unban has begun does not make it fail.
-    second.hold_volumes(false);
+    setup.await_metric(&second, "node_authorizer_bans 1");
+    second.cut_off(true);
     run(cluster, "unban edge").succeeds();
-    second.hold_volumes(true);
-    let loads = first.log().matches("1 banned").count();
-    ban();
-    first.logs_times("1 banned", loads + 1);
-    let (late, mut unban) = (file(cluster), admin(cluster, &["unban", "edge"]).start());
-    until("it is lifted", || list(cluster).is_empty());
-    second.give_machines_file(&late);
-    second.signal(nix::sys::signal::Signal::SIGHUP);
-    until("it is back", || !list(cluster).is_empty());
-    second.hold_volumes(false);
-    unban.wait().ends(0, "no longer shut out");
-    assert!(can_write(cluster, "edge"));
+    second.cut_off(false);
+    setup.await_metric(&second, "node_authorizer_bans 0");
+    assert!(can_write(cluster, "edge") && list(cluster).is_empty());
+    assert_eq!(pods(), pods_before, "the commands leave the pods alone");
 
     ban();
     second.kill();
-    assert_has(&run(cluster, "unban edge").succeeds().stdout, &format!("not waiting for pod {}", second.name()));
+    run(cluster, "unban edge").succeeds();
     assert!(can_write(cluster, "edge"));
 
     drop((first, second));
@@ -229,6 +242,7 @@ fn with_servers_in_pods_and_outside() {
     assert!(!can_write(cluster, "edge"));
     cluster.write_server_kubeconfig();
     let server = lab.server(cluster, "alwaysallow", &["--machines", &lab.write("own", "ban edge\n")]);
+    lab.await_metric(&server, "node_authorizer_shut_outs 1");
     run(cluster, "unban edge").ends(1, "whose own machines file");
     lab.write("own", "# No bans.\n");
     server.logs("0 banned");
@@ -238,8 +252,8 @@ fn with_servers_in_pods_and_outside() {
 
 #[test]
 #[ignore = "needs tests/run"]
-fn grant_carries_the_released_list_over_and_lets_nobody_in_meanwhile() {
-    let (released, cluster, lab) = (need!(released_binary()), &need!(Cluster::bare()), Lab::new());
+fn grant_carries_the_list_of_0_2_over_and_lets_nobody_in_meanwhile() {
+    let (released, cluster, lab) = (need!(second_release_binary()), &need!(Cluster::bare()), Lab::new());
     cluster.grant_with(&released);
     let users = [
         "system:node:held",
@@ -254,7 +268,8 @@ fn grant_carries_the_released_list_over_and_lets_nobody_in_meanwhile() {
     cluster.must("PATCH", OLD_LIST, json!({"subjects": subjects}));
     let names = ["held", "lifting", "by-hand"];
     until("the old policy holds", || !can_write(cluster, "held"));
-    run(cluster, "ban --force e22").ends(2, "run `node-authorizer install`");
+    let said = run(cluster, "ban --force e22").ends(2, "Is this the right context?").stderr;
+    assert!(said.find("context") < said.find("node-authorizer install"), "{said}");
     run(cluster, "uninstall").ends(2, "back in: by-hand, held, lifting, the group \"rack-7\"");
 
     // Without its binding the new policy refuses nothing. The old one's refusal must not pass for it.

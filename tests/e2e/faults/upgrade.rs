@@ -2,7 +2,11 @@
 
 use std::path::Path;
 
+use crate::server::bans::is_shut_out;
+use crate::server::machines_from_cluster::set_machines_file;
 use crate::support::*;
+
+const LEASE_ROLE: &str = "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-node-lease/roles/node-authorizer";
 
 fn released_server(released: &Path, cluster: &Cluster, lab: &Lab, source: &str) -> Server {
     Server::ready(&mut lab.server_command(cluster, source, &[]).with_program(released))
@@ -10,11 +14,14 @@ fn released_server(released: &Path, cluster: &Cluster, lab: &Lab, source: &str) 
 
 #[test]
 #[ignore = "needs tests/run"]
-fn the_released_client_joins_through_todays_server() {
-    let (released, cluster, lab) = (need!(released_binary()), need!(Cluster::shared()), Lab::new());
-    let (server, name) = (lab.server(cluster, "x509", &[]), unique("old-image"));
-    lab.machine(cluster, &server.url, &name).with_program(released).finish().succeeds();
-    cluster.redeem(&lab.token(), &name);
+fn every_released_client_joins_through_todays_server() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let server = lab.server(cluster, "x509", &[]);
+    for release in [need!(first_release_binary()), need!(second_release_binary()), need!(released_binary())] {
+        let name = unique("old-image");
+        lab.machine(cluster, &server.url, &name).with_program(release).finish().succeeds();
+        cluster.redeem(&lab.token(), &name);
+    }
 }
 
 #[test]
@@ -32,8 +39,16 @@ fn an_upgrade_that_restarts_the_servers_before_the_new_grant_stops_no_join() {
     cluster.redeem(&join(&old, "new-client"), "new-client");
     let left_over = join(&old, "left-over");
     drop(old);
-    let new = lab.server(&cluster, "x509", &[]);
+    set_machines_file(&cluster, "ban in-cluster\n");
+    let volume = lab.write("volume", "ban in-volume\n");
+    let new = lab.server(&cluster, "x509", &["--machines-from-cluster", "--machines", &volume]);
     cluster.redeem(&left_over, "left-over");
+
+    // The server may not read the ConfigMap yet, so it follows its volume. One without a volume must not guess.
+    until("the volume's ban holds", || is_shut_out(&cluster, "in-volume"));
+    let without_volume = Server::listening(&mut lab.server_command(&cluster, "x509", &["--machines-from-cluster"]));
+    lab.await_unreadiness(&without_volume, "node-authorizer grant");
+    drop(without_volume);
 
     cluster.redeem(&join(&new, "old-grant"), "old-grant");
     assert_eq!(lab.get(&new, "/ready").status, 200);
@@ -49,6 +64,13 @@ fn an_upgrade_that_restarts_the_servers_before_the_new_grant_stops_no_join() {
     cluster.grant();
     until("no feature is off", || features_off() == 0);
     cluster.redeem(&join(&new, "new-grant"), "new-grant");
+    until("the ConfigMap's ban holds", || is_shut_out(&cluster, "in-cluster"));
+    assert!(cluster.get(LEASE_ROLE).is_none());
+
+    // A volume can be minutes behind, so the server never goes back to it.
+    cluster.grant_with(&released);
+    until("the server gives up", || lab.authorize_machine(&new, "later").status == 503);
+    lab.await_unreadiness(&new, "cannot read the cluster's machines file");
 }
 
 #[test]

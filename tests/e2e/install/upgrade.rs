@@ -5,7 +5,7 @@ use super::*;
 #[test]
 #[ignore = "needs tests/run"]
 fn a_folder_of_the_last_release_opens_whole() {
-    let (released, site) = (need!(released_binary()), need!(Site::bare()));
+    let (released, site) = (need!(second_release_binary()), need!(Site::bare()));
     let as_released = |folder: &str, arguments: &[&str]| {
         site.command(folder, arguments).with_program(&released).finish().succeeds();
     };

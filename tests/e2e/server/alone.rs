@@ -43,7 +43,8 @@ impl Drop for Alone {
         ] {
             self.must("DELETE", collection, Value::Null);
         }
-        self.must("PATCH", LIST, json!({"metadata": {"annotations": null}}));
+        self.must("PATCH", LIST, json!({"metadata": {"annotations": {"node-authorizer/shut-out": ""}}}));
+        self.admin("DELETE", "/api/v1/namespaces/kube-system/configmaps/node-authorizer-machines", Value::Null);
         FREE.lock().unwrap().push(self.0);
     }
 }

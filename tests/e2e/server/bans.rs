@@ -7,6 +7,7 @@ use node_authorizer::kube::Api;
 
 use super::alone::Alone;
 use super::alone::LIST;
+use super::machines_from_cluster::set_machines_file;
 use crate::node::rig::{Kubelet, node};
 use crate::support::*;
 
@@ -158,7 +159,7 @@ fn a_ban_reaches_every_name_of_its_machine_and_outlasts_its_line() {
     assert!(names.iter().all(|name| is_shut_out(&cluster, name)));
     lab.authorize_machine(&replicas[0], "marked").is_refused(403, "banned");
 
-    cluster.must("PATCH", LIST, json!({"metadata": {"annotations": null}}));
+    cluster.must("PATCH", LIST, json!({"metadata": {"annotations": {"node-authorizer/shut-out": ""}}}));
     until("all are let in again", || !names.iter().any(|name| is_shut_out(&cluster, name)));
     until("the machine joins again", || lab.authorize_machine(&replicas[0], "marked").status == 200);
 }
@@ -184,30 +185,20 @@ fn neither_an_old_file_nor_half_a_file_lets_a_banned_machine_in() {
 
 #[test]
 #[ignore = "needs tests/run"]
-fn a_server_puts_back_what_a_restore_of_etcd_has_lost_even_if_its_file_is_restored_too() {
+fn a_restore_of_etcd_takes_back_the_bans_of_the_clusters_file_and_not_those_of_a_servers_own() {
     let (cluster, lab) = (need!(Cluster::own()), Lab::new());
-    let relay = Relay::to(&cluster.url, Flow::Open);
-    let flags = [
-        "--machines",
-        &lab.write("machines.txt", NOBODY),
-        "--kubeconfig",
-        &cluster.kubeconfig_through(&lab, &relay.url),
-    ];
-    let server = lab.server(&cluster, "x509", &flags);
+    set_machines_file(&cluster, NOBODY);
     cluster.control("snapshot");
-    cluster.redeem(&lab.authorize_machine(&server, "stolen").token(), "stolen");
-    lab.write("machines.txt", format!("ban {}\n", lab.identity_of("stolen")));
-    until("it is shut out", || is_shut_out(&cluster, "stolen"));
+    let in_a_pod = lab.server(&cluster, "x509", &["--machines-from-cluster"]);
+    let _outside = lab.server(&cluster, "x509", &["--machines", &lab.write("machines.txt", "ban on-disk\n")]);
+    set_machines_file(&cluster, "ban in-cluster\n");
+    until("both are shut out", || is_shut_out(&cluster, "on-disk") && is_shut_out(&cluster, "in-cluster"));
 
-    // The server gets the restored file before it sees the restored list.
-    relay.set(Flow::Held);
     cluster.control("restore");
-    assert!(!is_shut_out(&cluster, "stolen"));
-    lab.await_metric(&server, "node_authorizer_missing_shut_outs 1");
-    lab.write("machines.txt", "ban later\n");
-    server.logs("the file no longer bans");
-    relay.set(Flow::Open);
-    until("both are shut out", || ["stolen", "later"].iter().all(|name| is_shut_out(&cluster, name)));
+    lab.await_metric(&in_a_pod, "node_authorizer_bans 0");
+    until("the server with its own file has put its ban back", || is_shut_out(&cluster, "on-disk"));
+    assert_has(&in_a_pod.logs("no longer on the shut-out list"), "in-cluster");
+    assert!(!is_shut_out(&cluster, "in-cluster"));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use node_authorizer::kube::Api;
 
 use super::alone::{Alone, LIST};
+use super::machines_from_cluster::CONFIG_MAPS;
 use crate::support::*;
 
 const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
@@ -68,7 +69,13 @@ fn the_server_can_use_its_rights_for_nothing_else() {
         ("PATCH", &list, with(json!({"rules": [{"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}]}))),
         ("PATCH", &LIST.replace("node-authorizer-banned", "view"), with(json!({}))),
         ("GET", &"/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/other".to_owned(), Value::Null),
+        ("GET", &"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/a".to_owned(), Value::Null),
         ("PATCH", &"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/a".to_owned(), json!({})),
+        ("GET", &CONFIG_MAPS.to_owned(), Value::Null),
+        ("GET", &format!("{CONFIG_MAPS}?watch=true&timeoutSeconds=1"), Value::Null),
+        ("GET", &format!("{CONFIG_MAPS}?fieldSelector=metadata.name%3Dnode-authorizer"), Value::Null),
+        ("PATCH", &format!("{CONFIG_MAPS}/node-authorizer-machines"), json!({})),
+        ("DELETE", &format!("{CONFIG_MAPS}/node-authorizer-machines"), Value::Null),
         ("DELETE", &list, Value::Null),
         ("PATCH", &format!("{BINDINGS}/cluster-admin"), subject("User", "system:node:a")),
         ("POST", &BINDINGS.to_owned(), json!({"metadata": {"name": "mine"}, "roleRef": admin})),
@@ -103,7 +110,8 @@ fn the_server_can_use_its_rights_for_nothing_else() {
 #[test]
 #[ignore = "needs tests/run"]
 fn a_kubelet_cannot_touch_what_the_server_has_noted_on_its_node() {
-    let cluster = need!(Cluster::shared());
+    // A server with a machines file would remove the record of labels, and removing it again would change nothing.
+    let cluster = &*need!(Alone::cluster());
     let (node, name) = marked_node(cluster);
     let kubelet = cluster.as_node(&name);
     for path in [node.clone(), format!("{node}/status")] {

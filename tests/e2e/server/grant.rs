@@ -1,5 +1,9 @@
 //! `grant`, what it allows, and the server without it.
 
+use node_authorizer::base::text::documents;
+
+use super::alone::{Alone, LIST};
+use super::bans::is_shut_out;
 use crate::support::*;
 
 const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
@@ -16,8 +20,10 @@ fn policies_come_first_a_second_run_changes_nothing_and_drift_is_undone() {
     let printed = binary(&["grant", "--print"]).finish().succeeds().stdout;
     let first = grant(&cluster, &[]).succeeds().stdout;
     let lines: Vec<_> = first.lines().collect();
-    assert!(lines[..16].iter().all(|line| line.starts_with("applied ValidatingAdmissionPolicy")), "{first}");
-    assert_eq!((lines.len(), lines[30]), (31, "30 objects applied"));
+    let objects = documents(&printed).unwrap();
+    let policies = objects.iter().filter(|object| object["apiVersion"] == "admissionregistration.k8s.io/v1").count();
+    assert!(lines[..policies].iter().all(|line| line.starts_with("applied ValidatingAdmissionPolicy")), "{first}");
+    assert_eq!(lines[objects.len()..], [format!("{} objects applied", objects.len())]);
 
     let lab = Lab::new();
     let file = lab.write("printed.yaml", printed);
@@ -37,6 +43,61 @@ fn policies_come_first_a_second_run_changes_nothing_and_drift_is_undone() {
     cluster.must("PATCH", role, json!({"rules": [{"apiGroups": [""], "resources": ["secrets"], "verbs": ["*"]}]}));
     grant(&cluster, &[]).succeeds();
     assert_eq!(cluster.get(role).unwrap()["rules"][0]["verbs"], json!(["create", "delete"]));
+}
+
+/// GitOps tools compare the two, and would report any difference for ever.
+#[test]
+#[ignore = "needs tests/run"]
+fn what_is_printed_is_what_the_api_server_stores() {
+    let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
+    let install = ["install", "--print", "--dir", &lab.file("setup"), "--authorizer=tpm"];
+    let first_run = crate::admin::setup::FIRST_RUN;
+    for arguments in [
+        &["grant", "--print"][..],
+        &["grant", "--print", "--serving-certificates"],
+        &[&install[..], &first_run].concat(),
+    ] {
+        let mut objects = documents(&binary(arguments).finish().succeeds().stdout).unwrap();
+        // Every tool knows the defaults of a pod's template.
+        objects.retain(|object| object["kind"] != "DaemonSet");
+        let file = lab.write("printed.json", json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string());
+        let apply = ["apply", "--server-side", "--force-conflicts", "--dry-run=server", "--output=json", "-f", &file];
+        let stored: Value = serde_json::from_str(&cluster.kubectl(&apply).finish().succeeds().stdout).unwrap();
+        let stored = stored["items"].as_array().unwrap();
+        assert_eq!(stored.len(), objects.len());
+        for (stored, printed) in stored.iter().zip(&objects) {
+            assert_eq!(content(stored), content(printed), "{}", printed["metadata"]);
+        }
+    }
+}
+
+/// All but what the API server keeps for itself. It writes null for a role without rules.
+fn content(object: &Value) -> Value {
+    let mut fields = object.as_object().unwrap().clone();
+    fields.retain(|name, value| name != "metadata" && name != "status" && !value.is_null());
+    fields.into()
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn no_way_of_applying_the_printed_grant_lifts_a_shut_out() {
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
+    let file = lab.write("printed.yaml", binary(&["grant", "--print"]).finish().succeeds().stdout);
+    let kubectl = |verb: &str| cluster.kubectl(&verb.split(' ').collect::<Vec<_>>()).args(["-f", &file]).finish();
+    kubectl("replace").succeeds();
+
+    binary(&["ban", "--force", "stolen", "--kubeconfig", &cluster.file("admin.kubeconfig")]).finish().succeeds();
+    let list = || cluster.get(LIST).unwrap()["metadata"]["annotations"]["node-authorizer/shut-out"].take();
+    let before = list();
+    for verb in ["apply", "apply --server-side --force-conflicts", "apply --force", "apply --server-side"] {
+        kubectl(verb).succeeds();
+        assert_eq!(list(), before, "{verb}");
+    }
+    for verb in ["replace", "replace --save-config"] {
+        kubectl(verb).ends(1, "this would drop the shut-out list");
+        assert_eq!(list(), before, "{verb}");
+    }
+    assert!(is_shut_out(&cluster, "stolen"));
 }
 
 #[test]
@@ -126,6 +187,12 @@ fn without_its_policies_or_rights_the_server_issues_nothing_and_names_the_remedy
             "PATCH",
             admission("policies/node-authorizer-approval"),
             json!({"spec": {"validations": [{"expression": "true"}]}}),
+            "changed",
+        ),
+        (
+            "PATCH",
+            admission("policies/node-authorizer-approval"),
+            json!({"spec": {"matchConstraints": {"objectSelector": nobody}}}),
             "changed",
         ),
         (

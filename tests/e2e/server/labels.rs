@@ -88,8 +88,8 @@ fn slow_replicas_with_different_files_do_not_fight_when_they_list_again() {
 
 #[test]
 #[ignore = "needs tests/run"]
-fn labels_that_the_last_release_has_set_are_still_ours_to_remove() {
-    let (released, cluster, lab) = (need!(released_binary()), need!(Cluster::bare()), Lab::new());
+fn labels_that_version_0_2_has_set_are_still_ours_to_remove() {
+    let (released, cluster, lab) = (need!(second_release_binary()), need!(Cluster::bare()), Lab::new());
     cluster.grant_with(&released);
     cluster.add_node("a", "True", json!({"labels": {"theirs": "1"}}));
     let flags = ["--machines", &lab.write("machines", "node a kept=1 dropped=1\n")];
@@ -98,7 +98,7 @@ fn labels_that_the_last_release_has_set_are_still_ours_to_remove() {
     until("it is labelled", || metadata()["labels"]["dropped"] == "1");
     drop(old);
 
-    // This needs no newer right, so it works under the last release's grant.
+    cluster.grant();
     lab.write("machines", "node a kept=2\n");
     let _new = lab.server(&cluster, "x509", &flags);
     let expected = json!({"theirs": "1", "kept": "2", "set.node-restriction.kubernetes.io/kept": "2"});

@@ -39,7 +39,7 @@ pub use parallel::in_parallel;
 pub use pod::Pod;
 pub use process::{Background, Finished, Run, binary, binary_path, tool};
 pub use relay::{Flow, Relay};
-pub use released::{first_release_binary, released_binary};
+pub use released::{first_release_binary, released_binary, second_release_binary};
 pub use serde_json::{Value, json};
 pub use simulated_node::SimulatedNode;
 pub use unread_log::UnreadLog;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use node_authorizer::base::text::from_base64;
 use tempfile::TempDir;
 
-use super::{Cluster, OneTry, Run, Server, Value, Volume, binary, binary_path, json, tool, unique, until};
+use super::{Cluster, Flow, OneTry, Relay, Run, Server, Value, Volume, binary, binary_path, json, tool, unique, until};
 
 const DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/node-authorizer";
 const KUBE_SYSTEM: &str = "/api/v1/namespaces/kube-system";
@@ -29,6 +29,8 @@ pub struct Pod {
     server: Server,
     command: Command,
     kubelet: Arc<Kubelet>,
+    /// Between the server and the API server.
+    link: Relay,
     /// The thread ends when the sender is dropped.
     kubelet_thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
     _folder: TempDir,
@@ -66,13 +68,14 @@ impl Pod {
             holds_volumes: false.into(),
         });
         until("the volumes are mounted", || kubelet.sync_volumes().is_some());
-        let mut command = server_command(cluster, &kubelet.object, folder.path()).with_program(program);
+        let link = Relay::to(&cluster.url, Flow::Open);
+        let mut command = server_command(cluster, &link, &kubelet.object, folder.path()).with_program(program);
         let server = Server::ready(command.env("LISTEN", format!("0.0.0.0:{port}")));
         until("the pod is reported", || kubelet.report().is_some());
         let (keep_running, stop) = mpsc::channel();
         let in_thread = kubelet.clone();
         let kubelet_thread = Some((keep_running, thread::spawn(move || in_thread.run(&stop))));
-        Self { server, command, kubelet, kubelet_thread, _folder: folder }
+        Self { server, command, kubelet, link, kubelet_thread, _folder: folder }
     }
 
     pub fn name(&self) -> &str {
@@ -92,6 +95,11 @@ impl Pod {
     pub fn restart(&mut self) {
         self.server = Server::at(self.server.port, self.command.start());
         self.kubelet.is_ready.store(true, SeqCst);
+    }
+
+    /// While the server is cut off, its calls to the API server wait, and arrive afterwards.
+    pub fn cut_off(&self, is_cut_off: bool) {
+        self.link.set(if is_cut_off { Flow::Held } else { Flow::Open });
     }
 
     /// While they are held, the volumes stay as they are, as under a kubelet that cannot reach the API server.
@@ -225,19 +233,24 @@ fn pod_status(is_ready: bool) -> Value {
 }
 
 /// The container's own arguments and variables, with its volumes in `folder`.
-fn server_command(cluster: &Cluster, pod: &Value, folder: &Path) -> Command {
+fn server_command(cluster: &Cluster, link: &Relay, pod: &Value, folder: &Path) -> Command {
     let container = &pod["spec"]["containers"][0];
     let settings = container["envFrom"][0]["configMapRef"]["name"].as_str().unwrap();
     let settings = cluster.get(&format!("{KUBE_SYSTEM}/configmaps/{settings}")).unwrap();
     let kubeconfig = folder.join("kubeconfig");
     let user = json!({"token": cluster.service_account_token()});
-    std::fs::write(&kubeconfig, cluster.kubeconfig(user).to_string()).unwrap();
+    std::fs::write(&kubeconfig, cluster.kubeconfig(user).to_string().replace(&cluster.url, &link.url)).unwrap();
 
     let mut command = binary(&[]);
     for argument in container["args"].as_array().unwrap() {
         command.arg(argument.as_str().unwrap().replace("=/", &format!("={}/", folder.display())));
     }
     command.envs(settings["data"].as_object().unwrap().iter().map(|(name, value)| (name, value.as_str().unwrap())));
+    for variable in container["env"].as_array().into_iter().flatten() {
+        if let (Some(name), Some(value)) = (variable["name"].as_str(), variable["value"].as_str()) {
+            command.env(name, value);
+        }
+    }
     command.env("MACHINES", folder.join("machines/machines")).env("KUBECONFIG", kubeconfig);
     command
 }

@@ -9,6 +9,11 @@ pub fn released_binary() -> Result<PathBuf, String> {
     binary_named_by("RELEASED_BIN")
 }
 
+/// 0.2, of which only the client and what it has stored must still work.
+pub fn second_release_binary() -> Result<PathBuf, String> {
+    binary_named_by("SECOND_RELEASE_BIN")
+}
+
 /// 0.1, of which only the client and the stored files must still work.
 pub fn first_release_binary() -> Result<PathBuf, String> {
     binary_named_by("FIRST_RELEASE_BIN")

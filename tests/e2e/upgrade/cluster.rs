@@ -8,15 +8,16 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use node_authorizer::kube::shut_out::ANNOTATION;
 
+use crate::admin::setup::{FIRST_RUN, admin, as_if_made_by_kubeadm, install};
+use crate::server::alone::LIST;
 use crate::support::*;
 
-const OLD_LIST: &str = "clusterrolebinding/node-authorizer-shut-out";
-const OLD_POLICY: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/node-authorizer-shut-out";
 const DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/node-authorizer";
 const NEW_IMAGE: &str = "registry.test/ours:new";
 const LABEL: &str = "node-restriction.kubernetes.io/site";
-/// `forgotten` is banned by its identity, and nothing but the old list still ties that to its name.
+/// `forgotten` is banned by its identity, and nothing but the shut-out list still ties that to its name.
 const BANNED: [&str; 4] = ["by-name", "by-identity", "forgotten", "by-hand"];
 /// `marked` has no line, so only its Node's mark tells which machine it is.
 const INNOCENT: [&str; 2] = ["enrolled", "marked"];
@@ -24,8 +25,8 @@ const INNOCENT: [&str; 2] = ["enrolled", "marked"];
 struct Site {
     cluster: Cluster,
     lab: Lab,
-    /// The first release, the last, and today's.
-    releases: [PathBuf; 3],
+    /// Every release, oldest first, and today's build.
+    releases: [PathBuf; 4],
     /// Of the servers that are running.
     urls: Mutex<String>,
 }
@@ -44,7 +45,7 @@ impl Site {
     }
 
     fn last_release(&self) -> &Path {
-        &self.releases[1]
+        &self.releases[2]
     }
 
     fn note_servers(&self, pods: &[Pod]) {
@@ -96,16 +97,16 @@ fn set_up(site: &Site, watch: &WriteWatch) -> (Vec<Pod>, [SimulatedNode; 6]) {
     pods.iter().for_each(Pod::sync_volumes);
     let await_shut_out = |name: &&str| until("the node is shut out", || watch.now(name) == Some(Writes::ShutOut));
     BANNED[..3].iter().for_each(await_shut_out);
-    let by_hand =
-        json!([{"op": "add", "path": "/subjects/-", "value": {"kind": "User", "name": "system:node:by-hand"}}]);
-    cluster.kubectl(&["patch", OLD_LIST, "--type=json", "--patch", &by_hand.to_string()]).finish().succeeds();
+    let list = cluster.get(LIST).unwrap()["metadata"]["annotations"][ANNOTATION].take();
+    let by_hand = format!("{} by-hand", list.as_str().unwrap());
+    cluster.must("PATCH", LIST, json!({"metadata": {"annotations": {ANNOTATION: by_hand}}}));
     await_shut_out(&"by-hand");
     cluster.kubectl(&["delete", "csr", "--all"]).finish().succeeds();
     cluster.must("DELETE", "/api/v1/nodes/forgotten", Value::Null);
     (pods, machines)
 }
 
-/// While clients of all three releases join, one after another. The pods are replaced one at a time.
+/// While clients of all releases join, one after another. The pods are replaced one at a time.
 fn upgrade(site: &Site, pods: &mut Vec<Pod>) {
     let joins = &AtomicUsize::new(0);
     std::thread::scope(|scope| {
@@ -147,7 +148,8 @@ fn upgrade(site: &Site, pods: &mut Vec<Pod>) {
 #[ignore = "needs tests/run"]
 fn no_join_fails_no_banned_node_writes_and_nothing_is_lost() {
     need!(isolated());
-    let releases = [need!(first_release_binary()), need!(released_binary()), binary_path()];
+    let releases =
+        [need!(first_release_binary()), need!(second_release_binary()), need!(released_binary()), binary_path()];
     let site = Site { cluster: need!(Cluster::bare()), lab: Lab::new(), releases, urls: Mutex::default() };
     let (cluster, lab) = (&site.cluster, &site.lab);
     let watch = WriteWatch::start(cluster, &[&BANNED[..], &INNOCENT].concat());
@@ -162,7 +164,6 @@ fn no_join_fails_no_banned_node_writes_and_nothing_is_lost() {
     upgrade(&site, &mut pods);
     assert_eq!((kept(), settings()), before);
     assert_eq!(pods[0].machines_file(), lab.read("setup/machines"));
-    assert_eq!(cluster.get(OLD_POLICY), None);
     BANNED.iter().for_each(|name| assert_eq!(watch.now(name), Some(Writes::ShutOut), "{name}"));
     assert_has(&site.client(&forgotten, &binary_path()).finish().succeeds().stderr, "skipped");
     forgotten.lose_disk();
@@ -176,7 +177,7 @@ fn no_join_fails_no_banned_node_writes_and_nothing_is_lost() {
     site.admin(&["ban", &marked.identity]).finish().succeeds();
     watch.expect("marked", Some(Writes::ShutOut));
 
-    // Each shut-out has come over with its cause, so lifting one leaves the others.
+    // Each shut-out has kept its cause, so lifting one leaves the others.
     for (name, target) in BANNED.into_iter().zip(["by-name", "by-identity", &forgotten.identity, "by-hand"]) {
         watch.expect(name, None);
         site.admin(&["unban", target]).finish().succeeds();
@@ -184,4 +185,24 @@ fn no_join_fails_no_banned_node_writes_and_nothing_is_lost() {
     }
     site.join(&forgotten, &binary_path());
     watch.assert_as_expected();
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn the_last_releases_image_gets_its_file_under_todays_install() {
+    need!(isolated());
+    let (released, cluster, lab) = (need!(released_binary()), need!(Cluster::bare()), Lab::new());
+    as_if_made_by_kubeadm(&cluster);
+    install(&cluster, &lab, &FIRST_RUN).arg("--authorizer=x509").finish().succeeds();
+    let pod = Pod::start_program(&cluster, &released);
+    let run = |arguments: &[&str]| admin(&cluster, arguments).finish();
+    run(&["ban", "--force", "edge"]).succeeds();
+    pod.sync_volumes();
+    pod.logs("1 banned");
+
+    // Until kubelet has refreshed its volume, that server puts the ban back, and `unban` says so.
+    run(&["unban", "edge"]).ends(1, "shut out again");
+    pod.sync_volumes();
+    pod.logs("the file no longer bans edge");
+    run(&["unban", "edge"]).succeeds();
 }

@@ -7,8 +7,8 @@ use std::process::Command;
 
 use crate::support::*;
 
-fn earlier_releases() -> Result<[PathBuf; 2], String> {
-    Ok([first_release_binary()?, released_binary()?])
+fn earlier_releases() -> Result<[PathBuf; 3], String> {
+    Ok([first_release_binary()?, second_release_binary()?, released_binary()?])
 }
 
 fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
@@ -62,7 +62,7 @@ fn every_variable_of_a_settings_file_is_still_read() {
 #[ignore = "needs tests/run"]
 fn a_machines_file_loses_no_statement() {
     // Old servers and these bans would get in the way of other tests.
-    let (cluster, [first, last]) = (&need!(Cluster::own()), need!(earlier_releases()));
+    let (cluster, [first, second, last]) = (&need!(Cluster::own()), need!(earlier_releases()));
     let [a, b, c] = ["a", "b", "c"].map(|digit| digit.repeat(64));
     let plain = format!(
         "# identity  name\r\ntpm:{a}\tEdge-1\r\nx509:{b} edge-2 192.0.2.12 2001:db8::12\r\n\r\n\
@@ -73,7 +73,7 @@ fn a_machines_file_loses_no_statement() {
          \"x509:{b}\";\"edge-2\";;dedicated=gpu:NoSchedule\naws:i-0123456789abcdef0;edge-3\nnode;gpu-*;;gpu=yes:NoSchedule\n\
          ban;tpm:{c}\nban;worker-7\n"
     );
-    for (release, text) in [(&first, &plain), (&last, &plain), (&last, &spreadsheet)] {
+    for (release, text) in [(&first, &plain), (&second, &plain), (&second, &spreadsheet), (&last, &spreadsheet)] {
         let lab = Lab::new();
         let file = lab.write("machines.txt", text);
         // The release's own server takes the file, so a user may have it.
@@ -88,7 +88,7 @@ fn a_machines_file_loses_no_statement() {
 #[test]
 #[ignore = "needs tests/run"]
 fn a_joined_nodes_disk_keeps_its_name_and_taints_and_gives_its_clone_away() {
-    let (cluster, [first, last], lab) = (need!(Cluster::shared()), need!(earlier_releases()), Lab::new());
+    let (cluster, [first, second, last], lab) = (need!(Cluster::shared()), need!(earlier_releases()), Lab::new());
     let machines = lab.write("machines.txt", "node tainted-* dedicated=gpu:NoSchedule\n");
     let server = lab.server(cluster, "x509", &["--machines", &machines]);
     let client = |machine: &SimulatedNode, url: &str| {
@@ -98,7 +98,7 @@ fn a_joined_nodes_disk_keeps_its_name_and_taints_and_gives_its_clone_away() {
     };
     // With no server to ask, all that the client knows comes from the disk.
     let no_server = "https://127.0.0.1:9";
-    let [_, tainted] = [(first, "plain"), (last, "tainted")].map(|(release, name)| {
+    let [_, _, tainted] = [(first, "plain"), (second, "tainted"), (last, "tainted")].map(|(release, name)| {
         let machine = SimulatedNode::new(&lab, &unique(name));
         machine.join(&mut client(&machine, &server.url).with_program(release));
         let for_kubelet = || {

@@ -1,0 +1,96 @@
+//! The ConfigMap in which a cluster keeps its machines file, as a server reads it.
+
+use anyhow::{Result, bail, ensure};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::objects::Object;
+use super::watch::Watch;
+use super::{Api, Part};
+use crate::base::time::Deadline;
+
+pub const NAME: &str = "node-authorizer-machines";
+const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
+
+#[derive(Deserialize)]
+pub struct ConfigMap {
+    #[serde(rename = "metadata")]
+    pub version: Version,
+    #[serde(default)]
+    data: Keys<String>,
+    /// kubectl and kustomize put a file here if it is not UTF-8.
+    #[serde(default, rename = "binaryData")]
+    binary_data: Keys<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+struct Keys<T> {
+    machines: Option<T>,
+}
+
+/// It changes with every write to the ConfigMap.
+#[derive(Clone, Deserialize, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct Version {
+    uid: String,
+    resource_version: String,
+}
+
+/// Its events have the version, and not the text.
+pub fn watch() -> Watch {
+    Watch::new(format!("{CONFIG_MAPS}?fieldSelector=metadata.name%3D{NAME}"), Part::Metadata)
+}
+
+/// `None` if there is no ConfigMap. The read names no `resourceVersion`, so the API server gives the newest one.
+pub fn read_version(api: &Api, deadline: Deadline) -> Result<Option<Version>> {
+    let found = api.read::<ConfigMap>(&format!("{CONFIG_MAPS}/{NAME}"), Part::Metadata, deadline)?;
+    Ok(found.map(|(config_map, _)| config_map.version))
+}
+
+impl ConfigMap {
+    /// `None` if there is no ConfigMap.
+    pub fn read(api: &Api, deadline: Deadline) -> Result<Option<Self>> {
+        let reply = api.get(&format!("{CONFIG_MAPS}/{NAME}"), deadline)?;
+        reply.map(|reply| reply.json()).transpose()
+    }
+
+    /// Without a byte-order mark. An empty text is an error, as for a file on disk, because a failed export looks the
+    /// same.
+    pub fn text(&self) -> Result<&str> {
+        ensure!(self.binary_data.machines.is_none(), "it is not UTF-8 text; save it as UTF-8");
+        let Some(text) = &self.data.machines else { bail!("it has no key named `machines`") };
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        ensure!(!text.trim().is_empty(), "it is empty");
+        Ok(text)
+    }
+}
+
+impl Object for ConfigMap {
+    fn resource_version(&self) -> &str {
+        &self.version.resource_version
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_text_under_the_right_key_is_a_machines_file() {
+        for (field, keys, expected) in [
+            ("data", json!({"machines": "\u{feff}ban a\r\n", "notes": ""}), Ok("ban a\r\n")),
+            ("data", json!({"machines": "\u{feff} \n"}), Err("empty")),
+            ("data", json!({"machines.txt": "ban a"}), Err("no key")),
+            ("binaryData", json!({"machines": "//5iAA=="}), Err("UTF-8")),
+        ] {
+            let object = json!({"metadata": {"uid": "1", "resourceVersion": "2"}, field: keys});
+            let config_map: ConfigMap = serde_json::from_value(object).unwrap();
+            match expected {
+                Ok(text) => assert_eq!(config_map.text().unwrap(), text),
+                Err(cause) => assert!(config_map.text().unwrap_err().to_string().contains(cause), "{keys}"),
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The machines file in the cluster's ConfigMap. A write to a ConfigMap is whole, so each version counts at once.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use log::{error, info};
+
+use crate::base::sync::{Current, lock};
+use crate::base::time::Deadline;
+use crate::identity::check_identity;
+use crate::inventory::Machines;
+use crate::kube::machines_file::{self, ConfigMap, NAME, Version};
+use crate::kube::{Api, Rejected};
+use crate::server::inventory::Inventory;
+use crate::server::ops::{Metrics, Reloaded};
+
+const CANNOT_READ: &str = "cannot read the cluster's machines file";
+
+pub struct FileInCluster {
+    api: Current<Api>,
+    inventory: Current<Inventory>,
+    metrics: Arc<Metrics>,
+    was_ever_allowed: AtomicBool,
+    /// Locked while a version is read and parsed, so that this happens once, and an older one never replaces it.
+    loaded: Mutex<Loaded>,
+}
+
+#[derive(Default)]
+struct Loaded {
+    version: Option<Version>,
+    /// What is wrong with that version.
+    error: Option<String>,
+}
+
+pub enum Reading {
+    Unchanged,
+    Changed,
+    /// The API server has refused every read since this server started, the last one with these words.
+    NeverAllowed(String),
+}
+
+impl FileInCluster {
+    pub fn new(api: Current<Api>, inventory: Current<Inventory>, metrics: Arc<Metrics>) -> Self {
+        Self { api, inventory, metrics, was_ever_allowed: AtomicBool::new(false), loaded: Mutex::default() }
+    }
+
+    pub fn was_ever_allowed(&self) -> bool {
+        self.was_ever_allowed.load(SeqCst)
+    }
+
+    /// Calls `before_loading` before it changes the inventory.
+    pub fn read_if_changed(&self, deadline: Deadline, before_loading: &dyn Fn()) -> Result<Reading> {
+        let api = self.api.get();
+        let version = match machines_file::read_version(&api, deadline).context(CANNOT_READ) {
+            Err(error) if error.is::<Rejected>() && !self.was_ever_allowed() => {
+                return Ok(Reading::NeverAllowed(format!("{error:#}")));
+            }
+            outcome => outcome?,
+        };
+        self.was_ever_allowed.store(true, SeqCst);
+        let version = version.ok_or_else(missing)?;
+
+        let mut loaded = lock(&self.loaded);
+        let mut reading = Reading::Unchanged;
+        if loaded.version.as_ref() != Some(&version) {
+            let config_map = ConfigMap::read(&api, deadline).context(CANNOT_READ)?.ok_or_else(missing)?;
+            before_loading();
+            reading = self.load(&config_map, &mut loaded);
+        }
+        match &loaded.error {
+            Some(error) if !self.inventory.get().has_a_file() => Err(Rejected(error.clone()).into()),
+            _ => Ok(reading),
+        }
+    }
+
+    fn load(&self, config_map: &ConfigMap, loaded: &mut Loaded) -> Reading {
+        let before = self.inventory.get();
+        let parsed = config_map.text().and_then(|text| Machines::parse(text, check_identity));
+        loaded.version = Some(config_map.version.clone());
+        match parsed {
+            // Only the ConfigMap's annotations have changed.
+            Ok(machines) if before.is_settled() && machines.digest() == before.newest.digest() => Reading::Unchanged,
+            Ok(machines) => {
+                info!("the cluster's machines file: {}", machines.summary());
+                self.inventory.set(Inventory::whole(machines));
+                let was_broken = loaded.error.take().is_some();
+                if before.has_a_file() || was_broken {
+                    self.metrics.record_reload(Reloaded::Machines, true);
+                }
+                Reading::Changed
+            }
+            Err(error) => {
+                let error = format!("the machines file in the ConfigMap kube-system/{NAME}: {error:#}");
+                if before.has_a_file() {
+                    error!("keeping the last good machines configuration: {error}");
+                    self.inventory.set(before.superseded());
+                }
+                self.metrics.record_reload(Reloaded::Machines, false);
+                loaded.error = Some(error);
+                Reading::Unchanged
+            }
+        }
+    }
+}
+
+/// A missing file is not an empty one, which would let every banned machine in.
+fn missing() -> Rejected {
+    Rejected(format!(
+        "the ConfigMap kube-system/{NAME}, which holds the machines file, is missing; run `node-authorizer install`"
+    ))
+}

@@ -1,0 +1,95 @@
+//! The machines file of `--machines`. It may be read half written, so a version settles only once the file has been
+//! quiet for a while, or if it came by the swap of a symbolic link, as in a pod's volume.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use log::info;
+
+use crate::base::sync::Current;
+use crate::base::time::Deadline;
+use crate::identity::check_identity;
+use crate::inventory::Machines;
+use crate::server::inventory::Inventory;
+use crate::server::ops::{Metrics, Reloaded, WatchedFiles};
+
+const TIME_TO_SETTLE: Duration = Duration::from_secs(5);
+
+pub struct FileOnDisk {
+    watched: WatchedFiles,
+    reader: Reader,
+}
+
+struct Reader {
+    path: PathBuf,
+    /// Where its symbolic links led when it was last read.
+    target: Option<PathBuf>,
+    inventory: Current<Inventory>,
+    settles: Deadline,
+}
+
+impl FileOnDisk {
+    pub fn read(path: &Path, inventory: Current<Inventory>, metrics: &Arc<Metrics>) -> Result<Self> {
+        let watched = WatchedFiles::new(Reloaded::Machines, vec![path.to_owned()], metrics);
+        let mut reader = Reader {
+            path: path.to_owned(),
+            target: path.canonicalize().ok(),
+            inventory,
+            settles: Deadline::after(TIME_TO_SETTLE),
+        };
+        reader.reload()?;
+        Ok(Self { watched, reader })
+    }
+
+    /// Returns whether the inventory has changed.
+    pub fn reload_if_due(&mut self, is_requested: bool) -> bool {
+        let mut has_changed = false;
+        self.watched.load_if_due(is_requested, &mut || {
+            has_changed = self.reader.reload()?;
+            Ok(())
+        });
+        let has_settled = self.reader.settle(self.watched.is_current());
+        has_changed || has_settled
+    }
+}
+
+impl Reader {
+    /// Returns whether the inventory has changed.
+    fn reload(&mut self) -> Result<bool> {
+        let machines = Machines::read(&self.path, check_identity)?;
+        info!("the machines file {}: {}", self.path.display(), machines.summary());
+        let target = self.path.canonicalize().ok();
+        let was_swapped = target != self.target;
+        self.target = target;
+
+        let before = self.inventory.get();
+        let has_changed = machines.digest() != before.newest.digest();
+        if has_changed {
+            self.inventory.set(before.followed_by(machines.into()));
+            self.settles = Deadline::after(if was_swapped { Duration::ZERO } else { TIME_TO_SETTLE });
+        }
+        Ok(has_changed)
+    }
+
+    /// `is_current` is false while the file on disk is broken or newer than what was read. Returns whether the
+    /// inventory has settled just now.
+    fn settle(&mut self, is_current: bool) -> bool {
+        let before = self.inventory.get();
+        match (before.is_settled(), is_current) {
+            (false, true) if self.settles.passed() => {
+                for ban in before.leaving_bans() {
+                    info!("the file no longer bans {ban}; a name that is shut out stays so until `unban`");
+                }
+                self.inventory.set(before.settled());
+                true
+            }
+            (true, false) => {
+                self.inventory.set(before.followed_by(before.newest.clone()));
+                false
+            }
+            _ => false,
+        }
+    }
+}
