@@ -38,13 +38,10 @@ pub fn machine_name(text: &str) -> Result<NodeName> {
 /// The CA's key is read only to issue a certificate, so it can be kept elsewhere in between.
 pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
     let ca = Pair::at(folder, "ca");
-    // The name is unique, so that two CAs can share a bundle while one replaces the other.
-    let ca_name = format!("node-authorizer CA {:08x}", random::number() as u32);
-    let verb = ca.make_if_missing(&|key| Authority::self_signed(&ca_name, key, CA_LIFETIME))?;
+    let verb = make_authority_if_missing(folder, &ca)?;
     let bundle = pem::read_certificates(&ca.certificate)?;
-    if let Some(longest_lived) = bundle.iter().max_by_key(|certificate| certificate.not_after()) {
-        say(&ca.describe(verb, longest_lived));
-    }
+    let longest_lived = bundle.iter().max_by_key(|certificate| certificate.not_after()).context("no CA certificate")?;
+    say(&ca.describe(verb, longest_lived));
 
     let issue = |stem: &str, common_name: &str, purpose: Purpose| {
         let pair = Pair::at(folder, stem);
@@ -55,8 +52,12 @@ pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
         let sign = |key: &PrivateKey| pair.read_authority(&ca)?.issue(common_name, key, &purpose, wanted.lifetime);
         let (verb, leaf) = (pair.make_if_missing(&sign)?, pair.leaf()?);
         say(&pair.describe(verb, &leaf));
-        check_fits(&leaf, &bundle, &purpose)
-            .with_context(|| format!("delete {} to have it issued again", pair.certificate.display()))
+        let fits = check_fits(&leaf, &bundle, &purpose);
+        if fits.is_err() {
+            // Our certificates expire with their CA, and the CA's renewal needs one of them.
+            ca.check_authority_not_expired(longest_lived)?;
+        }
+        fits.with_context(|| format!("delete {} to have it issued again", pair.certificate.display()))
     };
     // A folder that was rebuilt from the cluster has neither, and serves for all but new certificates.
     if ca.key.exists() || Pair::at(folder, "client").certificate.exists() {
@@ -69,6 +70,40 @@ pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
         name_cluster_cas(folder, wanted, say)?;
     }
     wanted.machines.iter().try_for_each(|name| issue(&format!("machines/{name}"), name.as_str(), Purpose::Client))
+}
+
+/// Makes a new CA, or renews the one whose key is in the folder. Says what it did.
+fn make_authority_if_missing(folder: &Path, ca: &Pair) -> Result<&'static str> {
+    if ca.certificate.exists() || !ca.key.exists() {
+        // The name is unique, so that two CAs can share a bundle while one replaces the other.
+        let name = format!("node-authorizer CA {:08x}", random::number() as u32);
+        return ca.make_if_missing(&|key| Authority::self_signed(&name, key, CA_LIFETIME));
+    }
+    // Nodes know the CA by its name as well as by its key, and only what the key has signed still shows that name.
+    let renew = |key: &PrivateKey| {
+        let issued = find_certificate_signed_by(folder, key).with_context(|| {
+            format!(
+                "cannot renew {}, because no certificate in the folder shows the CA's name; put back one that {} has \
+                 signed, such as server.pem, or move that key away to make a new CA, which no node trusts yet",
+                ca.certificate.display(),
+                ca.key.display()
+            )
+        })?;
+        Authority::renewed(&issued, key, CA_LIFETIME)
+    };
+    ca.make_if_missing(&renew).map(|_| "renewed")
+}
+
+/// The server's certificate comes first, because every node must accept it.
+fn find_certificate_signed_by(folder: &Path, key: &PrivateKey) -> Option<Certificate> {
+    let mut paths = vec![Pair::at(folder, "server").certificate, Pair::at(folder, "client").certificate];
+    if let Ok(machines) = folder.join("machines").read_dir() {
+        paths.extend(machines.flatten().map(|entry| entry.path()));
+    }
+    let public_key = key.public_key();
+    // Keys, and files that are missing or unreadable, hold no certificate.
+    let mut certificates = paths.iter().flat_map(|path| pem::read_certificates(path).unwrap_or_default());
+    certificates.find(|certificate| certificate.is_signed_by_key(&public_key))
 }
 
 /// Issues the server's certificate again, for the same key and names, unless it names exactly the wanted cluster CAs.
@@ -118,7 +153,19 @@ impl Pair {
 
     fn read_authority(&self, ca: &Self) -> Result<Authority> {
         ensure!(ca.key.exists(), "making {} needs the CA's key, {}", self.certificate.display(), ca.key.display());
-        Authority::new(ca.read()?).with_context(|| ca.certificate.display().to_string())
+        let credential = ca.read()?;
+        ca.check_authority_not_expired(&credential.leaf)?;
+        Authority::new(credential).with_context(|| ca.certificate.display().to_string())
+    }
+
+    fn check_authority_not_expired(&self, authority: &Certificate) -> Result<()> {
+        authority.check_not_expired(SystemTime::now()).with_context(|| {
+            format!(
+                "the CA has expired; to renew it, delete {} and nothing else, and run \
+                 `node-authorizer certs` on its folder",
+                self.certificate.display()
+            )
+        })
     }
 
     /// Says what it did. The key is written first, so that an interrupted run can be repeated.

@@ -86,8 +86,12 @@ impl Certificate {
 
     /// Checks the signature alone, and not the dates or what the issuer may sign.
     pub fn is_signed_by(&self, issuer: &Self) -> bool {
-        self.names_as_issuer(issuer)
-            && Signed::from_der(&self.der).is_ok_and(|signed| signed.is_signed_by(&issuer.public_key()))
+        self.names_as_issuer(issuer) && self.is_signed_by_key(&issuer.public_key())
+    }
+
+    /// The public key is in PKIX form.
+    pub fn is_signed_by_key(&self, public_key: &[u8]) -> bool {
+        Signed::from_der(&self.der).is_ok_and(|signed| signed.is_signed_by(public_key))
     }
 
     pub fn pin(&self) -> CaPin {

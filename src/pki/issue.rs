@@ -47,6 +47,14 @@ pub enum Purpose<'a> {
 /// A CA whose key we hold.
 pub struct Authority(Credential);
 
+/// Whom a certificate is for.
+struct Subject {
+    name: Name,
+    /// In PKIX form.
+    public_key: Vec<u8>,
+    key_id: OctetString,
+}
+
 // x509-cert's own builder needs RustCrypto's signers, and ours are ring's.
 #[derive(Sequence)]
 struct ToBeSigned {
@@ -70,7 +78,19 @@ impl Authority {
     }
 
     pub fn self_signed(common_name: &str, key: &PrivateKey, lifetime: Duration) -> Result<Certificate> {
-        sign(None, key, common_name, &key.public_key(), &Purpose::Authority, SystemTime::now() + lifetime)
+        let subject = Subject::new(common_name, key)?;
+        sign(None, key, subject, &Purpose::Authority, SystemTime::now() + lifetime)
+    }
+
+    /// A new certificate for the CA that has signed `issued` with this key. It has the name and the key identifier by
+    /// which `issued` refers to its CA, so the old certificate and the new one can each stand in for the other.
+    pub fn renewed(issued: &Certificate, key: &PrivateKey, lifetime: Duration) -> Result<Certificate> {
+        let mut subject = Subject::with_name(issued.fields().issuer().clone(), key)?;
+        if let Ok(Some((_, AuthorityKeyIdentifier { key_identifier: Some(id), .. }))) = issued.fields().get_extension()
+        {
+            subject.key_id = id;
+        }
+        sign(None, key, subject, &Purpose::Authority, SystemTime::now() + lifetime)
     }
 
     pub fn credential(&self) -> &Credential {
@@ -86,15 +106,29 @@ impl Authority {
         lifetime: Duration,
     ) -> Result<Certificate> {
         let not_after = self.0.leaf.not_after().min(SystemTime::now() + lifetime);
-        sign(Some(&self.0.leaf), &self.0.key, common_name, &key.public_key(), purpose, not_after)
+        sign(Some(&self.0.leaf), &self.0.key, Subject::new(common_name, key)?, purpose, not_after)
+    }
+}
+
+impl Subject {
+    fn new(common_name: &str, key: &PrivateKey) -> Result<Self> {
+        // Parsing a name from text would link a table of every known OID.
+        let attribute =
+            AttributeTypeAndValue { oid: COMMON_NAME, value: Any::new(Tag::Utf8String, common_name.as_bytes())? };
+        Self::with_name(Name::from_der(&[Any::new(Tag::Set, attribute.to_der()?)?].to_der()?)?, key)
+    }
+
+    fn with_name(name: Name, key: &PrivateKey) -> Result<Self> {
+        let public_key = key.public_key();
+        let key_id = OctetString::new(&digest(&SHA256, &public_key).as_ref()[..20])?;
+        Ok(Self { name, public_key, key_id })
     }
 }
 
 fn sign(
     issuer: Option<&Certificate>,
     issuer_key: &PrivateKey,
-    common_name: &str,
-    public_key: &[u8],
+    subject: Subject,
     purpose: &Purpose,
     not_after: SystemTime,
 ) -> Result<Certificate> {
@@ -103,29 +137,24 @@ fn sign(
         .find_map(|(scheme, algorithm)| Some((issuer_key.signer.choose_scheme(&[*scheme])?, algorithm)))
         .context("the CA's key cannot sign certificates")?;
     let algorithm = Any::new(Tag::Sequence, algorithm.as_ref())?;
-    // Parsing a name from text would link a table of every known OID.
-    let attribute =
-        AttributeTypeAndValue { oid: COMMON_NAME, value: Any::new(Tag::Utf8String, common_name.as_bytes())? };
-    let subject = Name::from_der(&[Any::new(Tag::Set, attribute.to_der()?)?].to_der()?)?;
     let content = ToBeSigned {
         version: 2,
         serial: SerialNumber::new(&random::bytes::<16>()?)?,
         algorithm: algorithm.clone(),
-        issuer: issuer.map_or(&subject, |issuer| issuer.fields().subject()).clone(),
+        issuer: issuer.map_or(&subject.name, |issuer| issuer.fields().subject()).clone(),
         validity: Validity::new(Time::try_from(SystemTime::now() - BACKDATING)?, Time::try_from(not_after)?),
-        subject,
-        public_key: Any::from_der(public_key)?,
-        extensions: extensions(issuer, public_key, purpose)?,
+        subject: subject.name,
+        public_key: Any::from_der(&subject.public_key)?,
+        extensions: extensions(issuer, subject.key_id, purpose)?,
     };
     let content = content.to_der()?;
     let signature = BitString::from_bytes(&signer.sign(&content)?)?;
     Certificate::from_der(&Signed { content: Any::from_der(&content)?, algorithm, signature }.to_der()?)
 }
 
-fn extensions(issuer: Option<&Certificate>, public_key: &[u8], purpose: &Purpose) -> Result<Vec<Extension>> {
+fn extensions(issuer: Option<&Certificate>, key_id: OctetString, purpose: &Purpose) -> Result<Vec<Extension>> {
     let ca = matches!(purpose, Purpose::Authority);
     let usage = if ca { KeyUsages::KeyCertSign | KeyUsages::CRLSign } else { KeyUsages::DigitalSignature.into() };
-    let key_id = OctetString::new(&digest(&SHA256, public_key).as_ref()[..20])?;
     let mut extensions = vec![
         extension(true, &BasicConstraints { ca, path_len_constraint: None })?,
         extension(true, &KeyUsage(usage))?,

@@ -64,6 +64,40 @@ fn an_existing_rsa_ca_can_issue() {
 }
 
 #[test]
+fn a_renewed_ca_and_the_old_one_each_accept_what_the_other_has_signed() {
+    let lab = Lab::new();
+    // This CA's name and key identifier are not of the kind that we make.
+    std::fs::create_dir(lab.file("own")).unwrap();
+    lab.openssl(
+        "req -x509 -nodes -newkey rsa:2048 -subj /O=Example/CN=CA -days 2 -keyout own/ca-key.pem -out own/ca.pem",
+    );
+    for folder in [".", "own"] {
+        let certs = |machine: &str| binary(&["certs", "--dir", &lab.file(folder), "--machine", machine]).finish();
+        certs("before").succeeds();
+        std::fs::rename(lab.file(&format!("{folder}/ca.pem")), lab.file("old-ca")).unwrap();
+        // Any one certificate is enough to show the CA's name.
+        std::fs::remove_file(lab.file(&format!("{folder}/client.pem"))).unwrap();
+        certs("after").succeeds();
+
+        lab.openssl(&format!("x509 -noout -checkend {} -in {folder}/ca.pem", 3649 * 24 * 3600));
+        for ca in ["old-ca", &format!("{folder}/ca.pem")] {
+            lab.openssl(&format!("verify -CAfile {ca} {folder}/machines/before.pem {folder}/machines/after.pem"));
+        }
+    }
+}
+
+#[test]
+fn a_ca_whose_name_is_lost_is_not_renewed_under_another() {
+    let (lab, other) = (Lab::new(), Lab::new());
+    for file in ["ca.pem", "server.pem"] {
+        std::fs::remove_file(lab.file(file)).unwrap();
+    }
+    lab.write("client.pem", other.read("client.pem"));
+    binary(&["certs", "--dir", &lab.file("")]).finish().ends(2, "cannot renew");
+    assert!(!lab.has("ca.pem"));
+}
+
+#[test]
 fn the_servers_certificate_names_the_cluster_cas_of_a_file() {
     let (lab, old, new) = (Lab::new(), Lab::new(), Lab::new());
     let read = |lab: &Lab, name: &str| pem::read_certificates(lab.file(name).as_ref()).unwrap().remove(0);
