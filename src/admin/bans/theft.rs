@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 
 use log::warn;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::admin::Say;
@@ -12,27 +14,86 @@ use crate::protocol::NodeName;
 /// The fields of a pod that hold a Secret's name, as a string or under `name`.
 const SECRET_FIELDS: [&str; 6] =
     ["secretName", "secret", "secretRef", "secretKeyRef", "nodePublishSecretRef", "imagePullSecrets"];
+/// Takes off what a node can write to hinder a deletion. With a finalizer, the object stays and `kubectl delete` waits
+/// for ever. With `managedFields` that are nested deeply enough, kubectl cannot read a list that has the object.
+const RELEASE: &str = r#"--type merge --patch '{"metadata":{"finalizers":null,"managedFields":[{}]}}'"#;
+
+/// The little that is kept of each pod, because a node can make any number of large ones.
+#[derive(Deserialize)]
+#[serde(from = "StoredPod")]
+struct Pod {
+    namespace: String,
+    name: String,
+    /// A node makes its mirror pods itself, and can give any of its pods a finalizer when it reports the pod's status.
+    may_hinder_deletion: bool,
+    /// The Secrets and the service account that the pod's node can use, each as `Kind namespace/name`.
+    exposed: BTreeSet<String>,
+}
+
+#[derive(Deserialize)]
+struct StoredPod {
+    metadata: PodMetadata,
+    /// A Secret can be named in many places, which depend on the version of Kubernetes, so all of this is searched.
+    spec: Value,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PodMetadata {
+    namespace: String,
+    name: String,
+    finalizers: Vec<IgnoredAny>,
+    annotations: PodAnnotations,
+}
+
+#[derive(Default, Deserialize)]
+struct PodAnnotations {
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    mirror: Option<IgnoredAny>,
+}
 
 pub fn say_next_steps(api: &Api, name: &NodeName, say: Say) {
-    let mut exposed = BTreeSet::new();
-    let listed =
-        api.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}"), Part::Whole, &mut |pod: Value| {
-            let namespace = pod["metadata"]["namespace"].as_str().unwrap_or_default();
-            let account = pod["spec"]["serviceAccountName"].as_str();
-            exposed.extend(account.map(|account| format!("ServiceAccount {namespace}/{account}")));
-            find_secrets("", &pod["spec"], &mut |secret| exposed.extend([format!("Secret {namespace}/{secret}")]));
-        });
+    let mut pods: Vec<Pod> = Vec::new();
+    let on_the_node = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}");
+    let listed = api.list(&on_the_node, Part::Whole, &mut |pod| pods.push(pod));
+
     say("");
     say(&format!("If {name} was stolen, delete its Node and its pods, because it can still read what they use:"));
-    say(&format!(r#"  kubectl patch node {name} --type merge --patch '{{"metadata":{{"finalizers":null}}}}'"#));
+    say(&format!("  kubectl patch node {name} {RELEASE}"));
+    // Kubernetes allows only DNS names for pods and namespaces, so they need no quoting.
+    for pod in pods.iter().filter(|pod| pod.may_hinder_deletion) {
+        say(&format!("  kubectl patch pod {} --namespace {} {RELEASE}", pod.name, pod.namespace));
+    }
     say(&format!("  kubectl delete node {name}"));
     say(&format!("  kubectl delete pods --all-namespaces --field-selector spec.nodeName={name} --force"));
+
+    let exposed: BTreeSet<_> = pods.iter().flat_map(|pod| &pod.exposed).collect();
     if !exposed.is_empty() {
         say("Then replace the Secrets that it has had, and check what was done with the service accounts:");
-        exposed.iter().for_each(|object| say(&format!("  {object}")));
+        for object in exposed {
+            say(&format!("  {object}"));
+        }
     }
     if let Err(error) = listed {
-        warn!("before you delete the pods of {name}, note the Secrets that they use: {error:#}");
+        warn!(
+            "{name} is shut out, but the commands and Secrets above may be incomplete; \
+             run this again before you delete its Node or its pods: {error:#}"
+        );
+    }
+}
+
+impl From<StoredPod> for Pod {
+    fn from(StoredPod { metadata, spec }: StoredPod) -> Self {
+        let PodMetadata { namespace, name, finalizers, annotations } = metadata;
+        let mut exposed = BTreeSet::new();
+        if let Some(account) = spec["serviceAccountName"].as_str() {
+            exposed.insert(format!("ServiceAccount {namespace}/{account}"));
+        }
+        find_secrets("", &spec, &mut |secret| {
+            exposed.insert(format!("Secret {namespace}/{secret}"));
+        });
+        let may_hinder_deletion = !finalizers.is_empty() || annotations.mirror.is_some();
+        Self { namespace, name, may_hinder_deletion, exposed }
     }
 }
 
