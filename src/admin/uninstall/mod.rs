@@ -1,30 +1,36 @@
 //! `uninstall`: removes what `install` or `grant` made.
 //!
 //! Without its policy, one of our tokens could get any node's certificate from another approver. So the order is:
-//! stop the servers from making tokens, remove the tokens and their requests, and only then remove the policies.
+//! stop the servers from making tokens, remove the tokens, deny their requests, and only then remove the policies.
+
+mod tokens;
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use serde_json::{Value, json};
+use anyhow::{Context, Result, anyhow};
+use serde::de::IgnoredAny;
+use serde_json::json;
 
 use super::cluster_file::ClusterFile;
 use super::connection::Connection;
+use super::grant::remove_retired;
 use super::old_list::{self, OldList};
 use super::workload::{DAEMON_SET_PATH, DaemonSet, NAME, NAMESPACE_PATH, kubelet_config, read_data};
 use super::{Kubeconfig, Say, calls};
 use crate::base::failure::{Failure, OrFail};
-use crate::kube::Api;
+use crate::base::text::excerpt;
 use crate::kube::grant::{Grant, Options, SERVICE_ACCOUNT_USER};
 use crate::kube::manifest::Object;
-use crate::kube::objects::{CSRS, Csr, SERVING_SIGNER};
-use crate::kube::records::{EVENTS, MANAGED_BY, REFUSALS_QUERY};
-use crate::net::{encode, form};
+use crate::kube::objects::{CSRS, SERVING_SIGNER};
+use crate::kube::records::{EVENTS, REFUSALS_QUERY};
+use crate::kube::{Api, Part};
+use crate::net::encode;
 use crate::protocol::NodeName;
-use crate::protocol::binding::GROUP;
 
 /// Lets joined nodes renew their certificates, so it stays.
 const RENEWAL_BINDING: &str = "node-authorizer-renewal";
+/// Keeps every approver but our server from granting a CSR that was made with one of our tokens.
+const APPROVAL_POLICY: &str = "node-authorizer-approval";
 /// The API server remembers for ten seconds that a token was valid.
 const TOKEN_CACHE: Duration = Duration::from_secs(11);
 
@@ -49,7 +55,7 @@ pub fn run(kubeconfig: &Kubeconfig, force: bool, agrees: &dyn Fn() -> bool, say:
     if !agrees() {
         return Err(anyhow!("nothing was removed, because the answer was not yes")).or_give_up();
     }
-    remove_all(api, say).or_give_up()?;
+    let pending_csrs = remove_all(api, say).context("only a part is removed; run this again").or_give_up()?;
     for name in &shut_out {
         say(&format!("{name} is no longer shut out"));
     }
@@ -57,7 +63,15 @@ pub fn run(kubeconfig: &Kubeconfig, force: bool, agrees: &dyn Fn() -> bool, say:
     say(&format!("left: the ClusterRoleBinding {RENEWAL_BINDING}, which lets joined nodes renew their certificates"));
     say("left: every Node, with its labels and annotations");
     say("left: your folder, the package on the nodes, and any server that runs outside the DaemonSet");
-    Ok(())
+    let Some(example) = pending_csrs.first() else { return Ok(()) };
+    Err(anyhow!(
+        "the policy {APPROVAL_POLICY} stays, because CSRs that were made with our tokens are still pending, and \
+         another approver could grant them; deny them with `kubectl certificate deny`, and run this again \
+         ({} in all, such as {})",
+        pending_csrs.len(),
+        excerpt(example)
+    ))
+    .or_give_up()
 }
 
 fn shut_out_subjects(api: &Api) -> Result<Vec<String>> {
@@ -73,7 +87,9 @@ fn kubelets_need_us(api: &Api) -> Result<bool> {
     if !calls::user_may(api, SERVICE_ACCOUNT_USER, &[], approve)? {
         return Ok(false);
     }
-    let has_asked = calls::list::<Csr>(api, CSRS)?.iter().any(|csr| csr.spec.signer_name == SERVING_SIGNER);
+    let mut has_asked = false;
+    let serving_csrs = format!("{CSRS}?fieldSelector={}", encode(&format!("spec.signerName={SERVING_SIGNER}")));
+    api.list(&serving_csrs, Part::Metadata, &mut |_: IgnoredAny| has_asked = true)?;
     Ok(has_asked || kubelet_config(api).unwrap_or_default().is_none_or(|config| config["serverTLSBootstrap"] == true))
 }
 
@@ -85,66 +101,65 @@ fn remove_machines_file(api: &Api, say: Say) -> Result<()> {
         // With the set-up on it, only the folder that made the file could take it up.
         ClusterFile::edit(api, &|file| file.setup = None)?;
         say(&format!("left: the machines file, in the {title}; a later install takes it up"));
-    } else if calls::delete(api, &path)? {
+    } else {
+        remove(api, &path, &title, say)?;
+    }
+    Ok(())
+}
+
+fn remove(api: &Api, path: &str, title: &str, say: Say) -> Result<()> {
+    if calls::delete(api, path)? {
         say(&format!("removed {title}"));
     }
     Ok(())
 }
 
-fn remove_all(api: &Api, say: Say) -> Result<()> {
-    let remove = |path: &str, title: &str| {
-        calls::delete(api, path)?.then(|| say(&format!("removed {title}")));
-        anyhow::Ok(())
-    };
+/// Returns the names of the CSRs that are still pending. While there are any, the approval policy stays.
+fn remove_all(api: &Api, say: Say) -> Result<Vec<String>> {
     let mut grant = Grant::built_in(Options { serving_certificates: true })?.0;
     grant.retain(|object| object.name != RENEWAL_BINDING);
-    let (policies, rights): (Vec<Object>, _) = grant.into_iter().partition(|it| it.kind.starts_with("Validating"));
+    let (mut policies, rights): (Vec<Object>, _) = grant.into_iter().partition(|it| it.kind.starts_with("Validating"));
 
-    let daemon_set = DaemonSet::read(api)?;
-    // One that was added by hand, under a name of its own, may serve other programs too.
-    for name in [NAME].into_iter().chain(daemon_set.settings_config_maps()).filter(|name| name.starts_with(NAME)) {
-        remove(&format!("{NAMESPACE_PATH}/configmaps/{}", encode(name)), &format!("ConfigMap kube-system/{name}"))?;
+    remove_workload(api, say)?;
+    for object in rights.iter().rev() {
+        remove(api, &object.path, &object.title, say)?;
     }
-    remove(DAEMON_SET_PATH, &format!("DaemonSet kube-system/{NAME}"))?;
-    remove(&format!("{NAMESPACE_PATH}/secrets/{NAME}"), &format!("Secret kube-system/{NAME}"))?;
-    rights.iter().rev().try_for_each(|object| remove(&object.path, &object.title))?;
+    remove_retired(api, say)?;
 
     let mut has_policy = false;
     for policy in &policies {
-        has_policy |= policy.revision(api)?.is_some();
+        has_policy = has_policy || policy.revision(api)?.is_some();
     }
     // A server may have been making a token as it lost its right, so look again after each wait.
-    let mut must_wait = remove_tokens(api, say)? || has_policy;
+    let mut must_wait = tokens::remove_tokens(api, say)? || has_policy;
     while must_wait {
         say("waiting until the API server has forgotten every token");
         std::thread::sleep(TOKEN_CACHE);
-        must_wait = remove_tokens(api, say)?;
+        must_wait = tokens::remove_tokens(api, say)?;
     }
-    remove_undecided_requests(api, say)?;
-    calls::delete(api, &format!("{EVENTS}?{REFUSALS_QUERY}"))?;
+    let pending_csrs = tokens::close_pending_csrs(api, say)?;
+    if !pending_csrs.is_empty() {
+        policies.retain(|policy| policy.name != APPROVAL_POLICY);
+    }
+
     old_list::remove(api, say)?;
-    policies.iter().rev().try_for_each(|object| remove(&object.path, &object.title))
+    for policy in policies.iter().rev() {
+        remove(api, &policy.path, &policy.title, say)?;
+    }
+    // Any node can write Events with our label, so no trouble with them may stop us.
+    if let Err(error) = api.delete(&format!("{EVENTS}?{REFUSALS_QUERY}"), calls::deadline()) {
+        say(&format!("left: the server's Events, which expire by themselves: {error:#}"));
+    }
+    Ok(pending_csrs)
 }
 
-/// Says whether there were any.
-fn remove_tokens(api: &Api, say: Say) -> Result<bool> {
-    let label = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
-    let query = form(&[("labelSelector", &label), ("fieldSelector", "type=bootstrap.kubernetes.io/token")]);
-    let tokens: Vec<Value> = calls::list(api, &format!("{NAMESPACE_PATH}/secrets?{query}"))?;
-    for name in tokens.iter().map(|token| calls::text(&token["metadata"]["name"])) {
-        calls::delete(api, &format!("{NAMESPACE_PATH}/secrets/{}", encode(name)))?;
-        say(&format!("removed Secret kube-system/{name}"));
+fn remove_workload(api: &Api, say: Say) -> Result<()> {
+    let daemon_set = DaemonSet::read(api)?;
+    // A ConfigMap that was added by hand, under a name of its own, may serve other programs too.
+    for name in [NAME].into_iter().chain(daemon_set.settings_config_maps()).filter(|name| name.starts_with(NAME)) {
+        let path = format!("{NAMESPACE_PATH}/configmaps/{}", encode(name));
+        remove(api, &path, &format!("ConfigMap kube-system/{name}"), say)?;
     }
-    Ok(!tokens.is_empty())
-}
-
-/// A request outlives its token, and another approver could grant it once the policy has gone.
-fn remove_undecided_requests(api: &Api, say: Say) -> Result<()> {
-    for csr in calls::list::<Csr>(api, CSRS)? {
-        if csr.is_pending() && csr.spec.groups.iter().any(|group| group == GROUP) {
-            calls::delete(api, &format!("{CSRS}/{}", encode(&csr.metadata.name)))?;
-            say(&format!("removed CertificateSigningRequest {}", csr.metadata.name));
-        }
-    }
-    Ok(())
+    remove(api, DAEMON_SET_PATH, &format!("DaemonSet kube-system/{NAME}"), say)?;
+    remove(api, &format!("{NAMESPACE_PATH}/secrets/{NAME}"), &format!("Secret kube-system/{NAME}"), say)
 }
