@@ -3,9 +3,11 @@
 mod ban;
 mod certs;
 mod failing_calls;
+mod hostile_objects;
 mod install;
 mod kubeconfigs;
 mod like_kubectl;
 mod machines;
+mod recipes;
 pub mod setup;
 mod uninstall;

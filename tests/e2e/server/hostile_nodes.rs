@@ -1,9 +1,10 @@
-//! What a kubelet writes to its own Node changes neither its marks and protected labels nor the server's memory.
+//! What a kubelet writes stops no join, and changes neither its marks and protected labels nor the server's memory.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use node_authorizer::kube::node::{MARK_LABEL, MAX_MARKS};
+use node_authorizer::kube::objects::CSRS;
 
 use super::alone::Alone;
 use super::bans::is_shut_out;
@@ -94,6 +95,28 @@ fn a_node_that_registers_stuffed_is_marked_follows_the_file_and_is_reached_by_a_
     );
     let _restarted = start();
     until("all are shut out", || nodes.iter().all(|(name, _)| is_shut_out(&cluster, name)));
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn csrs_with_names_that_fit_in_no_url_stop_no_join() {
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
+    let token = lab.authorize(&lab.server(&cluster, "alwaysallow", &[]), "waiting").token();
+    let hostile = cluster.as_node("hostile");
+    // Kubernetes does not take this for a renewal, so its signer has nothing to do.
+    let spec = CsrShape { alternative_names: vec!["a".into()], ..CsrShape::kubelet("hostile") }.spec();
+    // A page has 400 objects, in the order of their names. Only the last name on a page goes into the next one's URL.
+    // So the first page ends well, the second does not, and the honest CSR, `csr-...`, comes after them.
+    in_parallel(805, 4, |number| {
+        let padding = if number < 795 { 0 } else { 16_000 };
+        let csr = json!({"metadata": {"name": format!("a{number:03}{}", "x".repeat(padding))}, "spec": spec});
+        assert_eq!(Cluster::call(&hostile, "POST", CSRS, csr).0, 201);
+    });
+    let csr = cluster.submit_csr(&token, &CsrShape::kubelet("waiting"));
+
+    let server = lab.server(&cluster, "alwaysallow", &[]);
+    cluster.decision(&csr).is_issued_to("waiting");
+    cluster.redeem(&lab.authorize(&server, "later").token(), "later");
 }
 
 #[test]
