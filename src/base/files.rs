@@ -50,6 +50,13 @@ pub fn is_missing(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
+/// Whether the error comes from a file that we may not read, or that the disk fails to read. It can still be whole.
+pub fn is_read_error(error: &anyhow::Error) -> bool {
+    use io::ErrorKind::{IsADirectory, NotADirectory, NotFound};
+    let cause = error.downcast_ref::<io::Error>();
+    cause.is_some_and(|cause| !matches!(cause.kind(), IsADirectory | NotADirectory | NotFound))
+}
+
 /// A file that was missing a moment ago may be caught half written, so it gets this long to become valid.
 pub const TIME_TO_BE_WRITTEN: Duration = Duration::from_secs(2);
 

@@ -9,7 +9,7 @@ use super::values::{items, parse};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files::folder_of;
 use crate::base::time::parse_duration;
-use crate::client::{self, Config, dry_run, kubeadm};
+use crate::client::{self, Config, KubeletPaths, TlsPaths, dry_run, kubeadm};
 use crate::identity::{NodeSettings, Source};
 use crate::net::BaseUrl;
 use crate::protocol::NodeName;
@@ -45,7 +45,7 @@ pub struct Flags {
     /// its key; default: in the certificate's file [$TLS_PRIVATE_KEY]
     #[argh(option, arg_name = "file")]
     tls_private_key: Option<PathBuf>,
-    /// the longest pause between rounds in the first minute; default: 3s [$INTERVAL]
+    /// the longest pause between rounds at first, and between looks at the disk; default: 3s [$INTERVAL]
     #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(3)")]
     interval: Duration,
     /// the time for the whole run; default: 30s [$TIMEOUT]
@@ -66,6 +66,9 @@ pub struct Flags {
     /// where to remember the join; default: beside a given --kubeconfig, or /var/lib/node-authorizer [$STATE_DIRECTORY]
     #[argh(option, arg_name = "dir")]
     state_dir: Option<PathBuf>,
+    /// a folder in memory, where a waiting machine keeps its pace from one run to the next [$RUNTIME_DIRECTORY]
+    #[argh(option, arg_name = "dir")]
+    runtime_dir: Option<PathBuf>,
     /// also leave the files that `kubeadm join` would [$KUBEADM]
     #[argh(switch)]
     kubeadm: bool,
@@ -118,10 +121,21 @@ impl Flags {
         if self.kubelet_env.is_some() {
             client::check_fits_environment_file(&kubeconfig)?;
         }
+        let private_key = self.tls_private_key.or(self.tls_cert.clone());
+        let tls = TlsPaths {
+            api_ca: self.kubeapi_ca.or(api_url.is_some().then(|| self.tls_client_ca.clone())),
+            server_ca: self.tls_client_ca,
+            credential: self.tls_cert.clone().zip(private_key),
+        };
+        let kubelet = KubeletPaths {
+            kubeconfigs: kubelet_kubeconfigs,
+            cert_dir: self.kubelet_cert_dir.map(std::path::absolute).transpose().context("--kubelet-cert-dir")?,
+            bootstrap_kubeconfig: kubeconfig,
+            environment_file: self.kubelet_env,
+        };
         Ok(Config {
             source: self.authorizer,
             name_is_explicit: self.node_name.is_some(),
-            private_key: self.tls_private_key.or(self.tls_cert.clone()),
             identity: NodeSettings {
                 node_name: node_name(self.node_name, self.authorizer)?,
                 certificate: self.tls_cert,
@@ -129,19 +143,12 @@ impl Flags {
                 tpm: self.tpm,
             },
             servers,
-            api_ca: self.kubeapi_ca.or(api_url.is_some().then(|| self.tls_client_ca.clone())),
+            tls,
             api_url,
-            server_ca: self.tls_client_ca,
-            bootstrap_kubeconfig: kubeconfig,
-            kubelet_kubeconfigs,
-            kubelet_cert_dir: self
-                .kubelet_cert_dir
-                .map(std::path::absolute)
-                .transpose()
-                .context("--kubelet-cert-dir")?,
-            kubelet_env: self.kubelet_env,
+            kubelet,
             state_dir: self.state_dir.unwrap_or(usual_state_dir.to_owned()),
-            kubeadm: self.kubeadm.then(|| kubeadm::Settings::new(self.cri_socket.as_deref())).transpose()?,
+            runtime_dir: self.runtime_dir,
+            kubeadm: self.kubeadm.then(|| kubeadm::KubeadmSettings::new(self.cri_socket.as_deref())).transpose()?,
             interval: self.interval,
             timeout: self.timeout,
         })

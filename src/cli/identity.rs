@@ -8,7 +8,7 @@ use super::output::print;
 use super::values::parse;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::Deadline;
-use crate::identity::{Naming, NodeSettings, Source};
+use crate::identity::{Enrolment, Naming, NodeSettings, Source};
 use crate::net::BaseUrl;
 use crate::protocol::NodeName;
 
@@ -44,12 +44,14 @@ impl Flags {
             metadata_url: self.metadata_url,
             tpm: self.tpm,
         };
-        let mut enrolment =
-            (self.authorizer.prover)(&settings).or_misconfigured()?.describe(Deadline::after(TIMEOUT))?;
-        if let Some(name) = self.node_name.filter(|_| self.authorizer.naming == Naming::Server) {
-            enrolment.name = name;
-        }
-        print(enrolment)
+        let mut prover = (self.authorizer.prover)(&settings).or_misconfigured()?;
+        let deadline = Deadline::after(TIMEOUT);
+        let identity = prover.identify(deadline)?;
+        let name = match self.node_name {
+            Some(name) if self.authorizer.naming == Naming::Server => name,
+            _ => prover.expected_name(deadline)?,
+        };
+        print(Enrolment { identity, name })
     }
 }
 

@@ -4,6 +4,7 @@ mod arguments;
 mod ban;
 mod certs;
 mod client;
+mod client_env;
 mod describe;
 mod grant;
 mod identity;
@@ -19,7 +20,7 @@ use std::process::ExitCode;
 use argh::{ArgsInfo, FromArgs};
 
 use crate::NAME;
-use crate::base::failure::{Failure, FailureKind};
+use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::{glibc, logging};
 use output::print;
 
@@ -84,6 +85,7 @@ fn run() -> Result<(), Failure> {
         let message = message.split_whitespace().collect::<Vec<_>>().join(" ");
         FailureKind::WrongConfiguration.because(anyhow::anyhow!("{}; see `{NAME} help`", message.trim_end_matches('.')))
     };
+    client_env::check_if_in_use().or_misconfigured()?;
     let words = arguments::from_process(&Program::get_args_info()).map_err(|error| misused(&error.to_string()))?;
     if words.iter().any(|word| word == "--version") {
         return print(format_args!("{NAME} {}", crate::VERSION));

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::kubeadm;
+use super::kubeadm::KubeadmSettings;
+use super::kubelet::KubeletPaths;
+use super::tls_files::TlsPaths;
 use crate::identity::{NodeSettings, Source};
 use crate::net::BaseUrl;
 
@@ -13,20 +15,16 @@ pub struct Config {
     /// Whether `--node-name` was given, and the name is not just the hostname.
     pub name_is_explicit: bool,
     pub servers: Vec<BaseUrl>,
-    pub server_ca: PathBuf,
-    pub private_key: Option<PathBuf>,
+    pub tls: TlsPaths,
     /// `None` if the node follows the server.
     pub api_url: Option<BaseUrl>,
-    /// `None` only if the node follows the server and has not pinned the cluster's CA.
-    pub api_ca: Option<PathBuf>,
-    pub bootstrap_kubeconfig: PathBuf,
-    /// The places where kubelet may keep its own kubeconfig.
-    pub kubelet_kubeconfigs: Vec<PathBuf>,
-    pub kubelet_cert_dir: Option<PathBuf>,
-    pub kubelet_env: Option<PathBuf>,
+    pub kubelet: KubeletPaths,
+    /// For what must outlast a reboot.
     pub state_dir: PathBuf,
+    /// For what one run tells the next until a reboot. It is in memory, so writing there wears out no disk.
+    pub runtime_dir: Option<PathBuf>,
     /// `Some` with `--kubeadm`.
-    pub kubeadm: Option<kubeadm::Settings>,
+    pub kubeadm: Option<KubeadmSettings>,
     pub interval: Duration,
     pub timeout: Duration,
 }

@@ -5,8 +5,10 @@
 
 use anyhow::{Result, anyhow};
 
-use super::cluster::{ApiAnswer, Cluster, apply_changes, have_one_in_common};
-use super::kubelet::Pair;
+use super::api_server::ApiAnswer;
+use super::cluster::{Cluster, apply_changes, have_one_in_common};
+use super::record::ClusterRecord;
+use crate::net::BaseUrl;
 use crate::pki::{CaPin, Certificate};
 
 /// What a node knows of its cluster before it asks.
@@ -16,8 +18,17 @@ pub struct Known {
     pub own: Option<Cluster>,
     /// What the server has published, as far as the node has applied it.
     pub published: Option<Cluster>,
+    /// An operator's address that an earlier run had to leave, because it did not answer.
+    pub left_address: Option<BaseUrl>,
     /// The CAs that the node has, or `None` if it has never joined.
     pub authorities: Option<Vec<CaPin>>,
+}
+
+/// What a server says of the cluster.
+pub struct Announcement {
+    pub cluster: Cluster,
+    /// The cluster CAs that the server's certificate names. Whoever holds the key of our CA has vouched for them.
+    pub vouched_for: Vec<CaPin>,
 }
 
 pub struct Following<'a> {
@@ -26,130 +37,195 @@ pub struct Following<'a> {
     told: Option<Cluster>,
     /// The node's own `--kubeapi-ca`, which wins over everything.
     pinned: Option<Vec<Certificate>>,
+    /// Why the node does not take some of the server's CAs.
     pub refusal: Option<String>,
 }
 
 pub struct Destination {
-    /// What goes into kubelet's files.
-    pub cluster: Cluster,
-    /// The same, at the address that answered. Kubelet's own may be a load balancer that has yet to start.
+    /// Its `own` cluster goes into kubelet's files.
+    pub record: ClusterRecord,
+    /// That cluster at the address that answered. Kubelet's own may be a load balancer that has yet to start.
     pub reached: Cluster,
-    /// The next run's [`Known::published`].
-    pub published: Option<Cluster>,
-    pub refusal: Option<String>,
 }
 
-/// The API server of this cluster rejects kubelet's certificate.
+/// The API server at this address rejects kubelet's certificate.
 #[derive(Debug, PartialEq)]
 pub struct Rejected(pub Cluster);
 
-type Ask<'a> = &'a mut dyn FnMut(&Cluster) -> ApiAnswer;
+/// The two things that the decisions need to know of kubelet's certificate.
+pub trait CertificateCheck {
+    /// Whether only an API server can tell if the certificate is good under these CAs.
+    fn is_in_doubt(&self, authorities: &[Certificate]) -> bool;
 
-/// A certificate from one of the `issuers` is good without a call. Otherwise we ask the API server, because some
-/// clusters sign clients with another CA.
-pub fn check_certificate(cluster: &Cluster, issuers: &[Certificate], pair: &Pair, ask: Ask) -> Result<(), Rejected> {
-    let is_rejected = !pair.is_from(issuers) && matches!(ask(cluster), ApiAnswer::Rejected);
-    if is_rejected { Err(Rejected(cluster.clone())) } else { Ok(()) }
+    /// Presents the certificate to the API server of this cluster.
+    fn present(&mut self, cluster: &Cluster, are_others_left: bool) -> ApiAnswer;
+}
+
+/// A certificate that is not in doubt under the `authorities` is good without a call. One that is in doubt is good
+/// unless the API server rejects it, because some clusters sign clients with another CA, and our clock may be wrong.
+pub fn check_certificate(
+    cluster: &Cluster,
+    authorities: &[Certificate],
+    certificate: &mut dyn CertificateCheck,
+) -> Result<(), Rejected> {
+    if certificate.is_in_doubt(authorities) && matches!(certificate.present(cluster, false), ApiAnswer::Rejected) {
+        return Err(Rejected(cluster.clone()));
+    }
+    Ok(())
 }
 
 impl Destination {
+    /// For a node that does not follow the server.
     pub fn fixed(cluster: Cluster) -> Self {
-        Self { reached: cluster.clone(), cluster, published: None, refusal: None }
+        let record = ClusterRecord { own: cluster.clone(), published: None, operators_address: None };
+        Self { record, reached: cluster }
+    }
+}
+
+impl Known {
+    /// For a node that stays with its `own` cluster without having asked anybody.
+    pub fn unchanged(&self, own: &Cluster) -> Destination {
+        let (published, operators_address) = (self.published.clone(), self.left_address.clone());
+        Destination { record: ClusterRecord { own: own.clone(), published, operators_address }, reached: own.clone() }
+    }
+
+    /// The address that an operator has set on this node, whether kubelet uses it now or not.
+    fn operators_address(&self) -> Option<&BaseUrl> {
+        let own = self.own.as_ref()?;
+        let is_from_the_server = self.published.as_ref().is_some_and(|published| published.url == own.url);
+        if is_from_the_server { self.left_address.as_ref() } else { Some(&own.url) }
     }
 }
 
 impl<'a> Following<'a> {
-    /// The `answer` is what the server publishes, and the CAs that its certificate names.
-    pub fn new(known: &'a Known, answer: Option<(Cluster, Vec<CaPin>)>, pinned: Option<Vec<Certificate>>) -> Self {
-        let Some((Cluster { url, roots }, named)) = answer else {
+    pub fn new(known: &'a Known, announcement: Option<Announcement>, pinned: Option<Vec<Certificate>>) -> Self {
+        let Some(Announcement { cluster: Cluster { url, roots }, vouched_for }) = announcement else {
             return Self { known, told: None, pinned, refusal: None };
         };
         let may_take = |root: &Certificate| match &known.authorities {
-            Some(held) => held.contains(&root.pin()) || named.contains(&root.pin()),
-            None => named.is_empty() || named.contains(&root.pin()),
+            Some(held) => held.contains(&root.pin()) || vouched_for.contains(&root.pin()),
+            None => vouched_for.is_empty() || vouched_for.contains(&root.pin()),
         };
         let (roots, refused) = match pinned.clone() {
             Some(pinned) => (pinned, Vec::new()),
             None => roots.into_iter().partition(may_take),
         };
-        let refusal = refused.iter().map(|root| root.pin().to_string()).reduce(|all, next| format!("{all} and {next}"));
-        let refusal = refusal.map(|pins| {
-            format!(
-                "refusing the cluster CA {pins}, because the server's certificate does not name it; if it is yours, \
-                 run `node-authorizer install`, or `node-authorizer certs --cluster-ca` for a server that you set up"
-            )
-        });
-        Self { known, told: (!roots.is_empty()).then_some(Cluster { url, roots }), pinned, refusal }
+        let told = (!roots.is_empty()).then_some(Cluster { url, roots });
+        Self { known, told, pinned, refusal: explain_refusal(&refused) }
     }
 
     /// A joined node leaves its `own` address and CAs only if an API server answers under the new ones.
-    pub fn for_a_certificate(&self, own: &Cluster, pair: &Pair, ask: Ask) -> Result<Destination, Rejected> {
-        let candidates = self.candidates();
-        let last_change = candidates.iter().rposition(|candidate| self.for_kubelet(candidate) != *own);
-        for candidate in last_change.map_or(&[][..], |last| &candidates[..=last]) {
-            match ask(candidate) {
+    pub fn for_a_certificate(
+        &self,
+        own: &Cluster,
+        certificate: &mut dyn CertificateCheck,
+    ) -> Result<Destination, Rejected> {
+        let mut candidates = self.candidates();
+        // What kubelet has already is the last resort in any case, and needs no answer.
+        while candidates.last().is_some_and(|candidate| self.for_kubelet(candidate) == *own) {
+            candidates.pop();
+        }
+        for candidate in &candidates {
+            match certificate.present(candidate, true) {
                 ApiAnswer::Accepted => return Ok(self.settle_on(candidate)),
                 ApiAnswer::Rejected => return Err(Rejected(candidate.clone())),
                 ApiAnswer::Missing(_) => {}
             }
         }
-        check_certificate(own, &self.told.as_ref().unwrap_or(own).roots, pair, ask).map(|()| self.settle_on(own))
+        check_certificate(own, &self.told.as_ref().unwrap_or(own).roots, certificate)?;
+        Ok(self.settle_on(own))
     }
 
-    /// The error is that of the first choice. A server of another cluster is not asked for a token at all.
-    pub fn for_a_token(&self, check: &dyn Fn(&Cluster) -> Result<()>) -> Result<Destination> {
-        let mut error = self.refusal.clone().map(anyhow::Error::msg);
-        if self.told.is_some() || error.is_none() {
-            for candidate in self.candidates() {
-                match check(&candidate) {
-                    Ok(()) => return Ok(self.settle_on(&candidate)),
-                    Err(silence) => error = error.or(Some(silence.context("the API server does not answer"))),
-                }
+    /// Gives the first cluster that `reach` succeeds for, with its result. `reach` is also told whether others are
+    /// left to try. The error is that of the first choice.
+    pub fn for_a_token<T>(&self, reach: &dyn Fn(&Cluster, bool) -> Result<T>) -> Result<(Destination, T)> {
+        let mut first_error = self.refusal.clone().map(anyhow::Error::msg);
+        // A server that names none of our CAs belongs to another cluster, and its token would be of no use.
+        let is_another_cluster = self.told.is_none() && self.refusal.is_some();
+        let candidates = if is_another_cluster { Vec::new() } else { self.candidates() };
+        for (position, candidate) in candidates.iter().enumerate() {
+            match reach(candidate, position + 1 < candidates.len()) {
+                Ok(reached) => return Ok((self.settle_on(candidate), reached)),
+                Err(error) => first_error = first_error.or(Some(error.context("the API server does not answer"))),
             }
         }
-        Err(error.unwrap_or_else(|| anyhow!("this node knows of no cluster")))
+        Err(first_error.unwrap_or_else(|| anyhow!("this node knows of no cluster")))
     }
 
-    /// What to try, best first. Both addresses get the new CAs, so that a node which can reach only one learns them.
+    /// What to try, best first. Every address gets the new CAs, so that a node which can reach only one learns them.
     fn candidates(&self) -> Vec<Cluster> {
         let Some(own) = &self.known.own else { return self.told.iter().cloned().collect() };
-        let Some(told) = &self.told else {
-            return vec![Cluster { url: own.url.clone(), roots: self.pinned.as_ref().unwrap_or(&own.roots).clone() }];
-        };
-        let before = self.known.published.as_ref().map_or(&[][..], |published| &published.roots);
-        let changed = self.pinned.clone().unwrap_or_else(|| apply_changes(&own.roots, before, &told.roots));
-        // A kubeconfig from an old backup may have none of the server's CAs. Adding them is the last resort.
-        let with_all = (!have_one_in_common(&changed, &told.roots)).then(|| apply_changes(&changed, &[], &told.roots));
-        let mut urls = if self.is_the_operators(own) { vec![&own.url, &told.url] } else { vec![&told.url, &own.url] };
-        urls.dedup();
-        let bundles = [changed].into_iter().chain(with_all).filter(|roots| !roots.is_empty());
-        bundles
-            .flat_map(|roots| urls.iter().map(move |&url| Cluster { url: url.clone(), roots: roots.clone() }))
-            .collect()
+        let mut candidates = Vec::new();
+        for roots in self.bundles(own) {
+            for url in self.addresses(own) {
+                candidates.push(Cluster { url: url.clone(), roots: roots.clone() });
+            }
+        }
+        candidates
     }
 
-    /// Whether the address came from elsewhere than the server.
-    fn is_the_operators(&self, own: &Cluster) -> bool {
-        self.known.published.as_ref().is_none_or(|published| published.url != own.url)
+    /// The operator's address comes before the server's, and the server's before one that it published earlier.
+    fn addresses(&self, own: &'a Cluster) -> Vec<&BaseUrl> {
+        let told = self.told.as_ref().map(|told| &told.url);
+        let mut addresses = Vec::new();
+        for address in [self.known.operators_address(), told, Some(&own.url)].into_iter().flatten() {
+            if !addresses.contains(&address) {
+                addresses.push(address);
+            }
+        }
+        addresses
+    }
+
+    fn bundles(&self, own: &Cluster) -> Vec<Vec<Certificate>> {
+        if let Some(pinned) = &self.pinned {
+            return vec![pinned.clone()];
+        }
+        let Some(told) = &self.told else { return vec![own.roots.clone()] };
+        let before = self.known.published.as_ref().map_or(&[][..], |published| &published.roots);
+        let changed = apply_changes(&own.roots, before, &told.roots);
+        let mut bundles = vec![changed.clone()];
+        // A kubeconfig from an old backup may have none of the server's CAs. Adding them is the last resort.
+        if !have_one_in_common(&changed, &told.roots) {
+            bundles.push(apply_changes(&changed, &[], &told.roots));
+        }
+        bundles.retain(|roots| !roots.is_empty());
+        bundles
     }
 
     /// An operator's loopback address always stays, because its load balancer may be a pod that kubelet starts.
     fn for_kubelet(&self, reached: &Cluster) -> Cluster {
-        let stays = self.known.own.as_ref().filter(|own| own.url.is_loopback() && self.is_the_operators(own));
-        Cluster { url: stays.unwrap_or(reached).url.clone(), roots: reached.roots.clone() }
+        let stays = self.known.operators_address().filter(|address| address.is_loopback());
+        Cluster { url: stays.unwrap_or(&reached.url).clone(), roots: reached.roots.clone() }
     }
 
-    /// A change that the node could not apply is not noted as published, so that the next run tries it again.
     fn settle_on(&self, reached: &Cluster) -> Destination {
-        let (cluster, before) = (self.for_kubelet(reached), self.known.published.as_ref());
-        let has_the_cas = self.candidates().iter().any(|candidate| candidate.has_exactly(&cluster.roots));
-        let published = self.told.as_ref().filter(|_| has_the_cas).map(|told| {
-            let still_in_use = before.filter(|before| before.url == cluster.url);
-            Cluster { url: still_in_use.unwrap_or(told).url.clone(), roots: told.roots.clone() }
-        });
-        let (published, refusal) = (published.or(before.cloned()), self.refusal.clone());
-        Destination { cluster, reached: reached.clone(), published, refusal }
+        let own = self.for_kubelet(reached);
+        let operators_address = self.known.operators_address().filter(|address| **address != own.url).cloned();
+        let published = self.applied_part(&own).or_else(|| self.known.published.clone());
+        Destination { record: ClusterRecord { own, published, operators_address }, reached: reached.clone() }
     }
+
+    /// What kubelet, when it uses `own`, has of what the server publishes now. A change that the node could not apply
+    /// is left out, so that the next run tries it again.
+    fn applied_part(&self, own: &Cluster) -> Option<Cluster> {
+        let told = self.told.as_ref()?;
+        if !self.candidates().iter().any(|candidate| candidate.has_exactly(&own.roots)) {
+            return None;
+        }
+        let still_in_use = self.known.published.as_ref().filter(|before| before.url == own.url);
+        Some(Cluster { url: still_in_use.unwrap_or(told).url.clone(), roots: told.roots.clone() })
+    }
+}
+
+fn explain_refusal(refused: &[Certificate]) -> Option<String> {
+    let pins: Vec<_> = refused.iter().map(|root| root.pin().to_string()).collect();
+    (!pins.is_empty()).then(|| {
+        format!(
+            "refusing the cluster CA {}, because the server's certificate does not name it; if it is yours, run \
+             `node-authorizer install`, or `node-authorizer certs --cluster-ca` for a server that you set up",
+            pins.join(" and ")
+        )
+    })
 }
 
 #[cfg(test)]
@@ -159,6 +235,7 @@ mod tests {
     use anyhow::ensure;
 
     use super::*;
+    use crate::client::kubelet::Pair;
     use crate::pki::{Authority, Credential, PrivateKey, Purpose};
 
     const DAY: Duration = Duration::from_secs(86400);
@@ -194,11 +271,62 @@ mod tests {
 
         fn known(&self, own: &str, published: &str) -> Known {
             let own = self.cluster(own);
-            Known { authorities: own.as_ref().map(Cluster::pins), own, published: self.cluster(published) }
+            Known {
+                authorities: own.as_ref().map(Cluster::pins),
+                own,
+                published: self.cluster(published),
+                left_address: None,
+            }
         }
 
-        fn answer(&self, told: &str, named: &str) -> Option<(Cluster, Vec<CaPin>)> {
-            self.cluster(told).zip(self.cluster(&format!("any/{named}")).map(|named| named.pins()))
+        fn answer(&self, told: &str, named: &str) -> Option<Announcement> {
+            let vouched_for = self.cluster(&format!("any/{named}"))?.pins();
+            Some(Announcement { cluster: self.cluster(told)?, vouched_for })
+        }
+    }
+
+    /// The API servers that accept and reject the world's certificate. All others are down.
+    struct ApiServers<'a> {
+        world: &'a World,
+        accepting: &'a str,
+        rejecting: &'a str,
+        calls: usize,
+    }
+
+    impl CertificateCheck for ApiServers<'_> {
+        fn is_in_doubt(&self, authorities: &[Certificate]) -> bool {
+            !self.world.pair.is_from(authorities)
+        }
+
+        fn present(&mut self, cluster: &Cluster, _: bool) -> ApiAnswer {
+            self.calls += 1;
+            match (self.world.is_among(cluster, self.accepting), self.world.is_among(cluster, self.rejecting)) {
+                (true, _) => ApiAnswer::Accepted,
+                (_, true) => ApiAnswer::Rejected,
+                _ => ApiAnswer::Missing(anyhow!("down")),
+            }
+        }
+    }
+
+    #[test]
+    fn an_operators_address_comes_back_once_it_answers_again() {
+        let world = World::new();
+        let mut known = world.known("lb/A", "old/A");
+        // One run after another: what the server publishes, what answers, and what kubelet then uses.
+        for case @ (told, accepting, expected) in [
+            ("old/A", "old/A", "old/A"),
+            ("old/A", "old/A", "old/A"),
+            ("new/A", "new/A", "new/A"),
+            ("", "", "new/A"),
+            ("", "lb/A new/A", "lb/A"),
+            ("new/A", "lb/A new/A", "lb/A"),
+        ] {
+            let mut api_servers = ApiServers { world: &world, accepting, rejecting: "", calls: 0 };
+            let following = Following::new(&known, world.answer(told, "A"), None);
+            let record = following.for_a_certificate(known.own.as_ref().unwrap(), &mut api_servers).unwrap().record;
+            assert!(Some(&record.own) == world.cluster(expected).as_ref(), "{case:?}");
+            let ClusterRecord { own, published, operators_address } = record;
+            known = Known { own: Some(own), published, left_address: operators_address, ..known };
         }
     }
 
@@ -238,21 +366,18 @@ mod tests {
             ("localhost/A", "old/A", "old/AB", "old/AB", "", "localhost/AB", "old/AB", 2),
             ("localhost/A", "localhost/A", "new/A", "new/A", "", "new/A", "new/A", 1),
         ] {
-            let (known, mut asked) = (world.known(own, before), 0);
+            let known = world.known(own, before);
+            let mut api_servers = ApiServers { world: &world, accepting, rejecting, calls: 0 };
             let following = Following::new(&known, world.answer(told, "AB"), None);
-            let outcome = following.for_a_certificate(known.own.as_ref().unwrap(), &world.pair, &mut |cluster| {
-                asked += 1;
-                match (world.is_among(cluster, accepting), world.is_among(cluster, rejecting)) {
-                    (true, _) => ApiAnswer::Accepted,
-                    (_, true) => ApiAnswer::Rejected,
-                    _ => ApiAnswer::Missing(anyhow!("down")),
-                }
-            });
+            let outcome = following.for_a_certificate(known.own.as_ref().unwrap(), &mut api_servers);
             let expected = match expected.strip_prefix('!') {
                 Some(rejecting) => Err(Rejected(world.cluster(rejecting).unwrap())),
                 None => Ok((world.cluster(expected).unwrap(), world.cluster(noted))),
             };
-            assert!((outcome.map(|it| (it.cluster, it.published)), asked) == (expected, calls), "{case:?}");
+            assert!(
+                (outcome.map(|it| (it.record.own, it.record.published)), api_servers.calls) == (expected, calls),
+                "{case:?}"
+            );
         }
     }
 
@@ -274,11 +399,11 @@ mod tests {
             ("old/A", "", "", "old/A", "old/A"),
         ] {
             let known = world.known(own, own);
-            let chosen = Following::new(&known, world.answer(told, named), None).for_a_token(&|cluster| {
+            let chosen = Following::new(&known, world.answer(told, named), None).for_a_token(&|cluster, _| {
                 ensure!(world.is_among(cluster, working), "down");
                 Ok(())
             });
-            assert!(chosen.ok().map(|it| it.cluster) == world.cluster(expected), "{case:?}");
+            assert!(chosen.ok().map(|(it, ())| it.record.own) == world.cluster(expected), "{case:?}");
         }
     }
 }

@@ -1,195 +1,243 @@
-//! Works out what a run has to do, and changes nothing. A real run carries the plan out, and a dry run prints it.
+//! The second step of a round: deciding, from what was found on the disk, what kubelet needs. Nothing here does I/O.
 
-use std::time::{Duration, SystemTime};
-
-use anyhow::{Context, Result, anyhow};
-use log::warn;
+use anyhow::anyhow;
 
 use super::assignment::Assignment;
 use super::change::Change;
-use super::cluster::{ApiAnswer, Cluster};
-use super::config::Config;
-use super::discovery;
-use super::following::{self, Destination, Known, Rejected};
-use super::kubeadm;
-use super::kubelet::{self, Disk, NOT_FROM_THE_CA};
-use super::record::{self, Record};
-use super::tls_files;
+use super::cluster::Cluster;
+use super::following::{Known, Rejected};
+use super::kubelet::Disk;
+use super::look::Findings;
+use super::record::Record;
 use super::verdict::{self, Facts, Verdict};
 use crate::base::failure::{Failure, OrFail};
-use crate::base::time::{Deadline, rfc3339};
-use crate::identity::{Naming, Prover};
-use crate::protocol::{DEFAULT_CLIENT_COMMON_NAME, Identity, NodeName};
-
-/// A silent TPM, metadata service or server may each hold up a joined node for two seconds at most.
-/// This is a little less, because timers fire late.
-const BRIEFLY: Duration = Duration::from_millis(1850);
+use crate::base::time::rfc3339;
+use crate::protocol::NodeName;
 
 pub struct Plan {
+    /// What needs no server, and so is done before anything is asked.
+    pub at_once: Vec<Change>,
+    pub need: Need,
+    /// Kubelet's files, as they will be after those changes.
     pub disk: Disk,
     pub known: Known,
-    /// What needs no server, and so is done before anything else.
-    pub at_once: Vec<Change>,
-    /// Why kubelet needs a token, or needs none.
+    pub warnings: Vec<String>,
+}
+
+pub enum Need {
+    /// Kubelet will use its certificate, unless the API server turns out to reject it.
+    Nothing(Joined),
+    Token(TokenNeed),
+}
+
+pub struct Joined {
+    pub record: Record,
+    /// The address and CAs in kubelet's kubeconfig.
+    pub cluster: Cluster,
+    /// What kubelet has, for the log.
+    pub summary: String,
+}
+
+#[derive(Clone)]
+pub struct TokenNeed {
     pub why: String,
-    /// `Some` if kubelet will use its certificate.
-    pub joined: Option<(Record, Destination)>,
-    /// Whether kubelet's credential loads, and has to make way once a token is in hand.
+    /// Whether kubelet's credential loads, and so has to make way once a token is in hand.
     pub replaces_credential: bool,
 }
 
-pub fn make(config: &Config, prover: &mut dyn Prover, deadline: Deadline) -> Result<Plan, Failure> {
-    let (mut disk, record) = (Disk::read(config), Record::read(&config.state_dir));
+pub fn decide(findings: Findings) -> Result<Plan, Failure> {
+    let verdict = judge(&findings);
+    let is_clone = matches!(verdict, Verdict::Cloned(_));
+    let at_once = match &verdict {
+        Verdict::Cloned(why) => clean_up_clone(&findings, why),
+        _ => repair(&findings.disk),
+    };
+    let need = match verdict {
+        Verdict::NotANode(why) => return Err(anyhow!("{why}; remove that kubeconfig")).or_misconfigured(),
+        Verdict::NeedsToken(why) | Verdict::Cloned(why) => Need::Token(TokenNeed { why, replaces_credential: false }),
+        Verdict::Misnamed(why) => Need::Token(TokenNeed::replacing_credential(why, &findings.disk)?),
+        Verdict::Usable(name) => Need::Nothing(joined_as(name, &findings)?),
+    };
+    if let Some(Change::MoveAside(first)) = at_once.first() {
+        findings.disk.check_may_move(&first.why).or_misconfigured()?;
+    }
+    let warnings = warnings(&findings, &need);
+    let Findings { mut disk, known, .. } = findings;
+    if is_clone {
+        disk.forget_credentials();
+    }
+    Ok(Plan { at_once, need, disk, known, warnings })
+}
+
+impl TokenNeed {
+    pub fn after_rejection(Rejected(cluster): &Rejected, disk: &Disk) -> Result<Self, Failure> {
+        Self::replacing_credential(format!("the API server at {} rejects kubelet's certificate", cluster.url), disk)
+    }
+
+    /// Fails if kubelet's kubeconfig is not ours to move.
+    fn replacing_credential(why: String, disk: &Disk) -> Result<Self, Failure> {
+        disk.check_may_move(&why).or_misconfigured()?;
+        Ok(Self { why, replaces_credential: true })
+    }
+}
+
+fn judge(findings: &Findings) -> Verdict {
+    let Findings { disk, record, machine, now, .. } = findings;
     let user = disk.pair().map(|pair| pair.user().unwrap_or_default());
-    let has_a_past = user.is_some() || record.is_some();
-    let known = known_cluster(config, &disk, has_a_past);
-    let (machine, own_name) = has_a_past.then(|| identify(config, prover, deadline)).flatten().unzip();
     let facts = Facts {
         user: user.as_deref(),
         kubeconfig: disk.configured.as_ref().map(|pair| pair.expires()).map_err(String::as_str),
         record: record.as_ref(),
-        machine: machine.as_ref(),
-        own_name: own_name.as_ref().and_then(Option::as_ref),
+        machine: machine.as_ref().map(|machine| &machine.identity),
+        own_name: machine.as_ref().and_then(|machine| machine.name.as_ref()),
     };
-    let verdict = verdict::decide(&facts, SystemTime::now());
+    verdict::decide(&facts, *now)
+}
 
-    let is_clone = matches!(verdict, Verdict::Cloned(_));
-    let mut moves = std::mem::take(&mut disk.damaged);
-    let mut others: Vec<_> = disk.cert_dir.unlinked.iter().cloned().map(Change::Relink).collect();
-    let (why, joined, replaces_credential) = match verdict {
-        Verdict::NotANode(why) => return Err(anyhow!("{why}; remove that kubeconfig")).or_misconfigured(),
-        Verdict::NeedsToken(why) => (why, None, false),
-        Verdict::Misnamed(why) => (why, None, true),
-        Verdict::Cloned(why) => {
-            if let Some(everything) = disk.all_credentials(why.clone()) {
-                moves.retain(|damaged| !damaged.files.iter().any(|file| everything.files.contains(file)));
-                moves.push(everything);
-            }
-            // The record goes last, because it is what tells the next run to finish after a power cut.
-            let record = config.state_dir.join(record::JOINED);
-            let left = [&config.bootstrap_kubeconfig].into_iter().chain(&config.kubelet_env).chain([&record]);
-            others = left.filter(|path| path.exists()).cloned().map(Change::Remove).collect();
-            (why, None, false)
-        }
-        Verdict::Usable(name) => {
-            let earlier = record.as_ref().filter(|record| record.assignment.name == name);
-            let machine = machine.or_else(|| earlier?.machine.clone());
-            let assignment = earlier.map_or(Assignment::only(name), |earlier| earlier.assignment.clone());
-            let loaded = || Some((disk.kubeconfig.as_ref()?.path.display(), disk.cluster()?, disk.pair()?));
-            let (path, own, pair) = loaded().context("kubelet's kubeconfig has just changed").or_give_up()?;
-            let held =
-                format!("a certificate for {} in {path}, valid until {}", assignment.name, rfc3339(pair.expires()));
-            let record = Record { machine, assignment };
-            match destination(config, &disk, &known, own, pair, deadline) {
-                Ok(to) => (format!("kubelet has {held}, and needs no token"), Some((record, to)), false),
-                Err(Rejected(it)) => {
-                    (format!("the API server at {} rejects kubelet's certificate", it.url), None, true)
-                }
-            }
-        }
+fn repair(disk: &Disk) -> Vec<Change> {
+    let mut changes: Vec<_> = disk.damaged.iter().cloned().map(Change::MoveAside).collect();
+    changes.extend(disk.cert_dir.unlinked.iter().cloned().map(Change::Relink));
+    changes
+}
+
+/// The record goes last, because it is what tells the next run to finish after a power cut.
+fn clean_up_clone(findings: &Findings, why: &str) -> Vec<Change> {
+    let mut moves = findings.disk.damaged.clone();
+    if let Some(credentials) = findings.disk.all_credentials(why.to_owned()) {
+        moves.retain(|damaged| !damaged.files.iter().any(|file| credentials.files.contains(file)));
+        moves.push(credentials);
+    }
+    let mut changes: Vec<_> = moves.into_iter().map(Change::MoveAside).collect();
+    changes.extend(findings.own_files.iter().cloned().map(Change::Remove));
+    changes
+}
+
+fn joined_as(name: NodeName, findings: &Findings) -> Result<Joined, Failure> {
+    let disk = &findings.disk;
+    let (Some(kubeconfig), Some(cluster), Some(pair)) = (&disk.kubeconfig, disk.cluster(), disk.pair()) else {
+        return Err(anyhow!("kubelet's kubeconfig has changed while it was read")).or_give_up();
     };
-    if let Some(why) = moves.first().map(|first| &first.why).or(replaces_credential.then_some(&why)) {
-        disk.check_may_move(why).or_misconfigured()?;
+    let summary = format!(
+        "kubelet has a certificate for {name} in {}, valid until {}, and needs no token",
+        kubeconfig.path.display(),
+        rfc3339(pair.expires())
+    );
+    // A record for another name is left from before something else joined this node.
+    let earlier = findings.record.clone().filter(|record| record.assignment.name == name);
+    let mut record = earlier.unwrap_or(Record { machine: None, assignment: Assignment::only(name) });
+    if let Some(machine) = &findings.machine {
+        record.machine = Some(machine.identity.clone());
     }
-    if joined.is_none() && record.is_some() && kubelet::left_its_token_unused(config, &disk) {
-        warn!(
-            "kubelet did not use its last token, unless its files were removed since; `journalctl -u kubelet` says why"
-        );
-    }
-    if is_clone {
-        disk.forget_credentials();
-    }
-    let at_once = moves.into_iter().map(Change::MoveAside).chain(others).collect();
-    Ok(Plan { disk, known, at_once, why, joined, replaces_credential })
+    Ok(Joined { record, cluster, summary })
 }
 
-fn known_cluster(config: &Config, disk: &Disk, has_a_past: bool) -> Known {
-    let (remembered, published) = record::recall_cluster(&config.state_dir).unzip();
-    let own = disk.cluster().or(remembered);
-    // A node that something else has joined may lose its kubeconfig before we have seen it.
-    let authorities = own.as_ref().map(Cluster::pins).or_else(|| kubelet::pins_on_disk(config).filter(|_| has_a_past));
-    Known { own, published: published.flatten(), authorities }
+fn warnings(findings: &Findings, need: &Need) -> Vec<String> {
+    let Need::Token(TokenNeed { why, .. }) = need else { return Vec::new() };
+    let mut warnings = Vec::new();
+    if findings.disk.has_read_error {
+        warnings.push(format!("read error, so kubelet gets a token unless it passes: {why}"));
+    }
+    if findings.has_unused_token {
+        let advice = "unless its files were removed since; `journalctl -u kubelet` says why";
+        warnings.push(format!("kubelet did not use its last token, {advice}"));
+    }
+    warnings
 }
 
-/// Which machine this is, and its node name if that can be known without the server.
-pub fn identify(config: &Config, prover: &mut dyn Prover, deadline: Deadline) -> Option<(Identity, Option<NodeName>)> {
-    // With alwaysallow, the identity here is only the hostname. `--kubelet-env` gives kubelet the name in its
-    // certificate, so a new hostname does no harm and must not look like a clone.
-    if config.source.naming == Naming::Asked && !config.name_is_explicit && config.kubelet_env.is_some() {
-        return None;
-    }
-    let described = prover.describe(deadline.within(BRIEFLY));
-    let own = described.inspect_err(|error| warn!("cannot tell which machine this is: {:#}", error.error())).ok()?;
-    match config.source.naming {
-        Naming::Server => Some((own.identity, None)),
-        // The shared certificate is a mistake in the settings, and not another machine.
-        Naming::ClientCertificate if own.name.as_str() == DEFAULT_CLIENT_COMMON_NAME => None,
-        Naming::Asked | Naming::ClientCertificate => Some((own.identity, Some(own.name))),
-    }
-}
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, SystemTime};
 
-/// Where a kubelet whose certificate has not expired is to use it.
-fn destination(
-    config: &Config,
-    disk: &Disk,
-    known: &Known,
-    own: Cluster,
-    pair: &kubelet::Pair,
-    deadline: Deadline,
-) -> Result<Destination, Rejected> {
-    let mut ask = |cluster: &Cluster| {
-        let answer = disk.try_certificate(cluster, deadline);
-        if let ApiAnswer::Missing(error) = &answer {
-            let doubt = if config.follows() { "the cluster may have changed" } else { NOT_FROM_THE_CA };
-            warn!("{doubt}, and there is no answer from {error:#}");
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::client::kubelet::KubeletPaths;
+    use crate::client::look::ThisMachine;
+    use crate::pki::{Authority, Credential, PrivateKey, Purpose, pem};
+
+    const DAY: Duration = Duration::from_secs(86400);
+
+    /// The files of a kubelet that has joined as `n`, and what the machine `tpm:1` finds there.
+    fn joined_node(damage: &str) -> (TempDir, Findings) {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name: &str| folder.path().join(name);
+        let [ca_key, key] = [(); 2].map(|()| PrivateKey::generate().unwrap());
+        let ca = Authority::self_signed("kubernetes", &ca_key, DAY).unwrap();
+        let authority = Authority::new(Credential::new(vec![ca], ca_key).unwrap()).unwrap();
+        let leaf = authority.issue("system:node:n", &key, &Purpose::Client, DAY).unwrap();
+        let pair = pem::encode_certificates(&[leaf]).unwrap() + &key.to_pem().unwrap();
+        std::fs::write(path("kubelet-client-2026.pem"), pair).unwrap();
+        std::os::unix::fs::symlink(path("kubelet-client-2026.pem"), path("kubelet-client-current.pem")).unwrap();
+        let kubeconfig = "current-context: c\n\
+            contexts: [{name: c, context: {cluster: c, user: u}}]\n\
+            clusters: [{name: c, cluster: {server: 'https://api'}}]\n\
+            users: [{name: u, user: {client-certificate: kubelet-client-current.pem, \
+                                     client-key: kubelet-client-current.pem}}]\n";
+        std::fs::write(path("kubeconfig"), kubeconfig).unwrap();
+        if !damage.is_empty() {
+            std::fs::write(path(damage), "damaged").unwrap();
         }
-        answer
-    };
-    match (&config.api_url, tls_files::api_roots(config)) {
-        (None, Ok(pinned)) => discovery::for_a_joined_node(config, known, pinned, deadline.within(BRIEFLY))
-            .for_a_certificate(&own, pair, &mut ask),
-        (Some(url), Ok(Some(roots))) => {
-            let given = Cluster { url: url.clone(), roots };
-            following::check_certificate(&given, &given.roots, pair, &mut ask).map(|()| Destination::fixed(own))
-        }
-        // Kubelet does not read --kubeapi-ca, so a mistake there must not stop a node that works.
-        _ => Ok(Destination { published: known.published.clone(), ..Destination::fixed(own) }),
-    }
-}
 
-impl Plan {
-    /// Points kubelet's files at the cluster, and adds those of `--kubeadm`. In a join, a kubeconfig that stays is
-    /// brought up to date too, because the next run would take an old address or CA in it for the operator's.
-    pub fn changes(&self, config: &Config, to: &Cluster, files: kubeadm::Files) -> Result<Vec<Change>, Failure> {
-        let (old, kubeconfig_stays) = (self.known.own.as_ref(), !self.replaces_credential);
-        let pointing = kubelet::point_at(config, &self.disk, old, to, &files.ca_files, kubeconfig_stays);
-        Ok(pointing.or_give_up()?.into_iter().chain(files.changes).collect())
-    }
-
-    /// All that is changed on a joined node. It makes no call while kubelet's files are whole.
-    pub fn upkeep(
-        &self,
-        config: &Config,
-        name: &NodeName,
-        to: &Destination,
-        deadline: Deadline,
-    ) -> Result<Vec<Change>, Failure> {
-        let mut files = kubeadm::Files::default();
-        if let Some(settings) = &config.kubeadm {
-            let (socket, api) = (&settings.runtime(true)?, &|| to.reached.api(self.disk.access()?));
-            files = kubeadm::files_to_repair(&kubeadm::Node { name, socket, api, deadline })?;
-        }
-        let outdated = self.disk.outdated_serving_pair(name, &to.cluster).map(Change::MoveAside);
-        Ok(outdated.into_iter().chain(self.changes(config, &to.cluster, files)?).collect())
-    }
-
-    /// What is moved once a token for this name and cluster is written. A dry run may not have learnt them.
-    pub fn in_the_way(&self, granted: Option<(&NodeName, &Cluster)>) -> Result<Option<Change>, Failure> {
-        let in_the_way = match self.replaces_credential {
-            true => self.disk.all_credentials(self.why.clone()),
-            false => granted.and_then(|(name, cluster)| self.disk.in_the_way_of(name, cluster)),
+        let paths = KubeletPaths {
+            kubeconfigs: vec![path("kubeconfig")],
+            cert_dir: Some(path("")),
+            bootstrap_kubeconfig: path("bootstrap"),
+            environment_file: None,
         };
-        in_the_way.iter().try_for_each(|it| self.disk.check_may_move(&it.why)).or_misconfigured()?;
-        Ok(in_the_way.map(Change::MoveAside))
+        let assignment = Assignment::new("n", vec!["a:NoSchedule".to_owned()], None).unwrap();
+        let findings = Findings {
+            now: SystemTime::now(),
+            disk: Disk::read(&paths),
+            record: Some(Record { machine: Some("tpm:1".parse().unwrap()), assignment }),
+            known: Known::default(),
+            machine: Some(ThisMachine { identity: "tpm:1".parse().unwrap(), name: None }),
+            own_files: vec![path("joined.json")],
+            has_unused_token: false,
+        };
+        (folder, findings)
+    }
+
+    /// The names of the files that the plan moves or removes at once.
+    fn removed_files(plan: &Plan) -> Vec<String> {
+        let paths = plan.at_once.iter().flat_map(|change| match change {
+            Change::MoveAside(it) => it.files.clone(),
+            Change::Remove(path) => vec![path.clone()],
+            _ => Vec::new(),
+        });
+        paths.map(|path| path.file_name().unwrap().to_str().unwrap().to_owned()).collect()
+    }
+
+    #[test]
+    fn only_damaged_files_go_and_only_a_lost_credential_needs_a_token() {
+        for (damage, removed, needs_token) in [
+            ("", &[][..], false),
+            ("kubelet.crt", &["kubelet.crt"], false),
+            ("kubeconfig", &[], true),
+            ("kubelet-client-2026.pem", &["kubelet-client-2026.pem", "kubelet-client-current.pem"], true),
+        ] {
+            let (_folder, findings) = joined_node(damage);
+            let plan = decide(findings).unwrap();
+            assert_eq!(removed_files(&plan), removed, "{damage}");
+            assert_eq!(matches!(plan.need, Need::Token(_)), needs_token, "{damage}");
+        }
+    }
+
+    #[test]
+    fn a_clone_loses_each_file_once_and_its_record_last() {
+        let (_folder, mut findings) = joined_node("kubelet.crt");
+        findings.machine = Some(ThisMachine { identity: "tpm:2".parse().unwrap(), name: None });
+        let plan = decide(findings).unwrap();
+        let expected =
+            ["kubelet.crt", "kubelet-client-2026.pem", "kubelet-client-current.pem", "kubeconfig", "joined.json"];
+        assert_eq!(removed_files(&plan), expected);
+        assert!(plan.disk.pair().is_none());
+    }
+
+    #[test]
+    fn a_silent_source_leaves_the_record_as_it_was() {
+        let (_folder, mut findings) = joined_node("");
+        findings.machine = None;
+        let Need::Nothing(Joined { record, .. }) = decide(findings).unwrap().need else { panic!("it needs a token") };
+        assert_eq!((record.machine.unwrap().as_str(), record.assignment.taints.len()), ("tpm:1", 1));
     }
 }

@@ -1,15 +1,23 @@
 //! The client's own certificate files, read afresh for each round.
 
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 
-use super::config::Config;
 use crate::base::failure::{Failure, FailureKind};
 use crate::base::files::{self, TIME_TO_BE_WRITTEN};
 use crate::base::time::Deadline;
 use crate::net::Trust;
 use crate::pki::{Certificate, Credential, pem};
+
+pub struct TlsPaths {
+    pub server_ca: PathBuf,
+    /// The client certificate and its key, which may be one file.
+    pub credential: Option<(PathBuf, PathBuf)>,
+    /// `None` only if the node follows the server and has not pinned the cluster's CA.
+    pub api_ca: Option<PathBuf>,
+}
 
 pub struct TlsFiles {
     pub server_roots: Vec<Certificate>,
@@ -27,11 +35,12 @@ pub struct Reader {
 
 impl Reader {
     /// A file that was missing in the last round may be half written now, so it gets a moment to become valid.
-    pub fn read(&mut self, config: &Config) -> Result<TlsFiles, Failure> {
-        TlsFiles::read(config).map_err(|failure| {
-            if std::mem::replace(&mut self.was_missing, failure.kind == FailureKind::GaveUp) {
+    pub fn read(&mut self, paths: &TlsPaths) -> Result<TlsFiles, Failure> {
+        TlsFiles::read(paths).map_err(|failure| {
+            if self.was_missing {
                 self.being_written_until = Some(Deadline::after(TIME_TO_BE_WRITTEN));
             }
+            self.was_missing = failure.kind == FailureKind::GaveUp;
             let may_be_half_written = self.being_written_until.is_some_and(|until| !until.passed());
             if may_be_half_written { FailureKind::GaveUp.because(failure.error) } else { failure }
         })
@@ -40,13 +49,13 @@ impl Reader {
 
 impl TlsFiles {
     /// A file that is not there yet is worth waiting for. One that is wrong is not.
-    pub fn read(config: &Config) -> Result<Self, Failure> {
+    pub fn read(paths: &TlsPaths) -> Result<Self, Failure> {
         let read = || -> Result<Self> {
-            let pair = config.identity.certificate.as_deref().zip(config.private_key.as_deref());
+            let pair = paths.credential.as_ref();
             Ok(Self {
-                server_roots: pem::read_certificates(&config.server_ca)?,
+                server_roots: pem::read_certificates(&paths.server_ca)?,
                 credential: pair.map(|(certificate, key)| Credential::read_for_tls(certificate, key)).transpose()?,
-                api_roots: api_roots(config)?,
+                api_roots: paths.read_api_roots()?,
             })
         };
         read().map_err(|error| {
@@ -55,9 +64,10 @@ impl TlsFiles {
     }
 
     /// Notices a clock that is behind, which a failed handshake would explain less clearly.
-    pub fn check_clock(&self, config: &Config) -> Result<()> {
-        let own = self.credential.as_ref().map(|credential| &credential.leaf).zip(config.identity.certificate.as_ref());
-        let oldest_root = self.server_roots.iter().min_by_key(|root| root.not_before()).zip(Some(&config.server_ca));
+    pub fn check_clock(&self, paths: &TlsPaths) -> Result<()> {
+        let own_path = paths.credential.as_ref().map(|(certificate, _)| certificate);
+        let own = self.credential.as_ref().map(|credential| &credential.leaf).zip(own_path);
+        let oldest_root = self.server_roots.iter().min_by_key(|root| root.not_before()).zip(Some(&paths.server_ca));
         own.into_iter().chain(oldest_root).try_for_each(|(certificate, path)| {
             certificate.check_started(SystemTime::now()).with_context(|| format!("{} is not valid yet", path.display()))
         })
@@ -68,7 +78,15 @@ impl TlsFiles {
     }
 }
 
-/// The cluster's CA, if the node sets it itself.
-pub fn api_roots(config: &Config) -> Result<Option<Vec<Certificate>>> {
-    config.api_ca.as_deref().map(pem::read_certificates).transpose()
+impl TlsPaths {
+    /// The cluster's CA, if the node sets it itself.
+    pub fn read_api_roots(&self) -> Result<Option<Vec<Certificate>>> {
+        self.api_ca.as_deref().map(pem::read_certificates).transpose()
+    }
+
+    /// Whether `path` is one of the two CA files, which are the operator's choice and are never changed.
+    pub fn is_a_ca_file(&self, path: &Path) -> bool {
+        let Ok(path) = path.canonicalize() else { return false };
+        self.api_ca.iter().chain([&self.server_ca]).any(|own| own.canonicalize().is_ok_and(|own| own == path))
+    }
 }

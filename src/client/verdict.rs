@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use super::kubelet::{is_for_another_name, node_named_by};
 use super::record::Record;
 use crate::base::time::rfc3339;
 use crate::protocol::{Identity, NodeName};
@@ -56,14 +57,6 @@ pub fn decide(facts: &Facts, now: SystemTime) -> Verdict {
         (Some(name), Some(own)) if name != *own => Verdict::Misnamed(is_for_another_name(&name, own)),
         (Some(name), _) => Verdict::Usable(name),
     }
-}
-
-pub fn node_named_by(user: &str) -> Option<NodeName> {
-    user.strip_prefix("system:node:")?.parse().ok()
-}
-
-pub fn is_for_another_name(name: &NodeName, own: &NodeName) -> String {
-    format!("kubelet's certificate is for {name}, but this machine is {own}")
 }
 
 fn evidence_of_a_clone(record: &Record, facts: &Facts) -> Option<String> {

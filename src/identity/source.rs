@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use zeroize::Zeroizing;
 
-use super::machine::{Enrolment, Machine};
+use super::machine::Machine;
 use super::settings::{NodeSettings, ServerSettings};
 use crate::base::retry::AttemptError;
 use crate::base::time::Deadline;
@@ -50,9 +50,12 @@ pub trait Prover {
     /// The identity document, made from the server's answer to the challenge, if there was one.
     fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError>;
 
-    /// Which machine this is, without asking the server. Every boot calls it, so it is cheap and keeps to its
-    /// deadline. A cloud's name is the default one, since the node does not know the server's settings.
-    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, AttemptError>;
+    /// Which machine this is, without asking the server. Every boot calls it, so it is cheap, keeps to its deadline,
+    /// and needs nothing of the machine but its id.
+    fn identify(&mut self, deadline: Deadline) -> Result<Identity, AttemptError>;
+
+    /// The node name that this machine expects. With [`Naming::Server`], the server may decide otherwise.
+    fn expected_name(&mut self, deadline: Deadline) -> Result<NodeName, AttemptError>;
 }
 
 /// The server's half of a source.

@@ -11,7 +11,7 @@ use crate::identity::machine::{Enrolment, Machine};
 use crate::identity::source::{Authorizer, Challenge, JoinRequest, Naming, ProofKind, Prover, Source};
 use crate::inventory::Machines;
 use crate::pki::{pem, sha256_hex};
-use crate::protocol::{Identity, Reason, Refusal};
+use crate::protocol::{Identity, NodeName, Reason, Refusal};
 
 const NAME: &str = "x509";
 
@@ -70,8 +70,12 @@ impl<F: Fn() -> Result<Enrolment>> Prover for ByCertificate<F> {
         Ok(Zeroizing::default())
     }
 
-    fn describe(&mut self, _: Deadline) -> Result<Enrolment, AttemptError> {
-        self.0().or_stop()
+    fn identify(&mut self, _: Deadline) -> Result<Identity, AttemptError> {
+        Ok(self.0().or_stop()?.identity)
+    }
+
+    fn expected_name(&mut self, _: Deadline) -> Result<NodeName, AttemptError> {
+        Ok(self.0().or_stop()?.name)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// The cause of an error when the peer stayed silent.
+/// The cause of an error when the connection opened, and the peer then stayed silent.
 #[derive(Debug)]
 pub struct TimedOut;
 

@@ -1,7 +1,7 @@
 //! An HTTP client for one origin. It follows no redirect, and bounds time and size.
 
 use std::io::{ErrorKind, Read};
-use std::net::SocketAddr;
+use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -10,6 +10,7 @@ use ureq::http::{Request, Response};
 use zeroize::Zeroizing;
 
 use super::pool::{Connections, Pool, Streamed};
+use super::tcp::Tcp;
 use super::tls::{Tls, Trust};
 use super::{BaseUrl, HandshakeFailed, ProxyRules, Reply, TimedOut, TooLarge, proxy};
 use crate::base::time::{Backoff, Deadline};
@@ -18,21 +19,26 @@ use crate::pki::{self, HostName};
 const MAX_REPLY_BYTES: u64 = 1 << 20;
 /// An attempt that hangs must leave time for another.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_UNANSWERED_ATTEMPTS: usize = 3;
+/// A first attempt has this long to connect, so that an outage shows soon. Each further one gets as much again, so
+/// that a slow link works too.
+const FIRST_TIME_TO_CONNECT: Duration = Duration::from_secs(3);
+const MAX_UNANSWERED_ATTEMPTS: u32 = 3;
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 /// How to reach the origin.
 pub enum Route<'a> {
     /// By `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`.
     Environment,
+    /// The same. Without a proxy, this second host is dialled too if the origin does not answer.
+    EnvironmentOr(&'a BaseUrl),
     /// Never through a proxy.
     Direct,
     /// Through this proxy.
     Proxy(&'a str),
     /// To this host, whatever name the certificate must carry.
     Host(&'a BaseUrl),
-    /// To this address only.
-    Address(SocketAddr),
+    /// Over this socket and, once that has closed, to the same address again.
+    Socket(TcpStream),
 }
 
 pub struct Http {
@@ -53,8 +59,15 @@ pub struct Call<'a> {
 #[derive(Clone, Copy)]
 struct Limits {
     deadline: Deadline,
+    to_connect: Option<Duration>,
     until_the_answer_starts: Option<Duration>,
     between_reads: Option<Duration>,
+}
+
+impl Limits {
+    fn only(deadline: Deadline) -> Self {
+        Self { deadline, to_connect: None, until_the_answer_starts: None, between_reads: None }
+    }
 }
 
 impl Http {
@@ -64,15 +77,19 @@ impl Http {
     }
 
     pub fn new(base: BaseUrl, trust: Trust, route: Route) -> Result<Self> {
-        let (proxy, target) = match route {
-            Route::Environment => (ProxyRules::from_environment().proxy_for(&base)?, base.clone()),
-            Route::Direct => (None, base.clone()),
-            Route::Proxy(url) => (Some(proxy::parse("the proxy URL", url)?), base.clone()),
-            Route::Host(host) => (None, host.clone()),
-            Route::Address(address) => (None, format!("https://{address}").parse()?),
+        let proxy = match route {
+            Route::Environment | Route::EnvironmentOr(_) => ProxyRules::from_environment().proxy_for(&base)?,
+            Route::Proxy(url) => Some(proxy::parse("the proxy URL", url)?),
+            Route::Direct | Route::Host(_) | Route::Socket(_) => None,
         };
-        let dialled = proxy.as_ref().map_or(Ok(target), |proxy| BaseUrl::origin_of(proxy.uri()))?;
-        Ok(Self { pool: Pool::new(dialled, proxy, Tls::new(trust)?, base.https), base })
+        let tcp = match (&proxy, route) {
+            (Some(proxy), _) => Tcp::to(vec![BaseUrl::origin_of(proxy.uri())?]),
+            (None, Route::EnvironmentOr(second)) => Tcp::to(vec![base.clone(), second.clone()]),
+            (None, Route::Host(host)) => Tcp::to(vec![host.clone()]),
+            (None, Route::Socket(socket)) => Tcp::starting_with(socket)?,
+            (None, _) => Tcp::to(vec![base.clone()]),
+        };
+        Ok(Self { pool: Pool::new(tcp, proxy, Tls::new(trust)?, base.https), base })
     }
 
     /// The names and addresses in the certificates that the origin has presented so far. Wildcards stay as they are.
@@ -118,7 +135,7 @@ impl<'a> Call<'a> {
 
     /// Makes one attempt, and returns the reply whatever its status.
     pub fn once(&self, deadline: Deadline) -> Result<Reply> {
-        self.attempt(deadline, None)
+        self.attempt(Limits::only(deadline))
     }
 
     /// Retries 429 and 5xx, and requests that got no answer.
@@ -133,7 +150,11 @@ impl<'a> Call<'a> {
         let mut backoff = Backoff::up_to(LONGEST_RETRY_PAUSE);
         let (mut unanswered, mut patience) = (0, self.http.pool.patience());
         loop {
-            let outcome = self.attempt(deadline.within(ATTEMPT_TIMEOUT), patience.take());
+            let outcome = self.attempt(Limits {
+                to_connect: Some(FIRST_TIME_TO_CONNECT * (unanswered + 1)),
+                until_the_answer_starts: patience.take(),
+                ..Limits::only(deadline.within(ATTEMPT_TIMEOUT))
+            });
             let asked = match &outcome {
                 Ok(reply) if again(reply) => reply.retry_after(),
                 Err(error) if unanswered + 1 < MAX_UNANSWERED_ATTEMPTS && !error.is::<TooLarge>() => {
@@ -152,7 +173,12 @@ impl<'a> Call<'a> {
     /// without a byte. A reply with any other status is whole.
     pub fn stream(&self, deadline: Deadline, silence: Duration) -> Result<(Reply, Box<dyn Read>)> {
         let (mut connections, patience) = (self.http.pool.connections(), self.http.pool.patience());
-        let limits = Limits { deadline, until_the_answer_starts: patience, between_reads: Some(silence) };
+        let limits = Limits {
+            deadline,
+            to_connect: Some(ATTEMPT_TIMEOUT),
+            until_the_answer_starts: patience,
+            between_reads: Some(silence),
+        };
         let response = match self.start(&connections, limits) {
             Err(error) if patience.is_some() && error.is::<TimedOut>() && !deadline.passed() => {
                 connections = self.http.pool.connections();
@@ -168,9 +194,9 @@ impl<'a> Call<'a> {
         Ok((reply, Box::new(Streamed(body.into_reader(), connections))))
     }
 
-    fn attempt(&self, deadline: Deadline, until_the_answer_starts: Option<Duration>) -> Result<Reply> {
+    fn attempt(&self, limits: Limits) -> Result<Reply> {
         let connections = self.http.pool.connections();
-        let response = self.start(&connections, Limits { deadline, until_the_answer_starts, between_reads: None })?;
+        let response = self.start(&connections, limits)?;
         self.finish(&connections, response)
     }
 
@@ -187,6 +213,7 @@ impl<'a> Call<'a> {
         let request = agent
             .configure_request(request)
             .timeout_global(Some(limits.deadline.left()))
+            .timeout_connect(limits.to_connect)
             .timeout_recv_response(limits.until_the_answer_starts)
             .timeout_per_read(limits.between_reads)
             .build();

@@ -9,16 +9,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ureq::config::Config;
-use ureq::unversioned::transport::{ConnectProxyConnector, Connector, TcpConnector};
+use ureq::unversioned::transport::{ConnectProxyConnector, Connector};
 use ureq::{Agent, Proxy};
 
-use super::BaseUrl;
-use super::resolver::Dial;
+use super::tcp::{NoResolver, Tcp};
 use super::tls::{BUFFER_BYTES, Tls};
 use crate::base::sync::lock;
 use crate::base::time::Deadline;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A pooled connection that has not begun to answer after this long is taken for dead.
 const POOLED_PATIENCE: Duration = Duration::from_secs(3);
 /// How long we remember that the origin itself is slower than that. Asking it twice would only add to its load.
@@ -30,7 +28,7 @@ const MAX_IDLE_AGE: Duration = Duration::from_secs(30);
 pub(super) struct Pool {
     config: Config,
     pub tls: Tls,
-    dialled: BaseUrl,
+    tcp: Tcp,
     current: Mutex<Option<Arc<Connections>>>,
     slow_until: Mutex<Option<Deadline>>,
 }
@@ -47,8 +45,8 @@ pub(super) struct Connections {
 pub(super) struct Streamed<R>(pub R, pub Arc<Connections>);
 
 impl Pool {
-    /// `dialled` is where the sockets go, which is the proxy if there is one.
-    pub fn new(dialled: BaseUrl, proxy: Option<Proxy>, tls: Tls, is_https: bool) -> Self {
+    /// With a `proxy`, the sockets of `tcp` must lead to that proxy.
+    pub fn new(tcp: Tcp, proxy: Option<Proxy>, tls: Tls, is_https: bool) -> Self {
         // Under TLS, the socket's buffers only pass bytes on, so they can be small.
         let socket_buffer = if is_https { 4 << 10 } else { BUFFER_BYTES };
         let config = Agent::config_builder()
@@ -56,7 +54,6 @@ impl Pool {
             .http_status_as_error(false)
             .max_redirects(0)
             .user_agent(concat!("node-authorizer/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(CONNECT_TIMEOUT))
             .max_idle_connections(MAX_IDLE_CONNECTIONS)
             .max_idle_connections_per_host(MAX_IDLE_CONNECTIONS)
             .max_idle_age(MAX_IDLE_AGE)
@@ -64,7 +61,7 @@ impl Pool {
             .input_buffer_size(socket_buffer)
             .output_buffer_size(socket_buffer)
             .build();
-        Self { config, tls, dialled, current: Mutex::default(), slow_until: Mutex::default() }
+        Self { config, tls, tcp, current: Mutex::default(), slow_until: Mutex::default() }
     }
 
     pub fn proxy(&self) -> Option<&Proxy> {
@@ -78,9 +75,8 @@ impl Pool {
     }
 
     fn start_afresh(&self) -> Arc<Connections> {
-        let connector = ().chain(ConnectProxyConnector::default()).chain(TcpConnector::default());
-        let agent =
-            Agent::with_parts(self.config.clone(), connector.chain(self.tls.clone()), Dial::to(self.dialled.clone()));
+        let connector = ().chain(ConnectProxyConnector::default()).chain(self.tcp.clone());
+        let agent = Agent::with_parts(self.config.clone(), connector.chain(self.tls.clone()), NoResolver);
         Arc::new(Connections { agent, have_answered: false.into(), are_discarded: false.into() })
     }
 

@@ -6,6 +6,7 @@
 use std::fmt;
 use std::io::{self, IoSlice, Read, Write};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustls::client::Resumption;
@@ -14,7 +15,7 @@ use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use ureq::Error;
 use ureq::unversioned::transport::{
-    Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport, TransportAdapter,
+    Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport, TransportAdapter, time,
 };
 
 use crate::base::sync::lock;
@@ -25,6 +26,8 @@ use crate::pki::{self, Certificate, Credential};
 pub(super) const BUFFER_BYTES: usize = 12 << 10;
 /// Each server behind a load balancer can have a certificate of its own, and each is renewed now and then.
 const MAX_REMEMBERED_CERTIFICATES: usize = 32;
+/// A handshake that is silent for this long has stalled. On a lossy link, TCP can take seconds to resend a packet.
+const LONGEST_SILENCE_IN_HANDSHAKE: Duration = Duration::from_secs(15);
 
 /// Whom to trust, and as whom to appear. The default trusts the public web and is anonymous.
 #[derive(Clone, Copy, Default)]
@@ -90,7 +93,8 @@ impl<In: Transport> Connector<In> for Tls {
         let name = ServerName::try_from(host.to_owned()).map_err(|_| Error::Tls("the host name is not valid"))?;
         let mut session = ClientConnection::new(self.config.clone(), name).map_err(io::Error::other)?;
         let mut socket = Socket(TransportAdapter::new(below, details.current_time.clone()));
-        socket.0.set_timeout(details.timeout);
+        let timeout = NextTimeout { per_read: Some(LONGEST_SILENCE_IN_HANDSHAKE.into()), ..time_left(details) };
+        socket.0.set_timeout(timeout);
         session.set_buffer_limit(None);
         session.complete_io(&mut socket)?;
         if let Some([certificate, ..]) = session.peer_certificates() {
@@ -99,6 +103,14 @@ impl<In: Transport> Connector<In> for Tls {
         let buffers = LazyBuffers::new(BUFFER_BYTES, BUFFER_BYTES);
         Ok(Some(Box::new(Encrypted { stream: StreamOwned::new(session, socket), buffers })))
     }
+}
+
+/// What opening the socket has left of the time for connecting.
+fn time_left(details: &ConnectionDetails) -> NextTimeout {
+    let (time::Instant::Exact(started), time::Duration::Exact(allowed)) = (details.now, details.timeout.after) else {
+        return details.timeout;
+    };
+    NextTimeout { after: allowed.saturating_sub(started.elapsed()).into(), ..details.timeout }
 }
 
 impl Transport for Encrypted {

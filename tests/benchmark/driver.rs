@@ -22,6 +22,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("client", commands::client),
     ("sources", clouds::run),
     ("kubeadm", kubeadm::run),
+    ("links", kubeadm::over_links),
     ("commands", commands::others),
     ("load", load::tokens),
     ("afar", load::tokens_from_afar),

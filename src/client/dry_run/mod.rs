@@ -1,29 +1,54 @@
-//! `client --dry-run`: every step of a run as a checklist. It mints nothing and writes nothing.
+//! `client --dry-run`: the steps of a run as a checklist. It mints nothing and writes nothing.
+//!
+//! Everything is asked first and reported afterwards, because the servers' answers also bear on the clock and on
+//! kubelet's name.
 
 mod checklist;
+mod host;
 
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 
-use super::cluster::{ApiAnswer, Cluster};
+use super::api_server::ApiAnswer;
+use super::ask::{self, KubeletsCertificate};
+use super::change::Change;
+use super::cluster::Cluster;
 use super::config::Config;
-use super::discovery;
 use super::following::{Destination, Known};
-use super::kubeadm;
-use super::kubelet::{Disk, reason_to_step_aside};
-use super::plan::{self, Plan};
-use super::servers::{Cause, Granted, Outcome, Target, ask_for_token, conclude, round};
+use super::kubelet::{is_for_another_name, missing_flags_warning, reason_to_step_aside};
+use super::look::{IdentitySource, look};
+use super::patience::{Patience, Wait};
+use super::plan::{self, Need, Plan, TokenNeed};
+use super::servers::{Cause, EarlierRounds, Granted, Outcome, Servers, TokenRequest, conclude};
 use super::tls_files::TlsFiles;
-use super::verdict::is_for_another_name;
+use super::{kubeadm, write};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::{Deadline, rfc3339};
 use crate::pki::ClockBehind;
 use crate::protocol::{NodeName, Reason};
 use checklist::Checklist;
 
-const LONGEST_STEP: Duration = Duration::from_secs(10);
+/// The identity source is on the machine, so the link does not slow it down.
+const LONGEST_IDENTIFICATION: Duration = Duration::from_secs(10);
 const START_OVER: &str = "to join afresh, remove kubelet's kubeconfig and kubelet-client* in its certificate folder";
+
+/// What a real run would do about kubelet's credential.
+struct Course {
+    plan: Plan,
+    action: Action,
+}
+
+enum Action {
+    Keep { name: NodeName, summary: String, cluster: Cluster, changes: Vec<Change> },
+    Join(TokenNeed),
+}
+
+/// The cluster that would go with a token.
+struct FoundCluster {
+    destination: Destination,
+    minor_version: Option<u32>,
+}
 
 /// A configuration that could not even be put together is the first line of the checklist.
 pub fn run(config: Result<Config, Failure>) -> Result<(), Failure> {
@@ -36,77 +61,98 @@ pub fn run(config: Result<Config, Failure>) -> Result<(), Failure> {
 }
 
 fn check_all(list: &mut Checklist, config: &Config, deadline: Deadline) -> Result<(), Failure> {
-    if let Some(why) = reason_to_step_aside(config) {
+    if let Some(why) = reason_to_step_aside(&config.kubelet) {
         list.note("skip", "kubelet", &why);
         return Ok(());
     }
-    let (mut prover, files) = ((config.source.prover)(&config.identity).or_misconfigured()?, TlsFiles::read(config)?);
+    let mut source = IdentitySource::new(config)?;
+    let files = TlsFiles::read(&config.tls)?;
+    let whole_run = Patience::AsTheLinkNeeds.start(deadline);
     // A step that hangs must leave time for the others.
-    let step = || deadline.within(LONGEST_STEP.min(deadline.left() / 2));
+    let step = || whole_run.share(true);
 
-    // Everything is found out first, because the servers' answers also bear on the clock and on kubelet's name.
-    let identity = prover.describe(step()).map_err(Failure::from);
-    let plan = plan::make(config, &mut *prover, step());
-    let joined = plan.as_ref().ok().and_then(|plan| Some((&plan.disk, &plan.joined.as_ref()?.1.cluster)));
-    let cluster = check_cluster(config, &files, plan.as_ref().map_or(&Known::default(), |plan| &plan.known), step());
-    let in_use = joined.map(|(disk, cluster)| check_kubelets_access(config, disk, cluster, step()));
-    let has_joined = joined.is_some();
+    let mut identity = source.prover.identify(step().within(LONGEST_IDENTIFICATION).deadline).map_err(Failure::from);
+    let course = work_out_course(config, &mut source, step());
+    let kubelets_access = course.as_ref().ok().and_then(|course| check_kubelets_access(config, course, step()));
+    let has_joined = kubelets_access.is_some();
     let runtime = config.kubeadm.as_ref().map(|settings| settings.runtime(has_joined));
-    let socket = runtime.as_ref().and_then(|runtime| runtime.as_ref().ok());
-    let mut ask = |target: &Target| ask_for_token(target, config, files.for_server(), &mut *prover, socket, true);
-    let round = identity.is_ok().then(|| round(&config.servers, None, deadline, &mut ask));
-    let (identity, outcomes) = match round.transpose() {
-        Ok(outcomes) => (identity, outcomes.unwrap_or_default()),
-        Err(failure) => (Err(failure), Vec::new()),
-    };
-    let granted = outcomes.iter().find_map(|(_, outcome)| outcome.as_ref().ok()).map(|it| &it.assignment.name);
+
+    let mut earlier = EarlierRounds::default();
+    let mut servers = Servers::new(&config.servers, files.for_server(), &mut earlier);
+    let nothing_known = Known::default();
+    let known = course.as_ref().map_or(&nothing_known, |course| &course.plan.known);
+    let found = find_cluster(config, &files, known, &mut servers, step());
+    let mut outcomes = Vec::new();
+    if identity.is_ok() {
+        let socket = runtime.as_ref().and_then(|runtime| runtime.as_ref().ok());
+        let mut request = TokenRequest { is_dry_run: true, ..ask::token_request(config, &mut *source.prover, socket) };
+        match servers.ask_each_for_token(&mut request, whole_run) {
+            Ok(answers) => outcomes = answers,
+            Err(failure) => identity = Err(failure),
+        }
+    }
+    let granted = outcomes.iter().find_map(|outcome| outcome.result.as_ref().ok()).map(|it| &it.assignment.name);
+    let cluster = found.as_ref().ok().map(|found| &found.destination.record.own);
 
     list.record("configuration", Ok(format!("source {}; the certificate files load", config.source.name)));
     list.record("clock", check_clock(config, &files, &outcomes).or_give_up());
-    let (destination, version) = cluster.as_ref().map_or((None, None), |(it, version)| (Some(it), *version));
-    let report = |plan| report_plan(list, config, &plan, granted, destination.map(|it| &it.cluster), step());
-    plan.and_then(report).unwrap_or_else(|failure| list.record("kubelet", Err(failure)));
-    in_use.into_iter().for_each(|outcome| list.record("kubeconfig", outcome));
-    kubeadm::check(runtime, has_joined).into_iter().for_each(|it| list.record("kubelet files", it.or_misconfigured()));
-    if config.kubeadm.is_some() {
-        kubeadm::host_warnings(version).iter().for_each(|warning| list.note("warn", "host", warning));
+    if let Err(failure) = course.and_then(|course| report_course(list, config, &course, granted, cluster)) {
+        list.record("kubelet", Err(failure));
     }
-    list.record("identity", identity.map(|enrolment| enrolment.identity.to_string()));
+    if let Some(outcome) = kubelets_access {
+        list.record("kubeconfig", outcome);
+    }
+    if let Some(outcome) = kubeadm::check(runtime, has_joined) {
+        list.record("kubelet files", outcome.or_misconfigured());
+    }
+    report_host(list, config, found.as_ref().ok().and_then(|found| found.minor_version));
+    list.record("identity", identity.map(|identity| identity.to_string()));
     report_servers(list, outcomes, has_joined);
-    destination.iter().flat_map(|it| &it.refusal).for_each(|refusal| list.note("warn", "api server", refusal));
-    list.record("api server", cluster.map(|(destination, _)| format!("{} answers", destination.reached)));
+    list.record("api server", found.map(|found| format!("{} answers", found.destination.reached)));
     Ok(())
 }
 
-fn check_clock(config: &Config, files: &TlsFiles, outcomes: &[Outcome<Granted>]) -> Result<String> {
-    files.check_clock(config)?;
-    let mut errors = outcomes.iter().filter_map(|(_, outcome)| outcome.as_ref().err()).map(|failure| &failure.error);
-    match errors.find(|error| error.is::<ClockBehind>()) {
-        Some(error) => Err(anyhow!("{error:#}")),
-        None => Ok(rfc3339(SystemTime::now())),
-    }
+/// The first three steps of a real run, short of asking for a token.
+fn work_out_course(config: &Config, source: &mut IdentitySource, wait: Wait) -> Result<Course, Failure> {
+    let plan = plan::decide(look(config, source, Patience::Brief.start(wait.deadline)))?;
+    let joined = match &plan.need {
+        Need::Nothing(joined) => joined,
+        Need::Token(need) => return Ok(Course { action: Action::Join(need.clone()), plan }),
+    };
+    let mut certificate = KubeletsCertificate::new(&plan.disk, Patience::Brief, wait.deadline);
+    let action = match ask::for_a_joined_node(config, &plan, joined, &mut certificate) {
+        Ok(destination) => {
+            let kubeadm_files = ask::for_kubeadm_repairs(config, joined, &destination, &certificate)?;
+            let cluster = destination.record.own;
+            let changes = write::changes_for_upkeep(config, &plan, joined, &cluster, kubeadm_files)?;
+            let name = joined.record.assignment.name.clone();
+            Action::Keep { name, summary: joined.summary.clone(), cluster, changes }
+        }
+        Err(rejected) => Action::Join(TokenNeed::after_rejection(&rejected, &plan.disk)?),
+    };
+    Ok(Course { plan, action })
 }
 
-/// The address and CA that would go with a token, and the cluster's minor version.
-fn check_cluster(
+fn find_cluster(
     config: &Config,
     files: &TlsFiles,
     known: &Known,
-    deadline: Deadline,
-) -> Result<(Destination, Option<u32>), Failure> {
-    let destination = discovery::for_a_token(config, files, known, deadline)?;
-    let version = destination.reached.check_answers(deadline).context("check --kubeapi-url and --kubeapi-ca");
-    Ok((destination, version.or_give_up()?))
+    servers: &mut Servers,
+    wait: Wait,
+) -> Result<FoundCluster, Failure> {
+    let (destination, api_server) = ask::find_cluster(config, files, known, servers, wait)?;
+    // A real run takes the node's own settings on trust.
+    if !config.follows() {
+        api_server.check_answers(wait).context("check --kubeapi-url and --kubeapi-ca").or_give_up()?;
+    }
+    Ok(FoundCluster { destination, minor_version: api_server.known_minor_version() })
 }
 
-/// Tries the address, the CA and the certificate that kubelet would really use after this run.
-fn check_kubelets_access(
-    config: &Config,
-    disk: &Disk,
-    cluster: &Cluster,
-    deadline: Deadline,
-) -> Result<String, Failure> {
-    match disk.try_certificate(cluster, deadline) {
+/// On a node that has joined, tries the address, the CA and the certificate that kubelet would use after a run.
+fn check_kubelets_access(config: &Config, course: &Course, wait: Wait) -> Option<Result<String, Failure>> {
+    let Action::Keep { cluster, .. } = &course.action else { return None };
+    let certificate = KubeletsCertificate::new(&course.plan.disk, Patience::AsTheLinkNeeds, wait.deadline);
+    Some(match certificate.ask(cluster, wait) {
         ApiAnswer::Accepted => Ok(format!("{} accepts kubelet's certificate", cluster.url)),
         ApiAnswer::Rejected => {
             Err(anyhow!("{} rejects kubelet's certificate; {START_OVER}", cluster.url)).or_misconfigured()
@@ -117,60 +163,100 @@ fn check_kubelets_access(
             Err(anyhow!("kubelet uses the address and CA in its kubeconfig, and they do not work: {error:#}{remedy}"))
                 .or_give_up()
         }
+    })
+}
+
+fn check_clock(config: &Config, files: &TlsFiles, outcomes: &[Outcome<Granted>]) -> Result<String> {
+    files.check_clock(&config.tls)?;
+    let mut failures = outcomes.iter().filter_map(|outcome| outcome.result.as_ref().err());
+    match failures.find(|failure| failure.error.is::<ClockBehind>()) {
+        Some(failure) => Err(anyhow!("{:#}", failure.error)),
+        None => Ok(rfc3339(SystemTime::now())),
     }
 }
 
-fn report_plan(
+/// `granted` and `cluster` are what would go with a token, as far as the dry run has learnt them.
+fn report_course(
     list: &mut Checklist,
     config: &Config,
-    plan: &Plan,
+    Course { plan, action }: &Course,
     granted: Option<&NodeName>,
     cluster: Option<&Cluster>,
-    deadline: Deadline,
 ) -> Result<(), Failure> {
-    let (changes, after_the_token) = match &plan.joined {
-        Some((record, destination)) => {
-            let name = &record.assignment.name;
+    match action {
+        Action::Keep { name, summary, changes, .. } => {
             if let Some(granted) = granted.filter(|granted| *granted != name) {
                 return Err(anyhow!("{}; {START_OVER}", is_for_another_name(name, granted))).or_misconfigured();
             }
-            list.note("ok", "kubelet", &plan.why);
-            (plan.upkeep(config, name, destination, deadline)?, None)
+            list.note("ok", "kubelet", summary);
+            report_changes(list, "would", &plan.at_once);
+            report_changes(list, "would", changes);
         }
-        None => {
-            list.note("ok", "kubelet", &format!("needs a token: {}", plan.why));
-            let changes = cluster.map(|cluster| plan.changes(config, cluster, kubeadm::Files::default()));
-            (changes.transpose()?.unwrap_or_default(), plan.in_the_way(granted.zip(cluster))?)
+        Action::Join(need) => {
+            list.note("ok", "kubelet", &format!("needs a token: {}", need.why));
+            plan.warnings.iter().for_each(|warning| list.note("warn", "kubelet", warning));
+            report_changes(list, "would", &plan.at_once);
+            if let Some(cluster) = cluster {
+                // Without a token, the dry run cannot read what kubeadm's files would hold.
+                let no_files = kubeadm::Files::default();
+                let changes = write::changes_before_a_token(config, &plan.disk, &plan.known, need, cluster, no_files)?;
+                report_changes(list, "would", &changes);
+            }
+            let afterwards = write::changes_after_a_token(&plan.disk, need, granted.zip(cluster))?;
+            report_changes(list, "would then", afterwards.as_slice());
         }
-    };
-    plan.at_once.iter().chain(&changes).for_each(|change| list.note("warn", "kubelet", &format!("would {change}")));
-    after_the_token.iter().for_each(|change| list.note("warn", "kubelet", &format!("would then {change}")));
+    }
     Ok(())
+}
+
+fn report_changes(list: &mut Checklist, lead: &str, changes: &[Change]) {
+    for change in changes {
+        list.note("warn", "kubelet", &format!("{lead} {change}"));
+    }
+}
+
+fn report_host(list: &mut Checklist, config: &Config, minor_version: Option<u32>) {
+    if let Some(warning) = missing_flags_warning() {
+        list.note("warn", "kubelet unit", &warning);
+    }
+    if let Err(error) = host::check_memory_cgroup() {
+        list.record("host", Err(error).or_misconfigured());
+    }
+    if config.kubeadm.is_some() {
+        host::warnings(minor_version).iter().for_each(|warning| list.note("warn", "host", warning));
+    } else if let Some(error) = kubeadm::CriSocket::detect().ok().and_then(|it| it.check_serves_cri().err()) {
+        // Without --kubeadm we do not know which runtime kubelet is given, so this is only the likely one.
+        list.note("warn", "host", &error);
+    }
 }
 
 fn report_servers(list: &mut Checklist, outcomes: Vec<Outcome<Granted>>, has_joined: bool) {
     if outcomes.is_empty() {
         return list.note("skip", "decision", &"there is no proof to send");
     }
-    let causes: Vec<_> = outcomes.iter().map(|(_, outcome)| outcome.as_ref().err().map(|it| it.cause)).collect();
+    let causes: Vec<_> = outcomes.iter().filter_map(|it| it.result.as_ref().err()).map(|it| it.cause).collect();
+    let is_granted = causes.len() < outcomes.len();
     // A join needs only one server that answers.
-    let silence = if causes.iter().all(|cause| *cause == Some(Cause::NoAnswer)) { "FAIL" } else { "warn" };
+    let has_no_answer = !is_granted && causes.iter().all(|cause| *cause == Cause::NoAnswer);
+    let mark_for_silence = if has_no_answer { "FAIL" } else { "warn" };
     let name_in_use = Cause::Conflict(Some(Reason::NameInUse));
-    for (target, outcome) in &outcomes {
-        let answers = format!("{}{} answers", target.server, target.at());
-        match outcome {
+    for Outcome { endpoint, result } in &outcomes {
+        let address = endpoint.hidden_address().map(|address| format!(" at {address}")).unwrap_or_default();
+        let answers = format!("{}{address} answers", endpoint.server);
+        match result {
             Ok(granted) => list.note("ok", "server", &format!("{answers} (request {})", granted.request_id)),
-            Err(it) if it.cause == Cause::NoAnswer => list.note(silence, "server", &it.error),
-            Err(it) if it.cause != name_in_use && causes.contains(&None) => list.note("warn", "server", &it.error),
+            Err(failure) if failure.cause == Cause::NoAnswer => list.note(mark_for_silence, "server", &failure.error),
+            Err(failure) if is_granted && failure.cause != name_in_use => list.note("warn", "server", &failure.error),
             Err(_) => list.note("ok", "server", &answers),
         }
     }
-    let is_expected = has_joined && causes.contains(&Some(name_in_use));
     let decision = match conclude(outcomes) {
         Ok(Granted { assignment, .. }) => {
             Ok(format!("would grant a token for the name {}{}", assignment.name, assignment.registration_flags()))
         }
-        Err(_) if is_expected => Ok("name-in-use, as expected of a node that has joined".to_owned()),
+        Err(_) if has_joined && causes.contains(&name_in_use) => {
+            Ok("name-in-use, as expected of a node that has joined".to_owned())
+        }
         Err(failure) => Err(failure),
     };
     list.record("decision", decision);

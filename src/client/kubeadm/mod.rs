@@ -6,42 +6,38 @@
 
 mod cluster;
 mod config;
+mod cri;
 mod disk;
 mod flags;
-mod host;
 mod socket;
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use log::warn;
 
+use super::api_server::ApiServer;
 use super::change::Change;
+use super::notes::warn_once;
+use super::patience::Wait;
 use crate::base::files::PUBLIC;
 use crate::base::retry::{AttemptError, OrRetry};
-use crate::base::time::Deadline;
-use crate::kube::Api;
 use crate::pki::pem;
 use crate::protocol::NodeName;
 use cluster::SocketPlace;
 use config::KubeletConfig;
 pub use disk::CA;
 use disk::KubeadmFiles;
-pub use host::host_warnings;
 pub use socket::CriSocket;
 
 pub const BOOTSTRAP_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
 pub const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 
-/// The limit for a call that only `kubeadm upgrade node` needs. It is short, because kubelet waits for us at boot.
-const OPTIONAL_CALL_TIMEOUT: Duration = Duration::from_secs(2);
-
-pub struct Settings {
+pub struct KubeadmSettings {
+    /// `--cri-socket`
     socket: Option<CriSocket>,
 }
 
-impl Settings {
+impl KubeadmSettings {
     pub fn new(cri_socket: Option<&str>) -> Result<Self> {
         Ok(Self { socket: cri_socket.map(str::parse).transpose().context("--cri-socket")? })
     }
@@ -53,7 +49,7 @@ impl Settings {
         if let Some(in_use) = in_use.filter(|in_use| has_joined && *in_use != named)
             && let Err(error) = named.check_answers()
         {
-            warn!("kubelet stays with {in_use}, because {error:#}");
+            warn_once(format!("kubelet stays with {in_use}, because {error:#}"));
             return Ok(in_use);
         }
         Ok(named)
@@ -63,9 +59,9 @@ impl Settings {
 pub struct Node<'a> {
     pub name: &'a NodeName,
     pub socket: &'a CriSocket,
-    /// Connects with the new token in a join, and else with kubelet's certificate.
-    pub api: &'a dyn Fn() -> Result<Api>,
-    pub deadline: Deadline,
+    /// It has the new token in a join, and else kubelet's certificate.
+    pub api_server: &'a ApiServer,
+    pub wait: Wait,
 }
 
 #[derive(Default)]
@@ -110,9 +106,14 @@ pub fn files_to_repair(node: &Node) -> Result<Files, AttemptError> {
         }
     };
     if !disk.can_be_upgraded() {
-        match cluster::socket_place(&Node { deadline: node.deadline.within(OPTIONAL_CALL_TIMEOUT), ..*node }) {
+        match cluster::socket_place(node.api_server, node.wait) {
             Ok(place) => changes.extend(record_socket_and_name(disk, node, place)),
-            Err(error) => warn!("the files for `kubeadm upgrade node` must wait for the next run: {:#}", error.error()),
+            Err(error) => {
+                warn_once(format!(
+                    "the files for `kubeadm upgrade node` must wait for the next run: {:#}",
+                    error.error()
+                ));
+            }
         }
     } else if is_new_runtime {
         let place = if disk.instance_socket.is_ok() { SocketPlace::Either } else { SocketPlace::Flag };
@@ -127,7 +128,12 @@ pub fn check(runtime: Option<Result<CriSocket, AttemptError>>, has_joined: bool)
     let Some(runtime) = runtime else { return disk::kubelet_needs_config().then(check_baked_files) };
     let files = if has_joined { "kubelet would have its files" } else { "a join would write kubelet's files" };
     let socket = runtime.map_err(|error| anyhow!("{:#}", error.error()));
-    Some(socket.and_then(|socket| socket.check_answers().map(|()| format!("{files}, for the runtime {socket}"))))
+    Some(socket.and_then(|socket| socket.check_serves_cri().map(|()| format!("{files}, for the runtime {socket}"))))
+}
+
+/// A top-level switch of the configuration that kubelet has now, if it has one and that sets it.
+pub fn kubelet_switch(key: &str) -> Option<bool> {
+    KubeadmFiles::read().config.ok()?.switch(key)
 }
 
 fn check_baked_files() -> Result<String> {
@@ -139,7 +145,10 @@ fn check_baked_files() -> Result<String> {
 
 /// The cluster's configuration, with what kubeadm adds on a node.
 fn fetch_config(node: &Node) -> Result<(KubeletConfig, SocketPlace), AttemptError> {
-    let (mut config, place) = (cluster::kubelet_config(node)?, cluster::socket_place(node)?);
+    // Kubelet cannot start without this file, so it is worth the wait even on a node that has its certificate.
+    let wait = node.wait.as_the_link_needs();
+    let mut config = cluster::kubelet_config(node.api_server, wait)?;
+    let place = cluster::socket_place(node.api_server, wait)?;
     if Path::new(disk::RESOLVED_CONF).exists() {
         config = config.with_default_resolv_conf(disk::RESOLVED_CONF).or_stop()?;
     }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::cri;
 use crate::base::retry::AttemptError;
 use crate::base::text::excerpt;
 use crate::protocol::MAX_CRI_SOCKET_BYTES;
@@ -35,7 +36,21 @@ impl CriSocket {
     }
 
     pub fn check_answers(&self) -> Result<()> {
-        let connected = UnixStream::connect(self.0.trim_start_matches(SCHEME)).map(drop);
+        self.connect().map(drop)
+    }
+
+    /// A runtime can answer and still be of no use to kubelet, which then exits.
+    pub fn check_serves_cri(&self) -> Result<()> {
+        cri::check_version_call(self.connect()?).map_err(|error| {
+            anyhow!(
+                "the runtime at {self} does not serve Kubernetes' CRI, so kubelet would exit: {error:#}; for \
+                 containerd, take \"cri\" out of disabled_plugins in /etc/containerd/config.toml, and restart it"
+            )
+        })
+    }
+
+    fn connect(&self) -> Result<UnixStream> {
+        let connected = UnixStream::connect(self.0.trim_start_matches(SCHEME));
         connected.with_context(|| format!("no container runtime is at {self}; start it, or correct --cri-socket"))
     }
 

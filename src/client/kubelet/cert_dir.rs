@@ -4,16 +4,14 @@
 //! the key, behind the symbolic link `KIND-current.pem`. While it renews, `KIND-updated.pem` is the next link.
 
 use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
-use log::info;
+use anyhow::anyhow;
 
-use super::aside::Move;
 use super::pair::Pair;
 use crate::base::files;
-use crate::pki::{Certificate, pem, sha256_hex};
+use crate::client::change::Move;
+use crate::pki::{Certificate, pem};
 
 pub const CLIENT: &str = "kubelet-client";
 pub const SERVING: &str = "kubelet-server";
@@ -27,7 +25,7 @@ pub struct CertDir {
     pub serving: Option<Pair>,
     /// The node name in the certificate that kubelet signed itself.
     pub self_signed_for: Option<String>,
-    pub(super) damaged: Vec<Move>,
+    pub damaged: Vec<Move>,
     /// Good pairs that stand where a link belongs, as after a restore. Kubelet could not renew them.
     pub unlinked: Vec<PathBuf>,
 }
@@ -104,9 +102,7 @@ impl CertDir {
     }
 
     fn note_damage(&mut self, mut files: Vec<PathBuf>, error: &anyhow::Error) {
-        use io::ErrorKind::{IsADirectory, NotFound};
-        // A file that we may not read, or that the disk fails to read, can still be whole.
-        if error.downcast_ref::<io::Error>().is_some_and(|error| !matches!(error.kind(), IsADirectory | NotFound)) {
+        if files::is_read_error(error) {
             return;
         }
         // Both links can point to one file.
@@ -115,19 +111,7 @@ impl CertDir {
     }
 }
 
-/// Gives a good pair the shape that kubelet can renew. The path holds the same pair at every moment.
-pub fn relink(current: &Path) -> Result<()> {
-    let pair = files::read(current)?;
-    let name = current.file_name().unwrap_or_default().to_string_lossy();
-    let name = name.replace("current", &format!("restored-{:.8}", sha256_hex(&pair)));
-    let target = std::path::absolute(current.with_file_name(name))?;
-    files::replace(&target, &pair)?;
-    files::replace_with_link(current, &target)?;
-    info!("made {} a link to {}, because kubelet cannot renew a plain file", current.display(), target.display());
-    Ok(())
-}
-
-/// Whether kubelet or [`relink`] gives a file this name. An operator's `kubelet-client-ca.pem` is not one.
+/// Whether kubelet gives a file this name, or we do when we restore a link. An operator's `kubelet-client-ca.pem` is not one.
 fn is_of_kind(name: &str, kind: &str) -> bool {
     let Some(ending) = name.strip_prefix(kind) else { return false };
     let is_dated = ending.strip_prefix('-').is_some_and(|date| date.starts_with(|it: char| it.is_ascii_digit()));

@@ -6,7 +6,6 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 
 use crate::base::files;
-use crate::client::verdict::node_named_by;
 use crate::pki::{Certificate, Credential, PrivateKey, pem};
 use crate::protocol::NodeName;
 
@@ -50,8 +49,28 @@ impl Pair {
         self.chain.iter().map(Certificate::not_after).min().unwrap_or(SystemTime::UNIX_EPOCH)
     }
 
+    /// When the last certificate of the chain becomes valid.
+    pub fn starts(&self) -> SystemTime {
+        self.chain.iter().map(Certificate::not_before).max().unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
+    /// Whether an API server under these CAs might reject the certificate although it has not expired.
+    pub fn is_in_doubt(&self, authorities: &[Certificate], now: SystemTime) -> bool {
+        // If not even the CA has started, then our own clock is behind, and not the signer's clock ahead.
+        let is_clock_behind = authorities.iter().all(|authority| now < authority.not_before());
+        !self.is_from(authorities) || (now < self.starts() && !is_clock_behind)
+    }
+
     /// Whether one of these CAs signed the leaf or an intermediate that came with it.
     pub fn is_from(&self, authorities: &[Certificate]) -> bool {
         self.chain.iter().any(|certificate| authorities.iter().any(|authority| certificate.is_signed_by(authority)))
     }
+}
+
+pub fn node_named_by(user: &str) -> Option<NodeName> {
+    user.strip_prefix("system:node:")?.parse().ok()
+}
+
+pub fn is_for_another_name(name: &NodeName, own: &NodeName) -> String {
+    format!("kubelet's certificate is for {name}, but this machine is {own}")
 }

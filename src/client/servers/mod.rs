@@ -1,7 +1,7 @@
-//! Talking to the servers: one attempt at one address, and a round over all of them.
+//! Talking to our servers: one connection to one address, and a round over all of them.
 
-mod attempt;
+mod connection;
 mod round;
 
-pub use attempt::{Cause, Granted, Target, ask_for_cluster, ask_for_token};
-pub use round::{EarlierRounds, Outcome, conclude, round};
+pub use connection::{Cause, Granted, TokenRequest};
+pub use round::{EarlierRounds, Outcome, Servers, conclude};

@@ -1,95 +1,234 @@
-//! One round over every address of every server.
+//! Putting one question to the servers, address after address, until there is an answer that settles it.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::anyhow;
+use serde::{Deserialize, Serialize};
 
-use super::attempt::{AttemptFailure, Cause, Target};
+use super::connection::{AttemptFailure, Cause, Connection, Endpoint, Granted, TokenRequest};
 use crate::base::failure::{Failure, FailureKind, OrFail};
-use crate::base::time::Deadline;
-use crate::net::{BaseUrl, HandshakeFailed, ProxyRules, resolve};
+use crate::client::following::Announcement;
+use crate::client::patience::Wait;
+use crate::net::{BaseUrl, Dialler, HandshakeFailed, Http, ProxyRules, Route, Trust};
 
-const DNS_TIMEOUT: Duration = Duration::from_secs(12);
-
-pub type Outcome<'a, T> = (Target<'a>, Result<T, AttemptFailure>);
+/// The servers, for the length of one round.
+pub struct Servers<'a> {
+    urls: &'a [BaseUrl],
+    trust: Trust<'a>,
+    earlier: &'a mut EarlierRounds,
+    /// The connection on which the last question was answered. The next question goes there first.
+    kept: Option<Connection<'a>>,
+}
 
 /// What one round tells the next.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct EarlierRounds {
     /// The longest pause that a server asked for.
+    #[serde(skip)]
     pub retry_after: Duration,
-    /// How many rounds a 409 has ended. Each moves the start of the list on by one, so that a replica
-    /// with a wrong clock or an old machines file cannot keep a machine out for ever.
-    conflicts: usize,
+    /// Each rebuff moves the start of the list on by one, so that a replica with a wrong clock or a wrong setting
+    /// cannot keep a machine out for ever.
+    turn: usize,
+    /// How the servers have turned this machine away, until one lets it in.
+    rebuff: Option<Rebuff>,
 }
 
-/// Ends at the first success. It also ends at the first 409, because the other replicas would say the same, and each
-/// answer may cost calls to a cloud. A dry run reports on every address, and so has no `earlier` rounds and asks all.
-pub fn round<'a, T>(
-    servers: &'a [BaseUrl],
-    mut earlier: Option<&mut EarlierRounds>,
-    deadline: Deadline,
-    attempt: &mut dyn FnMut(&Target) -> Result<T, AttemptFailure>,
-) -> Result<Vec<Outcome<'a, T>>, Failure> {
-    let (count, shift) = (servers.len(), earlier.as_ref().map_or(0, |earlier| earlier.conflicts));
-    let mut outcomes = Vec::new();
-    for (index, server) in servers.iter().cycle().skip(shift).take(count).enumerate() {
-        // Each gets a share of the time left, so that a silent one cannot use up the others' turn.
-        let share = || deadline.left() / (count - index) as u32;
-        let addresses = addresses_of(server, deadline.within(share().min(DNS_TIMEOUT)))?.unwrap_or_else(|error| {
-            let target = Target { server, address: None, patience: Duration::ZERO, deadline };
-            outcomes.push((target, Err(Cause::NoAnswer.with(error))));
-            Vec::new()
-        });
-        let patience = share() / addresses.len().max(1) as u32;
-        for &address in addresses.iter().cycle().skip(shift / count).take(addresses.len()) {
-            let target = Target { server, address, patience, deadline };
-            let (cause, retry_after, outcome) = match attempt(&target) {
-                Ok(answer) => (None, Duration::ZERO, Ok(answer)),
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+enum Rebuff {
+    /// A 409, such as `not-enrolled`.
+    Conflict,
+    /// A 403, such as `banned`.
+    Refusal,
+    /// One side does not accept the other's certificate.
+    Handshake,
+}
+
+pub struct Outcome<'a, T> {
+    pub endpoint: Endpoint<'a>,
+    pub result: Result<T, AttemptFailure>,
+}
+
+type Question<'a, T> = &'a mut dyn FnMut(&Connection, Wait) -> Result<T, AttemptFailure>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    UntilSettled,
+    /// For the dry run, which reports on each address.
+    EveryAddress,
+}
+
+/// The connections that a question has yet to try.
+struct Untried<'a> {
+    direct: Dialler<'a>,
+    /// The servers that are reached through a proxy, with the next one at the end.
+    proxied: Vec<&'a BaseUrl>,
+    trust: Trust<'a>,
+}
+
+impl EarlierRounds {
+    /// Whether the servers turned this machine away when they last answered, and so will probably do so again.
+    pub fn was_rebuffed(&self) -> bool {
+        self.rebuff.is_some()
+    }
+}
+
+impl<'a> Servers<'a> {
+    pub fn new(urls: &'a [BaseUrl], trust: Trust<'a>, earlier: &'a mut EarlierRounds) -> Self {
+        Self { urls, trust, earlier, kept: None }
+    }
+
+    pub fn ask_for_cluster(&mut self, wait: Wait) -> Result<Announcement, Failure> {
+        conclude(self.ask(Extent::UntilSettled, wait, &mut |connection, wait| connection.ask_for_cluster(wait))?)
+    }
+
+    pub fn ask_for_token(&mut self, request: &mut TokenRequest, wait: Wait) -> Result<Granted, Failure> {
+        let outcomes = self.ask(Extent::UntilSettled, wait, &mut |it, wait| it.ask_for_token(request, wait))?;
+        let granted = conclude(outcomes)?;
+        self.earlier.rebuff = None;
+        Ok(granted)
+    }
+
+    pub fn ask_each_for_token(
+        &mut self,
+        request: &mut TokenRequest,
+        wait: Wait,
+    ) -> Result<Vec<Outcome<'a, Granted>>, Failure> {
+        self.ask(Extent::EveryAddress, wait, &mut |connection, wait| connection.ask_for_token(request, wait))
+    }
+
+    /// Fails only for what is no server's doing: a wrong proxy setting, or a proof that cannot be made.
+    fn ask<T>(&mut self, extent: Extent, wait: Wait, question: Question<T>) -> Result<Vec<Outcome<'a, T>>, Failure> {
+        let mut untried = Untried::new(self.urls, self.trust, self.earlier.turn, wait)?;
+        let mut outcomes: Vec<Outcome<T>> = Vec::new();
+        while let Some((endpoint, connection)) = self.take_kept().or_else(|| untried.next()) {
+            if outcomes.iter().any(|outcome| outcome.endpoint == endpoint) {
+                continue;
+            }
+            let result = connection.and_then(|connection| {
+                let answer = question(&connection, wait.share(!untried.is_empty()))?;
+                self.kept = Some(connection).filter(|_| extent == Extent::UntilSettled);
+                Ok(answer)
+            });
+            let is_settled = match result {
+                Ok(_) => true,
                 Err(AttemptFailure { cause: Cause::NoProof(kind), error, .. }) => return Err(kind.because(error)),
-                Err(failure) => (Some(failure.cause), failure.retry_after, Err(failure)),
+                Err(ref failure) => {
+                    self.earlier.retry_after = self.earlier.retry_after.max(failure.retry_after);
+                    self.is_last_word(failure)
+                }
             };
-            outcomes.push((target, outcome));
-            let Some(earlier) = &mut earlier else { continue };
-            earlier.retry_after = earlier.retry_after.max(retry_after);
-            if matches!(cause, None | Some(Cause::Conflict(_))) {
-                earlier.conflicts += usize::from(cause.is_some());
-                return Ok(outcomes);
+            outcomes.push(Outcome { endpoint, result });
+            if is_settled && extent == Extent::UntilSettled {
+                break;
             }
         }
+        if let Some(rebuff) = rebuff_of_all(&outcomes) {
+            self.earlier.rebuff = Some(rebuff);
+            self.earlier.turn = self.earlier.turn.wrapping_add(1);
+        }
+        Ok(outcomes)
     }
-    Ok(outcomes)
+
+    fn take_kept(&mut self) -> Option<(Endpoint<'a>, Result<Connection<'a>, AttemptFailure>)> {
+        self.kept.take().map(|connection| (connection.endpoint, Ok(connection)))
+    }
+
+    /// Whether the other replicas would say the same. Asking them costs a metered link, and perhaps calls to a cloud.
+    /// They share their view of a 409. Any other rebuff is the last word once all of them have given it before.
+    fn is_last_word(&self, failure: &AttemptFailure) -> bool {
+        let rebuff = rebuff_in(failure);
+        rebuff == Some(Rebuff::Conflict) || (rebuff.is_some() && rebuff == self.earlier.rebuff)
+    }
 }
 
-/// The outer error is a wrong proxy setting. The inner one is from DNS, which may work later.
-fn addresses_of(server: &BaseUrl, deadline: Deadline) -> Result<anyhow::Result<Vec<Option<SocketAddr>>>, Failure> {
-    if ProxyRules::from_environment().proxy_for(server).or_misconfigured()?.is_some() {
-        return Ok(Ok(vec![None]));
+impl<'a> Untried<'a> {
+    fn new(urls: &'a [BaseUrl], trust: Trust<'a>, turn: usize, wait: Wait) -> Result<Self, Failure> {
+        let rules = ProxyRules::from_environment();
+        let (mut direct, mut proxied) = (Vec::new(), Vec::new());
+        for url in urls {
+            match rules.proxy_for(url).or_misconfigured()? {
+                Some(_) => proxied.push(url),
+                None => direct.push(url),
+            }
+        }
+        let shift = turn % proxied.len().max(1);
+        proxied.rotate_left(shift);
+        proxied.reverse();
+        Ok(Self { direct: Dialler::new(direct, turn, wait.deadline), proxied, trust })
     }
-    Ok(resolve(server, deadline).map(|addresses| addresses.into_iter().map(Some).collect()))
+
+    fn next(&mut self) -> Option<(Endpoint<'a>, Result<Connection<'a>, AttemptFailure>)> {
+        let (endpoint, route) = match self.direct.next() {
+            Some(dialled) => {
+                let route = dialled.socket.map(Route::Socket).map_err(|error| error.context(dialled.host.to_string()));
+                (Endpoint { server: dialled.host, address: dialled.address }, route)
+            }
+            None => (Endpoint { server: self.proxied.pop()?, address: None }, Ok(Route::Environment)),
+        };
+        let http = route.and_then(|route| Http::new(endpoint.server.clone(), self.trust, route));
+        Some((endpoint, http.map(|http| Connection { endpoint, http }).map_err(|error| Cause::NoAnswer.with(error))))
+    }
+
+    fn is_empty(&self) -> bool {
+        !self.direct.has_more() && self.proxied.is_empty()
+    }
+}
+
+fn rebuff_in(failure: &AttemptFailure) -> Option<Rebuff> {
+    match failure.cause {
+        Cause::Conflict(_) => Some(Rebuff::Conflict),
+        Cause::Refused => Some(Rebuff::Refusal),
+        _ if failure.error.is::<HandshakeFailed>() => Some(Rebuff::Handshake),
+        _ => None,
+    }
+}
+
+/// A 409 from any server, or else the one rebuff that every server gave which could be reached.
+fn rebuff_of_all<T>(outcomes: &[Outcome<T>]) -> Option<Rebuff> {
+    let mut rebuffs = Vec::new();
+    for outcome in outcomes {
+        let failure = outcome.result.as_ref().err()?;
+        let rebuff = rebuff_in(failure);
+        if rebuff.is_some() || failure.cause != Cause::NoAnswer {
+            rebuffs.push(rebuff);
+        }
+    }
+    if rebuffs.contains(&Some(Rebuff::Conflict)) {
+        return Some(Rebuff::Conflict);
+    }
+    rebuffs.dedup();
+    if let [only] = rebuffs[..] { only } else { None }
 }
 
 /// The first success, or else one failure for all. A refusal is for good only if every server that answered said so.
 pub fn conclude<T>(outcomes: Vec<Outcome<T>>) -> Result<T, Failure> {
     let (mut answers, mut silences) = (Vec::new(), Vec::new());
-    let (mut all_refused, mut any_reached) = (true, false);
-    for (target, outcome) in outcomes {
-        let AttemptFailure { cause, error, .. } = match outcome {
+    let mut is_refused_by_all = true;
+    let mut has_failed_handshake = false;
+    for Outcome { endpoint, result } in outcomes {
+        let AttemptFailure { cause, error, .. } = match result {
             Ok(answer) => return Ok(answer),
             Err(failure) => failure,
         };
-        any_reached |= error.is::<HandshakeFailed>();
-        all_refused &= matches!(cause, Cause::Refused | Cause::NoAnswer);
-        let at = target.at().strip_prefix(' ').map(|at| format!(" [{at}]")).unwrap_or_default();
-        if cause == Cause::NoAnswer { &mut silences } else { &mut answers }.push(format!("{error:#}{at}"));
+        has_failed_handshake |= error.is::<HandshakeFailed>();
+        let address = endpoint.hidden_address().map(|address| format!(" [at {address}]")).unwrap_or_default();
+        let message = format!("{error:#}{address}");
+        if cause == Cause::NoAnswer {
+            silences.push(message);
+        } else {
+            is_refused_by_all &= cause == Cause::Refused;
+            answers.push(message);
+        }
     }
     if answers.is_empty() {
         // A failed handshake comes with advice of its own.
-        let advice =
-            if any_reached { "" } else { "; no server answered, so check --node-url, the network and the server" };
+        let advice = match has_failed_handshake {
+            true => "",
+            false => "; no server answered, so check --node-url, the network and the server",
+        };
         return Err(anyhow!("{}{advice}", silences.join(" | "))).or_give_up();
     }
     answers.append(&mut silences);
-    Err(if all_refused { FailureKind::Refused } else { FailureKind::GaveUp }.because(anyhow!(answers.join(" | "))))
+    let kind = if is_refused_by_all { FailureKind::Refused } else { FailureKind::GaveUp };
+    Err(kind.because(anyhow!(answers.join(" | "))))
 }

@@ -11,7 +11,7 @@ use super::proof::Proof;
 use super::sts::SignedRequest;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{CloudNode, Nonce};
-use crate::identity::machine::Enrolment;
+use crate::protocol::{Identity, NodeName};
 
 /// Every instance has these credentials, with or without an instance profile.
 const IDENTITY_CREDENTIALS: &str = "meta-data/identity-credentials/ec2/security-credentials/ec2-instance";
@@ -26,12 +26,15 @@ impl CloudNode for Imds {
         Ok(serde_json::to_vec(&Proof::new(&signed_document, request))?.into())
     }
 
-    fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
+    fn identity(&self, deadline: Deadline) -> Result<Identity> {
+        Ok(self.document(deadline)?.instance.identity())
+    }
+
+    fn default_name(&self, deadline: Deadline) -> Result<NodeName> {
         let document = self.document(deadline)?;
         // A DHCP option set changes the domain here, but not in the private DNS name that EC2 reports.
         let hostname = self.text("meta-data/local-hostname", deadline)?;
         let host = hostname.split(['.', ' ']).next().unwrap_or_default();
-        let name = format!("{host}.{}", document.region.private_domain()).parse()?;
-        Ok(Enrolment { identity: document.instance.identity(), name })
+        format!("{host}.{}", document.region.private_domain()).parse()
     }
 }

@@ -10,8 +10,8 @@ use super::metadata::Metadata;
 use crate::base::json::Fields;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{CloudNode, Nonce};
-use crate::identity::machine::Enrolment;
 use crate::net::Reply;
+use crate::protocol::{Identity, NodeName};
 
 /// After this the round fails, and the next one starts with a new challenge.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(20);
@@ -27,12 +27,14 @@ impl CloudNode for Metadata {
         Ok(serde_json::to_vec(&Proof { document: signature_in(&reply)?, resource_id })?.into())
     }
 
-    fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
+    fn identity(&self, deadline: Deadline) -> Result<Identity> {
+        Ok(identity(self.compute(deadline)?.required("vmId").context(INCOMPLETE)?))
+    }
+
+    fn default_name(&self, deadline: Deadline) -> Result<NodeName> {
         let compute = self.compute(deadline)?;
-        Ok(Enrolment {
-            identity: identity(compute.required("vmId").context(INCOMPLETE)?),
-            name: compute.required("osProfile.computerName").context(INCOMPLETE)?.parse()?,
-        })
+        let name = compute.required("osProfile.computerName").ok().filter(|name| !name.is_empty());
+        name.context("this VM has no computer name, as when it was made from a snapshot; give --node-name")?.parse()
     }
 }
 

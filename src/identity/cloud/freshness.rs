@@ -10,9 +10,8 @@ use crate::base::random;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::text::from_json;
 use crate::base::time::{Deadline, rfc3339};
-use crate::identity::machine::Enrolment;
 use crate::identity::source::{Challenge, JoinRequest, Prover};
-use crate::protocol::{Reason, Refusal};
+use crate::protocol::{Identity, NodeName, Reason, Refusal};
 
 /// The server's answer to `POST /challenge`.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -52,7 +51,9 @@ impl Nonce {
 /// another attempt, because metadata services are slow to start and are updated while machines run.
 pub trait CloudNode {
     fn proof(&self, challenge: Nonce, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>>;
-    fn enrolment(&self, deadline: Deadline) -> Result<Enrolment>;
+    fn identity(&self, deadline: Deadline) -> Result<Identity>;
+    /// The name that a server gives this machine by default.
+    fn default_name(&self, deadline: Deadline) -> Result<NodeName>;
 }
 
 impl<T: CloudNode> Prover for T {
@@ -64,8 +65,12 @@ impl<T: CloudNode> Prover for T {
         Nonce::parse(challenge).and_then(|nonce| self.proof(nonce, deadline)).or_try_again()
     }
 
-    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, AttemptError> {
-        self.enrolment(deadline).or_try_again()
+    fn identify(&mut self, deadline: Deadline) -> Result<Identity, AttemptError> {
+        self.identity(deadline).or_try_again()
+    }
+
+    fn expected_name(&mut self, deadline: Deadline) -> Result<NodeName, AttemptError> {
+        self.default_name(deadline).or_try_again()
     }
 }
 

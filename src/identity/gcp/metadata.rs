@@ -38,6 +38,13 @@ impl Metadata {
         Ok(reply.text()?.trim().rsplit('/').next().unwrap_or_default().to_owned())
     }
 
+    /// The number that an identity token has as its `instance_id`.
+    pub fn instance_id(&self, deadline: Deadline) -> Result<String> {
+        let reply = self.get("instance/id", deadline)?.success().context("cannot learn this machine's id")?;
+        let id: u64 = reply.text()?.trim().parse().context("the metadata server's instance id is not a number")?;
+        Ok(id.to_string())
+    }
+
     /// Only the full format names the instance.
     pub fn identity_token(&self, audience: &str, deadline: Deadline) -> Result<Reply> {
         let query = form(&[("audience", audience), ("format", "full")]);

@@ -4,20 +4,25 @@ use anyhow::{Context, Result};
 use zeroize::Zeroizing;
 
 use super::metadata::Metadata;
-use super::token::{IdentityToken, audience};
+use super::token::{IdentityToken, SOURCE_NAME, audience};
 use crate::base::time::Deadline;
 use crate::identity::cloud::{CloudNode, Nonce};
-use crate::identity::machine::Enrolment;
+use crate::protocol::{Identity, NodeName};
 
 /// No server accepts a token for this audience.
 const NOBODY: &str = "node-authorizer/identity";
 
 impl CloudNode for Metadata {
+    /// An instance with no service account has an id too, although it cannot get a token.
+    fn identity(&self, deadline: Deadline) -> Result<Identity> {
+        Ok(Identity::new(SOURCE_NAME, &self.instance_id(deadline)?))
+    }
+
     /// This is read from a token, which also shows that the instance can get one.
-    fn enrolment(&self, deadline: Deadline) -> Result<Enrolment> {
+    fn default_name(&self, deadline: Deadline) -> Result<NodeName> {
         let reply = self.identity_token(NOBODY, deadline)?;
         let claims = parse(&reply.body)?.unverified_claims().context("the metadata server's identity token")?;
-        Ok(Enrolment { identity: claims.identity(), name: claims.place.name().parse()? })
+        claims.place.name().parse()
     }
 
     fn proof(&self, challenge: Nonce, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {

@@ -13,15 +13,14 @@ use super::messages::{Proof, PublicAreas};
 use super::public::EndorsementKey;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
-use crate::identity::machine::Enrolment;
 use crate::identity::settings::NodeSettings;
 use crate::identity::source::Prover;
-use crate::protocol::NodeName;
+use crate::protocol::{Identity, NodeName};
 
 /// A join may overrun its deadline by this much, so that it leaves the TPM clean.
 const TIME_TO_FINISH: Duration = Duration::from_secs(5);
-/// Every boot waits for `describe`, so that gets far less. The next run flushes whatever it leaves.
-const TIME_TO_FINISH_DESCRIBING: Duration = Duration::from_millis(100);
+/// Every boot waits for `identify`, so that gets far less. The next run flushes whatever it leaves.
+const TIME_TO_FINISH_IDENTIFYING: Duration = Duration::from_millis(100);
 
 pub struct TpmProver {
     path: PathBuf,
@@ -50,7 +49,7 @@ impl TpmProver {
         if let Some(areas) = &self.areas {
             return Ok(areas.endorsement_key.clone());
         }
-        let mut tpm = Tpm::open(&self.path, deadline, TIME_TO_FINISH_DESCRIBING)?;
+        let mut tpm = Tpm::open(&self.path, deadline, TIME_TO_FINISH_IDENTIFYING)?;
         // The kernel's resource manager flushes what a process leaves, so our marked object is not needed there.
         if self.path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("tpmrm")) {
             return tpm.create_endorsement_key();
@@ -88,9 +87,12 @@ impl Prover for TpmProver {
         }
     }
 
-    fn describe(&mut self, deadline: Deadline) -> Result<Enrolment, AttemptError> {
+    fn identify(&mut self, deadline: Deadline) -> Result<Identity, AttemptError> {
         let area = self.endorsement_key(deadline).map_err(|failure| self.name_the_tpm(failure))?;
-        let identity = EndorsementKey::parse(&area).or_try_again()?.identity();
-        Ok(Enrolment { identity, name: self.name.clone() })
+        Ok(EndorsementKey::parse(&area).or_try_again()?.identity())
+    }
+
+    fn expected_name(&mut self, _: Deadline) -> Result<NodeName, AttemptError> {
+        Ok(self.name.clone())
     }
 }

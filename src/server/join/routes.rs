@@ -55,7 +55,7 @@ impl Handler for Routes {
                 return self.join(facts, request, peer);
             }
             ("POST", None) if path == CHALLENGE_PATH => return self.challenge(facts, &request, &peer),
-            ("GET", None) if path == CLUSTER_PATH => return self.tell_cluster(facts),
+            ("GET", None) if path == CLUSTER_PATH => return self.tell_cluster(facts, &request, &peer),
             ("GET" | "HEAD", _) => self.probe(&facts, path),
             _ => None,
         };
@@ -105,7 +105,10 @@ impl Routes {
     }
 
     /// The cluster's address and CA are public, so this needs no client certificate either.
-    fn tell_cluster(&self, facts: RequestFacts) -> Step {
+    fn tell_cluster(&self, facts: RequestFacts, request: &Request, peer: &Peer) -> Step {
+        // A node goes on to ask for its token. With one question after another, a peer could hold on for ever.
+        let wants_to_close = request.header("Connection").is_some_and(|value| value.eq_ignore_ascii_case("close"));
+        let keeps_connection = peer.is_first_request && !wants_to_close;
         if let Err(refusal) = check_has_room(&self.cluster_info.reader) {
             return Step::Answer(facts.refuse_unaudited(refusal));
         }
@@ -116,7 +119,7 @@ impl Routes {
                 Ok(info) => Response::new(facts.id, 200, JSON, serde_json::to_vec(&info).unwrap_or_default()),
                 Err(refusal) => facts.refuse_unaudited(refusal),
             };
-            answerer.answer(response);
+            answerer.answer(Response { keeps_connection, ..response });
         };
         work_on(&self.cluster_info.reader, id, Box::new(tell))
     }
@@ -126,7 +129,11 @@ impl Routes {
         let issued = self.source_for(&mut facts, request, peer).and_then(|(running, _)| match peer.kept {
             // With one challenge after another, a peer could hold its connection for ever.
             Some(_) => Err(Reason::BadRequest.because("a connection gets one challenge")),
-            None => running.authorizer.challenge(&request.body, &self.gate.cluster.inventory.get().newest),
+            None => {
+                // A server that does not know the machines file must not say that a machine is not enrolled.
+                self.gate.cluster.readiness.check()?;
+                running.authorizer.challenge(&request.body, &self.gate.cluster.inventory.get().newest)
+            }
         });
         match issued {
             Ok(challenge) => Step::Challenge(Response::new(facts.id, 200, JSON, challenge.reply), challenge.kept),

@@ -11,11 +11,12 @@ use super::http::Response;
 use super::session::{Progress, Session};
 use crate::base::time::Deadline;
 
-/// How long a peer has for the handshake and its request together.
-const TIME_TO_ASK: Duration = Duration::from_secs(10);
-/// How long it has to answer a challenge. A TPM chip or a metadata service can take seconds.
-const TIME_TO_PROVE: Duration = Duration::from_secs(60);
-const TIME_TO_READ_THE_ANSWER: Duration = Duration::from_secs(2);
+/// How long a peer has for its TLS hello, and again for the rest of the handshake and its request. On a slow link
+/// that loses packets, TCP can take seconds for each. A peer that stalls gives way earlier if room runs out.
+const TIME_TO_ASK: Duration = Duration::from_secs(30);
+/// How long a peer has for a further request. Meanwhile it tries the API server, or has its TPM make a proof.
+const TIME_TO_ASK_AGAIN: Duration = Duration::from_secs(60);
+const TIME_TO_READ_THE_ANSWER: Duration = Duration::from_secs(10);
 /// A peer is never closed to make room until its turn has lasted this long.
 const GRACE: Duration = Duration::from_millis(300);
 /// How long past its deadline a job may take to say that it timed out.
@@ -92,7 +93,7 @@ impl Connection {
     pub fn answer(&mut self, response: &Response) {
         if let Stage::Talking(session) = &mut self.stage {
             session.answer(response);
-            self.allow(TIME_TO_READ_THE_ANSWER);
+            self.allow(if response.keeps_connection { TIME_TO_ASK_AGAIN } else { TIME_TO_READ_THE_ANSWER });
         }
     }
 
@@ -108,7 +109,7 @@ impl Connection {
             match session.advance(&mut self.socket, self.peer, handler) {
                 Progress::Blocked if session.is_working() => return self.wait_unless_gone(),
                 Progress::Blocked => return Outcome::Waiting,
-                Progress::Challenged => self.allow(TIME_TO_PROVE),
+                Progress::Challenged => self.allow(TIME_TO_ASK_AGAIN),
                 Progress::Work(..) if self.hung_up => return Outcome::Closed,
                 Progress::Work(job, hang_up) => {
                     self.deadline = Deadline::after(handler.timeout() + WORKER_SLACK);

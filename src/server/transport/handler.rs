@@ -35,14 +35,14 @@ pub struct Peer<'a> {
     pub address: IpAddr,
     /// In DER. The handshake has shown that it is from a trusted CA, and that the peer holds its key.
     pub certificate: Option<&'a [u8]>,
+    pub is_first_request: bool,
     /// What the handler left with this connection at its previous request.
     pub kept: Option<Zeroizing<Vec<u8>>>,
 }
 
 pub enum Step {
-    /// Answer, and close the connection.
     Answer(Response),
-    /// Answer, and keep these bytes for the connection's next request.
+    /// Answer, keep the connection, and keep these bytes for its next request.
     Challenge(Response, Zeroizing<Vec<u8>>),
     Work(Job),
 }

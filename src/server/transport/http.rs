@@ -107,15 +107,17 @@ pub struct Response {
     pub body: Zeroizing<Vec<u8>>,
     /// The answer to a `HEAD` states the body's length, and leaves the body out.
     pub head_only: bool,
+    /// Whether the peer may send another request on this connection.
+    pub keeps_connection: bool,
 }
 
 impl Response {
     pub fn new(id: RequestId, status: u16, content_type: &'static str, body: impl Into<Vec<u8>>) -> Self {
-        Self { id, status, content_type, body: body.into().into(), head_only: false }
+        Self { id, status, content_type, body: body.into().into(), head_only: false, keeps_connection: false }
     }
 
-    pub fn to_bytes(&self, keep_alive: bool) -> Zeroizing<Vec<u8>> {
-        let Self { id, status, content_type, body, head_only } = self;
+    pub fn to_bytes(&self) -> Zeroizing<Vec<u8>> {
+        let Self { id, status, content_type, body, head_only, keeps_connection } = self;
         let phrase = StatusCode::from_u16(*status).ok().and_then(|code| code.canonical_reason()).unwrap_or_default();
         let mut bytes = Zeroizing::new(Vec::with_capacity(256 + body.len()));
         let _ = write!(
@@ -125,7 +127,7 @@ impl Response {
             crate::VERSION,
             body.len(),
             if *status == 503 { "Retry-After: 1\r\n" } else { "" },
-            if keep_alive { "" } else { "Connection: close\r\n" },
+            if *keeps_connection { "" } else { "Connection: close\r\n" },
         );
         if !head_only {
             bytes.extend_from_slice(body);

@@ -26,7 +26,7 @@ use crate::base::time::Deadline;
 /// Sessions are what takes memory. This leaves room for handshakes beside a full queue of work.
 const MAX_SESSIONS: usize = 400;
 /// While the workers are busy, a hello waits in the kernel, which costs less than a handshake that
-/// ends in 503. It gets its answer before our client's three seconds for connecting are up.
+/// ends in 503. It gets its answer within the three seconds that released clients allow for connecting.
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
 /// Only a few start in each turn of the loop, so that the sessions under way finish first.
 const HANDSHAKES_PER_TURN: usize = 8;

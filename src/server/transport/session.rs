@@ -15,7 +15,7 @@ use crate::pki::explain_to_server;
 
 /// Room for a long chain of RSA certificates. rustls alone would buffer 64 KiB for each stranger.
 const MAX_HANDSHAKE_BYTES: usize = 32 << 10;
-/// This is more than two requests of the largest size. It stops a peer that sends empty records for ever.
+/// This is more than three requests of the largest size. It stops a peer that sends empty records for ever.
 const MAX_SESSION_BYTES: usize = 256 << 10;
 
 pub struct Session {
@@ -23,6 +23,7 @@ pub struct Session {
     inbox: Zeroizing<Vec<u8>>,
     received: usize,
     sent_continue: bool,
+    has_had_a_request: bool,
     /// What the handler left for this connection's next request.
     challenge: Option<Zeroizing<Vec<u8>>>,
     phase: Phase,
@@ -56,7 +57,15 @@ impl Session {
         // Our own answers are the only thing that is buffered, and they are small.
         tls.set_buffer_limit(None);
         let inbox = Zeroizing::default();
-        Ok(Box::new(Self { tls, inbox, received: 0, sent_continue: false, challenge: None, phase: Phase::Reading }))
+        Ok(Box::new(Self {
+            tls,
+            inbox,
+            received: 0,
+            sent_continue: false,
+            has_had_a_request: false,
+            challenge: None,
+            phase: Phase::Reading,
+        }))
     }
 
     pub fn is_working(&self) -> bool {
@@ -132,14 +141,17 @@ impl Session {
 
     fn serve(&mut self, request: http::Request, address: IpAddr, handler: &dyn Handler) -> Option<Progress> {
         let certificate = self.tls.peer_certificates().and_then(<[_]>::first).map(|leaf| &**leaf);
-        match handler.handle(request, Peer { address, certificate, kept: self.challenge.take() }) {
+        let peer =
+            Peer { address, certificate, is_first_request: !self.has_had_a_request, kept: self.challenge.take() };
+        self.has_had_a_request = true;
+        match handler.handle(request, peer) {
             Step::Answer(response) => {
                 self.answer(&response);
                 None
             }
             Step::Challenge(response, kept) => {
                 self.challenge = Some(kept);
-                let _ = self.tls.writer().write_all(&response.to_bytes(true));
+                self.answer(&Response { keeps_connection: true, ..response });
                 Some(Progress::Challenged)
             }
             Step::Work(job) => {
@@ -150,9 +162,13 @@ impl Session {
         }
     }
 
-    /// Queues the session's last answer.
+    /// Queues an answer, which is the session's last unless it keeps the connection.
     pub fn answer(&mut self, response: &Response) {
-        let _ = self.tls.writer().write_all(&response.to_bytes(false));
+        let _ = self.tls.writer().write_all(&response.to_bytes());
+        if response.keeps_connection {
+            self.phase = Phase::Reading;
+            return;
+        }
         self.tls.send_close_notify();
         self.phase = Phase::Ending { unread_input: !self.inbox.is_empty() };
     }

@@ -138,6 +138,9 @@ impl Fleet {
         match entry {
             _ if request.header("metadata-flavor") != "Google" => MockReply::new(403, "Missing Metadata-Flavor"),
             "project/project-id" => MockReply::new(200, PROJECT),
+            "instance/id" => {
+                MockReply::new(200, self.claims(node, "")["google"]["compute_engine"]["instance_id"].as_str().unwrap())
+            }
             "instance/zone" => MockReply::new(200, format!("projects/123456789012/zones/{ZONE}")),
             "instance/service-accounts/default/token" => {
                 MockReply::json(200, &json!({"access_token": ACCESS_TOKEN, "expires_in": 3599, "token_type": "Bearer"}))

@@ -54,7 +54,7 @@ fn a_dry_run_warns_of_the_host_a_full_disk_is_no_misconfiguration_and_the_images
         let pretend = format!(
             "printf '{swaps}' >/run/swaps; mount --bind /run/swaps /proc/swaps
              echo {forwarding} >/run/forward; mount --bind /run/forward /proc/sys/net/ipv4/ip_forward
-             mount -t tmpfs tmpfs /sys/fs/cgroup; install -D /dev/null /sys/fs/cgroup/{cgroup_file}"
+             mount -t tmpfs tmpfs /sys/fs/cgroup; echo cpu memory | install -D /dev/stdin /sys/fs/cgroup/{cgroup_file}"
         );
         let checklist = door.run_client_after(&machine, &pretend, &["--dry-run"]).succeeds().stdout;
         ["swap is on", "forwarding is off", "cgroup v1"].map(|warning| checklist.contains(warning))
@@ -71,6 +71,28 @@ fn a_dry_run_warns_of_the_host_a_full_disk_is_no_misconfiguration_and_the_images
     assert_has(&door.run_client(&machine, &[]).ends(0, "authorized as").stderr, "did not use its last token");
     assert_eq!(machine.read(&format!("{CONFIG}.replaced")), own);
     assert_has(&machine.read(&format!("{CONFIG}.replaced-2")), "podPidsLimit: 99");
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_dry_run_fails_for_a_runtime_without_cri_and_for_a_kernel_without_the_memory_cgroup() {
+    let cluster = need!(KubeadmCluster::shared());
+    let door = cluster.door();
+    let machine = door.enrol(cluster);
+    for file in ["cgroup.controllers", "cpu/tasks"] {
+        let pretend =
+            format!("mount -t tmpfs tmpfs /sys/fs/cgroup; echo cpu | install -D /dev/stdin /sys/fs/cgroup/{file}");
+        door.run_client_after(&machine, &pretend, &["--dry-run"]).ends(2, "no memory cgroup");
+    }
+
+    // This is the whole configuration in Docker's package of containerd.
+    machine.shell(&format!(
+        r#"systemctl stop containerd; rm -f {CONTAINERD}
+           echo 'disabled_plugins = ["cri"]' >/etc/containerd/config.toml; systemctl start containerd"#
+    ));
+    until("containerd is back", || machine.has(CONTAINERD));
+    door.run_client(&machine, &["--dry-run"]).ends(2, "it refuses the call runtime.v1.RuntimeService/Version");
+    assert_has(&door.run_client(&machine, &[]).ends(0, "authorized as").stderr, "disabled_plugins");
 }
 
 pub fn another_ca_file_and_yaml_1_1_reach_kubelet(cluster: &KubeadmCluster, door: &Door) {

@@ -4,4 +4,5 @@ mod cluster_changes;
 mod files;
 mod hosts;
 mod lifecycle;
+mod links;
 mod rig;

@@ -20,7 +20,7 @@ pub const KUBELET_CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/
 
 const SCRIPT: &str = "tests/lab/kubeadm-cluster";
 /// The lab's own addresses, which the product must reach without the tests' dead proxy.
-const LAB_NETWORK: &str = "198.18.0.0/24";
+const LAB_NETWORK: &str = "198.18.0.0/24,.svc";
 /// What a confined machine, which shares its network with others, cannot pass.
 const PREFLIGHT: &str = "--ignore-preflight-errors=SystemVerification,Swap,Port-10250,FileContent--proc-sys-net-ipv4-ip_forward,\
      FileContent--proc-sys-net-bridge-bridge-nf-call-iptables,FileExisting-crictl,FileExisting-conntrack,\
@@ -112,27 +112,52 @@ impl KubeadmCluster {
 
     /// A blank worker, whose node name is to be its hostname.
     pub fn machine(&self) -> Machine<'_> {
+        self.machine_behind(None)
+    }
+
+    pub fn machine_behind(&self, link: Option<&Link>) -> Machine<'_> {
         let hostname = unique("host");
-        self.script("machine", &[&hostname]).finish().succeeds();
+        self.script("machine", &[&hostname]).envs(link.map(|link| ("LINK", link.id().to_string()))).finish().succeeds();
         Machine { cluster: self, name: hostname.clone(), hostname }
     }
 
+    /// The address of the API server and of our own, which a machine behind a link can reach too.
+    pub fn master_address(&self) -> String {
+        std::fs::read_to_string(self.file("master/address")).unwrap().trim().to_owned()
+    }
+
     pub fn door(&self) -> Door {
+        self.door_with(&[])
+    }
+
+    /// With these further flags for the server.
+    pub fn door_with(&self, flags: &[&str]) -> Door {
         let lab = Lab::new();
-        Door { server: self.server(&lab, &self.on_master(&format!("cat {CA}"))), lab }
+        Door { server: self.server_with(&lab, &self.on_master(&format!("cat {CA}")), flags), lab }
     }
 
     /// With a certificate that names these cluster CAs.
     pub fn server(&self, lab: &Lab, bundle: &str) -> Server {
-        lab.certs(&["--cluster-ca", &lab.write("cluster-ca.pem", bundle)]);
-        let mut command = product(&["server", "--authorizer=x509", "--listen=127.0.0.1:0", "--cluster-name=test"]);
-        command.envs([
+        self.server_with(lab, bundle, &[])
+    }
+
+    fn server_with(&self, lab: &Lab, bundle: &str, flags: &[&str]) -> Server {
+        let address = self.master_address();
+        let names = format!("--san={address},authorizer.svc");
+        std::fs::remove_file(lab.file("server.pem")).unwrap();
+        lab.certs(&[&names, "--cluster-ca", &lab.write("cluster-ca.pem", bundle)]);
+        let mut command = product(&["server", "--cluster-name=test"]);
+        command.args(flags).envs([
+            ("AUTHORIZER", "x509".to_owned()),
+            ("LISTEN", format!("{address}:0")),
             ("KUBECONFIG", self.file("server.kubeconfig")),
             ("TLS_CLIENT_CA", lab.file("ca.pem")),
             ("TLS_CERT", lab.file("server.pem")),
             ("TLS_PRIVATE_KEY", lab.file("server-key.pem")),
         ]);
-        Server::ready(&mut command)
+        let mut server = Server::ready(&mut command);
+        server.url = format!("https://{address}:{}", server.port);
+        server
     }
 }
 
@@ -151,7 +176,11 @@ pub struct Door {
 impl Door {
     /// A blank worker with a certificate of its own, for a node name that is not its hostname.
     pub fn enrol<'a>(&self, cluster: &'a KubeadmCluster) -> Machine<'a> {
-        let mut machine = cluster.machine();
+        self.enrol_behind(cluster, None)
+    }
+
+    pub fn enrol_behind<'a>(&self, cluster: &'a KubeadmCluster, link: Option<&Link>) -> Machine<'a> {
+        let mut machine = cluster.machine_behind(link);
         machine.name = unique("worker");
         self.lab.certs(&["--machine", &machine.name]);
         machine
@@ -159,8 +188,10 @@ impl Door {
 
     /// The client, as yet on no machine. It is told nothing of the cluster.
     pub fn client_for(&self, machine: &Machine, arguments: &[&str]) -> Command {
-        let mut client = product(&["client", "--authorizer=x509", "--node-url", &self.server.url]);
+        let mut client = product(&["client"]);
         client.args(arguments).envs([
+            ("AUTHORIZER", "x509".to_owned()),
+            ("NODE_AUTHORIZER_URL", self.server.url.clone()),
             ("KUBEADM", "true".to_owned()),
             ("TIMEOUT", "100s".to_owned()),
             ("TLS_CLIENT_CA", self.lab.file("ca.pem")),

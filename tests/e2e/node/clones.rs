@@ -96,6 +96,28 @@ fn a_node_of_the_released_client_goes_on_working_and_its_clone_in_a_cloud_is_not
 }
 
 #[test]
+fn a_clone_in_a_cloud_is_noticed_by_its_id_alone() {
+    // An Azure VM from a snapshot has no computer name, and a Google instance need have no service account.
+    let answer = |source, id: &str, path: &str| match source {
+        "azure" => MockReply::json(200, &json!({"vmId": id, "osProfile": {"computerName": ""}})),
+        _ if path == "/computeMetadata/v1/instance/id" => MockReply::new(200, id),
+        _ => MockReply::new(404, ""),
+    };
+    for source in ["azure", "gcp"] {
+        let lab = Lab::new();
+        let run = |id: &'static str| {
+            let metadata = Mock::start(move |request| answer(source, id, &request.path));
+            let flags = ["--metadata-url", &metadata.url, "--kubelet-env", &lab.file("kubelet.env"), "--timeout=2s"];
+            lab.lone_client(NOWHERE, source, &flags).finish()
+        };
+        lay_out_as_joined(&lab, "n");
+        run("1").ends(0, "skipped");
+        assert_has(&run("2").stderr, &format!("on {source}:1, but this machine is {source}:2"));
+        assert_nothing_is_left_of_the_original(&lab);
+    }
+}
+
+#[test]
 fn neither_a_new_hostname_nor_the_shared_certificate_is_another_machine() {
     let lab = Lab::new();
     lay_out_as_joined(&lab, "n");

@@ -1,6 +1,6 @@
 //! Faults on the node's side. Each ends with the node joined and no damaged file.
 
-use std::net::{TcpListener, UdpSocket};
+use std::net::TcpListener;
 
 use crate::support::*;
 
@@ -136,17 +136,7 @@ fn dns_that_starts_late_is_asked_again_and_each_address_is_tried() {
         client.env("NO_PROXY", ".test").under(&["unshare", "--mount", "sh", "-c", script, &resolv_conf]).start();
     client.logs("cannot resolve authorizer.test");
 
-    let dns = UdpSocket::bind("127.0.53.1:53").unwrap();
-    std::thread::spawn(move || {
-        let mut query = [0; 512];
-        while let Ok((length, asker)) = dns.recv_from(&mut query) {
-            let hosts: &[u8] = if query[..length].ends_with(&[0, 1, 0, 1]) { &[2, 3] } else { &[] };
-            let mut answer =
-                [&query[..2], &[0x81, 0x80, 0, 1, 0, hosts.len() as u8, 0, 0, 0, 0], &query[12..length]].concat();
-            hosts.iter().for_each(|host| answer.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 127, 0, 53, *host]));
-            dns.send_to(&answer, asker).unwrap();
-        }
-    });
+    serve_dns("127.0.53.1:53", &[[127, 0, 53, 2].into(), [127, 0, 53, 3].into()]);
     client.wait().ends(0, "authorized");
     cluster.redeem(&lab.token(), &name);
 }

@@ -11,3 +11,4 @@ mod kubelet;
 pub mod rig;
 mod staying;
 mod stepping_aside;
+mod waiting;

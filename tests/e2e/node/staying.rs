@@ -102,7 +102,7 @@ fn an_operators_loopback_address_stays_though_it_is_down_also_through_healing() 
 
 #[test]
 #[ignore = "needs tests/run"]
-fn an_operators_other_address_stays_while_it_answers() {
+fn an_operators_other_address_is_left_only_while_it_does_not_answer() {
     need!(isolated_root().and(program("ip")));
     tool("ip", &["address", "replace", "198.51.100.2/32", "dev", "lo"]).finish().succeeds();
     let (lab, ca) = (Lab::new(), |lab: &Lab| lab.read("ca.pem"));
@@ -110,9 +110,14 @@ fn an_operators_other_address_stays_while_it_answers() {
     let server = saying(&lab, &master.url, &ca(&lab));
     lay_out_as_joined(&lab, "n");
     lab.issue("balancer", Lab::P256, "/CN=balancer", "subjectAltName=IP:198.51.100.2", 1);
-    let mut balancer = tool("openssl", &["s_server", "-accept", "198.51.100.2:6443", "-www"]);
-    let balancer = balancer.args(["-cert", &lab.file("balancer.pem"), "-key", &lab.file("balancer-key.pem")]).start();
-    balancer.logs("ACCEPT");
+    let start_balancer = || {
+        let mut command = tool("openssl", &["s_server", "-accept", "198.51.100.2:6443", "-www"]);
+        let balancer =
+            command.args(["-cert", &lab.file("balancer.pem"), "-key", &lab.file("balancer-key.pem")]).start();
+        balancer.logs("ACCEPT");
+        balancer
+    };
+    let balancer = start_balancer();
     let url = "https://198.51.100.2:6443";
     lab.write("kubelet.kubeconfig", lab.read("kubelet.kubeconfig").replace(NOWHERE, url));
     let run = || lone_follower(&lab, &server.url, &[]).env("NO_PROXY", "198.51.100.2").finish().ends(0, "skipped");
@@ -122,6 +127,10 @@ fn an_operators_other_address_stays_while_it_answers() {
     drop(balancer);
     run();
     assert_uses(&lab, "kubelet.kubeconfig", &master.url, &ca(&lab));
+    run();
+    let _balancer = start_balancer();
+    run();
+    assert_uses(&lab, "kubelet.kubeconfig", url, &ca(&lab));
 }
 
 #[test]

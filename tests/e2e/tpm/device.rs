@@ -194,6 +194,6 @@ fn describing_does_not_wait_past_its_deadline_for_a_slow_tpm() {
     });
     let settings =
         NodeSettings { node_name: "a".parse().unwrap(), certificate: None, metadata_url: None, tpm: socket.into() };
-    let outcome = (SOURCE.prover)(&settings).unwrap().describe(Deadline::after(Duration::from_millis(300)));
+    let outcome = (SOURCE.prover)(&settings).unwrap().identify(Deadline::after(Duration::from_millis(300)));
     assert_has(&format!("{:#}", outcome.err().unwrap().error()), "did not answer in time");
 }

@@ -1,14 +1,19 @@
 //! One change to the disk. A real run makes it and a dry run prints it, so the two cannot differ.
 
+mod aside;
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use log::{info, warn};
+use log::info;
 use zeroize::Zeroizing;
 
-use super::kubelet::{Move, relink};
+pub use aside::Move;
+
+use super::notes::warn_once;
 use crate::base::files;
+use crate::pki::sha256_hex;
 
 pub enum Change {
     MoveAside(Move),
@@ -19,7 +24,7 @@ pub enum Change {
         path: PathBuf,
         content: Zeroizing<Vec<u8>>,
         mode: u32,
-        /// Goes on from the path in a sentence.
+        /// The end of the log line `wrote PATH ...`, such as `with the cluster's CA`.
         purpose: String,
     },
 }
@@ -35,7 +40,7 @@ impl Change {
     pub fn make(&self) -> Result<()> {
         match self {
             Self::MoveAside(it) => it.carry_out()?,
-            Self::Relink(path) => relink(path).unwrap_or_else(|error| warn!("cannot {self}: {error:#}")),
+            Self::Relink(path) => relink(path).unwrap_or_else(|error| warn_once(format!("cannot {self}: {error:#}"))),
             Self::Remove(path) => files::remove(path)?,
             Self::Write { path, content, mode, purpose } => {
                 let verb = if path.exists() { "updated" } else { "wrote" };
@@ -45,6 +50,18 @@ impl Change {
         }
         Ok(())
     }
+}
+
+/// Gives a good pair the shape that kubelet can renew. The path holds the same pair at every moment.
+fn relink(current: &Path) -> Result<()> {
+    let pair = files::read(current)?;
+    let name = current.file_name().unwrap_or_default().to_string_lossy();
+    let name = name.replace("current", &format!("restored-{:.8}", sha256_hex(&pair)));
+    let target = std::path::absolute(current.with_file_name(name))?;
+    files::replace(&target, &pair)?;
+    files::replace_with_link(current, &target)?;
+    info!("made {} a link to {}, because kubelet cannot renew a plain file", current.display(), target.display());
+    Ok(())
 }
 
 impl fmt::Display for Change {

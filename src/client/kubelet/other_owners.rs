@@ -1,14 +1,13 @@
-//! What the files show of others' work: that kubeadm is setting this machine up, or that kubelet left a token unused.
+//! Signs that somebody else sets this kubelet up: kubeadm or kOps on a master, or a `kubeadm join` that is running.
 
 use std::path::Path;
 use std::time::SystemTime;
 
-use super::Disk;
-use super::cert_dir::CLIENT;
+use super::disk::Disk;
 use super::kubeconfig::Kubeconfig;
+use super::paths::KubeletPaths;
 use crate::base::files::folder_of;
 use crate::client::cluster::BOOTSTRAP_CONTEXT;
-use crate::client::config::Config;
 
 /// What kubeadm and kOps leave beside kubelet's kubeconfig on a master only.
 const SIGNS_OF_A_MASTER: [&str; 3] =
@@ -16,8 +15,8 @@ const SIGNS_OF_A_MASTER: [&str; 3] =
 const KUBEADMS_BOOTSTRAP_KUBECONFIG: &str = "bootstrap-kubelet.conf";
 
 /// Why this kubelet is not ours to prepare, if it is not.
-pub fn reason_to_step_aside(config: &Config) -> Option<String> {
-    let beside_kubeconfigs = config.kubelet_kubeconfigs.iter().map(|place| folder_of(place));
+pub fn reason_to_step_aside(paths: &KubeletPaths) -> Option<String> {
+    let beside_kubeconfigs = paths.kubeconfigs.iter().map(|place| folder_of(place));
     let folders: Vec<_> = beside_kubeconfigs.chain([Path::new("/etc/kubernetes")]).collect();
     let mut signs = folders.iter().flat_map(|folder| SIGNS_OF_A_MASTER.map(|sign| folder.join(sign)));
     if let Some(sign) = signs.find(|sign| sign.exists()) {
@@ -26,15 +25,8 @@ pub fn reason_to_step_aside(config: &Config) -> Option<String> {
     let is_foreign = |path: &Path| Kubeconfig::read(path).is_ok_and(|it| !it.text.contains(BOOTSTRAP_CONTEXT));
     let foreign = folders.iter().map(|folder| folder.join(KUBEADMS_BOOTSTRAP_KUBECONFIG)).find(|it| is_foreign(it))?;
     // Beside a certificate that works, such a file is left over and kubelet does not read it.
-    let is_waiting = !Disk::read(config).configured.is_ok_and(|pair| pair.expires() >= SystemTime::now());
+    let is_waiting = !Disk::read(paths).configured.is_ok_and(|pair| pair.expires() >= SystemTime::now());
     is_waiting.then(|| {
         format!("{} is not ours, so kubelet joins with that; remove it if no `kubeadm join` runs", foreign.display())
     })
-}
-
-/// Whether our last token is still there, and kubelet has stored no certificate since.
-pub fn left_its_token_unused(config: &Config, disk: &Disk) -> bool {
-    let written = |path: &Path| path.symlink_metadata().and_then(|metadata| metadata.modified()).ok();
-    let token = written(&config.bootstrap_kubeconfig);
-    token.is_some() && disk.cert_dir.files_of(CLIENT).iter().all(|file| written(file) < token)
 }

@@ -17,6 +17,7 @@ const SETS_KEPT: usize = 5;
 
 /// Files to move aside, in order. The file by which we noticed the fault comes late, so that after a power cut
 /// the next run sees the same fault and moves the rest.
+#[derive(Clone)]
 pub struct Move {
     pub files: Vec<PathBuf>,
     pub why: String,

@@ -1,0 +1,200 @@
+//! A run of the client: round after round of the four steps, until kubelet has what it needs or the time is up.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use log::{Level, debug, info, warn};
+
+use super::ask::{self, KubeletsCertificate, Prerequisites};
+use super::config::Config;
+use super::kubelet::{missing_flags_warning, reason_to_step_aside};
+use super::look::{IdentitySource, look};
+use super::notes::{log_once, warn_once};
+use super::pace::Pace;
+use super::patience::Patience;
+use super::plan::{self, Joined, Need, Plan, TokenNeed};
+use super::{tls_files, write};
+use crate::base::failure::{Failure, FailureKind, OrFail};
+use crate::base::text::is_repetition;
+use crate::base::time::{Backoff, Deadline};
+
+struct Run<'a> {
+    config: &'a Config,
+    deadline: Deadline,
+    source: IdentitySource,
+    tls_files: tls_files::Reader,
+    pace: Pace,
+    /// Brief until the node turns out not to be healthy.
+    patience: Patience,
+    /// `Some` once an API server has rejected kubelet's certificate.
+    rejection: Option<TokenNeed>,
+    /// What keeps the run from ending, as it was last logged.
+    obstacle: Option<String>,
+}
+
+enum Progress {
+    Done,
+    /// The next round may get further.
+    Waiting,
+}
+
+pub fn run(config: &Config) -> Result<(), Failure> {
+    missing_flags_warning().into_iter().for_each(warn_once);
+    if let Some(why) = reason_to_step_aside(&config.kubelet) {
+        return write::step_aside(config, &why);
+    }
+    let mut run = Run {
+        config,
+        deadline: Deadline::after(config.timeout),
+        source: IdentitySource::new(config)?,
+        tls_files: tls_files::Reader::default(),
+        pace: Pace::resume(config.runtime_dir.as_deref(), config.interval),
+        patience: Patience::Brief,
+        rejection: None,
+        obstacle: None,
+    };
+    // Every round looks at the disk and the clock again, because the cause of the wait may have gone. That costs
+    // little, so rounds come at least every `--interval`, and the pace says which of them may use the network.
+    let mut backoff = Backoff::up_to(config.interval);
+    while let Progress::Waiting = run.round()? {
+        run.pause(backoff.next_pause())?;
+        if let Some(why) = reason_to_step_aside(&config.kubelet) {
+            return write::step_aside(config, &why);
+        }
+    }
+    run.pace.finish();
+    Ok(())
+}
+
+impl Run<'_> {
+    fn round(&mut self) -> Result<Progress, Failure> {
+        let findings = look(self.config, &mut self.source, Patience::Brief.start(self.deadline));
+        let plan = plan::decide(findings)?;
+        plan.warnings.iter().cloned().for_each(warn_once);
+        write::at_once(self.config, &plan)?;
+        match &plan.need {
+            Need::Nothing(joined) => self.keep_certificate(&plan, joined),
+            Need::Token(need) => self.get_token(&plan, need),
+        }
+    }
+
+    fn keep_certificate(&mut self, plan: &Plan, joined: &Joined) -> Result<Progress, Failure> {
+        // A node that looks healthy never waits for its turn.
+        if self.patience == Patience::AsTheLinkNeeds && !self.has_its_turn() {
+            return Ok(Progress::Waiting);
+        }
+        let mut certificate = KubeletsCertificate::new(&plan.disk, self.patience, self.deadline);
+        let destination = match ask::for_a_joined_node(self.config, plan, joined, &mut certificate) {
+            Ok(destination) => destination,
+            Err(rejected) => {
+                self.patience = Patience::AsTheLinkNeeds;
+                let need = self.rejection.insert(TokenNeed::after_rejection(&rejected, &plan.disk)?).clone();
+                return self.get_token(plan, &need);
+            }
+        };
+        // Silence does not take a rejection back.
+        if let Some(need) = self.rejection.clone().filter(|_| !certificate.was_accepted) {
+            return self.get_token(plan, &need);
+        }
+        let kubeadm_files = match ask::for_kubeadm_repairs(self.config, joined, &destination, &certificate) {
+            Ok(files) => files,
+            Err(failure) => {
+                self.patience = Patience::AsTheLinkNeeds;
+                return self.wait_after_asking(failure);
+            }
+        };
+        let changes = write::changes_for_upkeep(self.config, plan, joined, &destination.record.own, kubeadm_files)?;
+        write::upkeep(self.config, &changes, &destination)?;
+        info!("skipped: {}", joined.summary);
+        Ok(Progress::Done)
+    }
+
+    fn get_token(&mut self, plan: &Plan, need: &TokenNeed) -> Result<Progress, Failure> {
+        if need.replaces_credential {
+            log_once(Level::Info, format!("joining afresh, because {}", need.why));
+        } else {
+            log_once(Level::Debug, format!("kubelet needs a token: {}", need.why));
+        }
+        let prerequisites = match self.prerequisites() {
+            Ok(prerequisites) => prerequisites,
+            Err(failure) => return self.wait_unless_final(failure),
+        };
+        if !self.has_its_turn() {
+            return Ok(Progress::Waiting);
+        }
+
+        let wait = Patience::AsTheLinkNeeds.start(self.deadline);
+        let (prover, earlier) = (&mut *self.source.prover, &mut self.pace.earlier_rounds);
+        let answer = ask::for_a_token(self.config, &prerequisites, &plan.known, prover, earlier, wait);
+        // `kubeadm join` may have begun while we were asking.
+        if let Some(why) = reason_to_step_aside(&self.config.kubelet) {
+            return write::step_aside(self.config, &why).map(|()| Progress::Done);
+        }
+        let admission = match answer {
+            Ok(admission) => admission,
+            Err(failure) => return self.wait_after_asking(failure),
+        };
+        let machine = self.source.this_machine(wait).map(|machine| machine.identity);
+        write::join(self.config, &plan.known, need, admission, machine)?;
+        Ok(Progress::Done)
+    }
+
+    fn prerequisites(&mut self) -> Result<Prerequisites, Failure> {
+        let files = self.tls_files.read(&self.config.tls)?;
+        files.check_clock(&self.config.tls).or_give_up()?;
+        let runtime = self.config.kubeadm.as_ref().map(|settings| settings.runtime(false)).transpose()?;
+        Ok(Prerequisites { files, runtime })
+    }
+
+    /// Whether the pace lets this round use the network.
+    fn has_its_turn(&mut self) -> bool {
+        let time_left = self.pace.time_until_next_round();
+        if !time_left.is_zero() && self.obstacle.is_none() {
+            let last_failure = self.pace.last_failure().unwrap_or_default().to_owned();
+            info!("will ask again in {:.0} s; the last run ended with: {last_failure}", time_left.as_secs_f64());
+            self.obstacle = Some(last_failure);
+        }
+        time_left.is_zero()
+    }
+
+    /// For a failure that has cost traffic. Even a refusal for good sets the pace, because systemd starts us again.
+    fn wait_after_asking(&mut self, failure: Failure) -> Result<Progress, Failure> {
+        // A round that our own deadline cut short has learnt nothing, so the next run need not wait.
+        if !self.deadline.passed() {
+            self.pace.note_failure(format!("{:#}", failure.error));
+        }
+        self.wait_unless_final(failure)
+    }
+
+    fn wait_unless_final(&mut self, failure: Failure) -> Result<Progress, Failure> {
+        if failure.kind != FailureKind::GaveUp {
+            return Err(failure);
+        }
+        let message = format!("{:#}", failure.error);
+        if self.deadline.passed() {
+            // Such a round says only that it timed out, so an earlier failure is the better one to report.
+            self.obstacle.get_or_insert(message);
+            return Ok(Progress::Waiting);
+        }
+        if self.obstacle.as_ref().is_some_and(|last| is_repetition(last, &message)) {
+            debug!("will retry: {message}");
+        } else {
+            warn!("will retry: {message}");
+        }
+        self.obstacle = Some(message);
+        Ok(Progress::Waiting)
+    }
+
+    /// Sleeps until the next round, and fails if the run's time is up by then.
+    fn pause(&self, longest: Duration) -> Result<(), Failure> {
+        let until_our_turn = self.pace.time_until_next_round();
+        let pause = if until_our_turn.is_zero() { longest } else { longest.min(until_our_turn) };
+        sleep(pause.min(self.deadline.left()));
+        if self.deadline.passed() {
+            let timeout = humantime::format_duration(self.config.timeout);
+            return Err(anyhow!("after {timeout}: {}", self.obstacle.as_deref().unwrap_or_default())).or_give_up();
+        }
+        Ok(())
+    }
+}
