@@ -14,7 +14,7 @@ use super::kubelet::{Disk, NOT_FROM_THE_CA};
 use super::notes::warn_once;
 use super::patience::{Patience, Wait};
 use super::plan::{Joined, Plan};
-use super::servers::{EarlierRounds, Granted, Servers, TokenRequest};
+use super::servers::{EarlierRounds, Granted, LONGEST_PROOF, Servers, TokenRequest};
 use super::tls_files::TlsFiles;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::{Deadline, rfc3339};
@@ -58,13 +58,13 @@ pub fn for_a_token(
     wait: Wait,
 ) -> Result<Admission, Failure> {
     let Prerequisites { files, runtime } = prerequisites;
+    let mut request = token_request(config, prover, runtime.as_ref(), wait)?;
     let was_rebuffed = earlier.was_rebuffed();
     let mut servers = Servers::new(&config.servers, files.for_server(), earlier);
 
     // The cluster is found first, so that no token is minted that kubelet could not use. But a machine that has been
     // turned away may wait for weeks on a metered link, so it puts that off until it is let in.
     let found = if was_rebuffed { None } else { Some(find_cluster(config, files, known, &mut servers, wait)?) };
-    let mut request = token_request(config, prover, runtime.as_ref());
     let Granted { assignment, token, request_id } = servers.ask_for_token(&mut request, wait)?;
     let token = token.context("the server gave no token").or_give_up()?;
     let (destination, mut api_server) = match found {
@@ -84,12 +84,21 @@ pub fn for_a_token(
     Ok(Admission { token, assignment, request_id, destination, kubeadm_files })
 }
 
+/// This already uses the TPM, so that a fault there is named even if no server can be reached.
 pub fn token_request<'a>(
     config: &'a Config,
     prover: &'a mut dyn Prover,
     runtime: Option<&'a CriSocket>,
-) -> TokenRequest<'a> {
-    TokenRequest { source: config.source.name, prover, name: &config.identity.node_name, runtime, is_dry_run: false }
+    wait: Wait,
+) -> Result<TokenRequest<'a>, Failure> {
+    Ok(TokenRequest {
+        source: config.source.name,
+        challenge_request: prover.challenge_request(wait.within(LONGEST_PROOF).deadline)?,
+        prover,
+        name: &config.identity.node_name,
+        runtime,
+        is_dry_run: false,
+    })
 }
 
 /// The address and CAs that go with a new token, from the node's own settings or else from the server.

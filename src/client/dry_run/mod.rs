@@ -85,8 +85,10 @@ fn check_all(list: &mut Checklist, config: &Config, deadline: Deadline) -> Resul
     let mut outcomes = Vec::new();
     if identity.is_ok() {
         let socket = runtime.as_ref().and_then(|runtime| runtime.as_ref().ok());
-        let mut request = TokenRequest { is_dry_run: true, ..ask::token_request(config, &mut *source.prover, socket) };
-        match servers.ask_each_for_token(&mut request, whole_run) {
+        let answers = ask::token_request(config, &mut *source.prover, socket, whole_run).and_then(|request| {
+            servers.ask_each_for_token(&mut TokenRequest { is_dry_run: true, ..request }, whole_run)
+        });
+        match answers {
             Ok(answers) => outcomes = answers,
             Err(failure) => identity = Err(failure),
         }

@@ -25,7 +25,7 @@ use crate::protocol::{
 /// The server's default `--authorization-timeout`, and time for a handshake and the answer on a slow and lossy link.
 const LONGEST_CALL: Duration = Duration::from_secs(45);
 /// This is under the time for which the server keeps a challenge.
-const LONGEST_PROOF: Duration = Duration::from_secs(50);
+pub const LONGEST_PROOF: Duration = Duration::from_secs(50);
 const MAX_REPLY_BYTES: u64 = 64 << 10;
 
 /// One address of one server.
@@ -45,6 +45,8 @@ pub struct TokenRequest<'a> {
     /// The name of the identity source.
     pub source: &'a str,
     pub prover: &'a mut dyn Prover,
+    /// The body of `POST /challenge`, if the source needs a challenge.
+    pub challenge_request: Option<Vec<u8>>,
     /// The node name to ask for, which only `alwaysallow` heeds.
     pub name: &'a NodeName,
     pub runtime: Option<&'a CriSocket>,
@@ -99,16 +101,16 @@ impl Connection<'_> {
     }
 
     pub fn ask_for_token(&self, request: &mut TokenRequest, wait: Wait) -> Result<Granted, AttemptFailure> {
-        // The proof is not this server's doing, so it is not taken from the server's share of the time.
-        let time_to_prove = || wait.as_the_link_needs().within(LONGEST_PROOF).deadline;
+        // The server gets its share of the time for each answer, however long this machine takes over its proof.
         let share = wait.deadline.left();
         let time_to_answer = || wait.as_the_link_needs().within(share);
 
         let mut challenge = Vec::new();
-        if let Some(body) = request.prover.challenge_request(time_to_prove()).map_err(no_proof)? {
-            challenge = self.post(CHALLENGE_PATH, &body, request, time_to_answer())?.body.to_vec();
+        if let Some(body) = &request.challenge_request {
+            challenge = self.post(CHALLENGE_PATH, body, request, time_to_answer())?.body.to_vec();
         }
-        let proof = request.prover.prove(&challenge, time_to_prove()).map_err(no_proof)?;
+        let time_to_prove = wait.as_the_link_needs().within(LONGEST_PROOF);
+        let proof = request.prover.prove(&challenge, time_to_prove.deadline).map_err(no_proof)?;
         let prefix = if request.is_dry_run { DRY_RUN_PATH } else { AUTHORIZE_PATH };
         let reply = self.post(&format!("{prefix}{}", request.name), &proof, request, time_to_answer())?;
         granted(&reply, request.is_dry_run).map_err(|error| self.malformed(error))

@@ -3,5 +3,5 @@
 mod connection;
 mod round;
 
-pub use connection::{Cause, Granted, TokenRequest};
+pub use connection::{Cause, Granted, LONGEST_PROOF, TokenRequest};
 pub use round::{EarlierRounds, Outcome, Servers, conclude};

@@ -131,7 +131,9 @@ impl Routes {
             Some(_) => Err(Reason::BadRequest.because("a connection gets one challenge")),
             None => {
                 // A server that does not know the machines file must not say that a machine is not enrolled.
-                self.gate.cluster.readiness.check()?;
+                if !running.source.is_cloud {
+                    self.gate.cluster.readiness.check()?;
+                }
                 running.authorizer.challenge(&request.body, &self.gate.cluster.inventory.get().newest)
             }
         });

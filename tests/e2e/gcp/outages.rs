@@ -68,6 +68,9 @@ fn an_access_token_that_is_rejected_is_replaced() {
 
 #[test]
 fn an_instance_without_a_service_account_is_told_so() {
-    let metadata = Mock::start(|_| MockReply::new(404, "Not Found"));
+    let metadata = Mock::start(|request| match request.path.ends_with("/instance/id") {
+        true => MockReply::new(200, "7"),
+        false => MockReply::new(404, "Not Found"),
+    });
     binary(&["identity", "--authorizer=gcp", "--metadata-url", &metadata.url]).finish().ends(1, "attach one");
 }
