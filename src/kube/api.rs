@@ -32,7 +32,7 @@ pub struct Api {
     server: BaseUrl,
     server_name: Option<String>,
     proxy: Option<Secret>,
-    persistence: Persistence,
+    pub(super) persistence: Persistence,
     /// Empty if the connection trusts the public web.
     pub roots: Vec<Certificate>,
     /// When one of these changes, connect again.

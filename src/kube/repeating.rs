@@ -12,8 +12,10 @@ use super::status::is_outage;
 use crate::base::time::{Backoff, Deadline};
 use crate::net::{Call, HandshakeFailed, Reply, TooLarge};
 
-/// A reply that is silent for this long is dead.
+/// An ordinary reply that is silent for this long is dead.
 pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(13);
+/// The API server itself gives up on a write after 34 seconds.
+pub(super) const LONGEST_WRITE: Duration = Duration::from_secs(40);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// How hard to try when calls fail. A call's deadline can end the attempts sooner.
@@ -22,13 +24,17 @@ pub struct Persistence {
     attempts: u32,
     /// A call that fails later than this after its start is not repeated.
     period: Duration,
+    /// An attempt fails when its answer has been silent for this long.
+    silence: Duration,
 }
 
 impl Persistence {
     /// For the server, which must report an outage soon, and whose every part tries again by itself.
-    pub const BRIEF: Self = Self { attempts: 3, period: LONGEST_SILENCE };
+    pub const BRIEF: Self = Self { attempts: 3, period: LONGEST_SILENCE, silence: LONGEST_SILENCE };
     /// For a command, which one failed call would end. If a tenth of all attempts fail, one call in ten million does.
-    pub const THOROUGH: Self = Self { attempts: 7, period: Duration::from_secs(60) };
+    pub const THOROUGH: Self = Self { attempts: 7, period: Duration::from_secs(60), silence: LONGEST_SILENCE };
+    /// For a write that may keep the API server busy for long. Hanging up would cancel the work that it has done.
+    pub(super) const ONE_LONG_ATTEMPT: Self = Self { attempts: 1, period: Duration::ZERO, silence: LONGEST_WRITE };
 
     /// `failures` includes the attempt that has just ended.
     fn allows_another_attempt(self, ending: Ending, failures: u32, elapsed: Duration) -> bool {
@@ -75,7 +81,7 @@ pub(super) fn repeat<T>(
     let mut backoff = Backoff::up_to(LONGEST_PAUSE);
     let mut failures = 0;
     loop {
-        let outcome = attempt(call, deadline, read_body);
+        let outcome = attempt(call, deadline, persistence.silence, read_body);
         let (ending, asked_pause) = match &outcome {
             Ok(answer) => (ending_of_reply(&answer.reply), answer.reply.retry_after()),
             Err(error) => (ending_of_error(error), Duration::ZERO),
@@ -93,9 +99,10 @@ pub(super) fn repeat<T>(
 fn attempt<T>(
     call: &Call,
     deadline: Deadline,
+    silence: Duration,
     read_body: &mut dyn FnMut(Box<dyn Read>) -> Result<T>,
 ) -> Result<Answer<T>> {
-    let (reply, body) = call.stream(deadline, LONGEST_SILENCE)?;
+    let (reply, body) = call.stream(deadline, silence)?;
     let content = if reply.status == 200 { Some(read_body(body)?) } else { None };
     Ok(Answer { reply, content })
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::api::{Api, JSON, MERGE_PATCH, read_whole, with_whole_body};
 use super::objects::LONGEST_TEXT;
-use super::repeating::{Answer, Attempts};
+use super::repeating::{Answer, Attempts, LONGEST_WRITE, Persistence, repeat};
 use super::status::{OutcomeUnknown, accepted, describe_failure, found, is_outage};
 use super::streamed_calls::{Part, abridge};
 use crate::base::secret::Secret;
@@ -59,9 +59,19 @@ impl Api {
 
     /// Like [`Self::send`] with a merge patch, for an object of any size. The patched object is left out of the reply.
     pub fn patch(&self, path: &str, patch: &Value, deadline: Deadline) -> Result<Reply> {
+        self.patch_with(self.persistence, path, patch, deadline)
+    }
+
+    /// Like [`Self::patch`], but waits as long as the API server works on it, and does not repeat a failure. The time
+    /// that a write takes grows with the square of the object's labels, which a kubelet chooses.
+    pub fn patch_patiently(&self, path: &str, patch: &Value) -> Result<Reply> {
+        self.patch_with(Persistence::ONE_LONG_ATTEMPT, path, patch, Deadline::after(LONGEST_WRITE))
+    }
+
+    fn patch_with(&self, persistence: Persistence, path: &str, patch: &Value, deadline: Deadline) -> Result<Reply> {
         let patch = patch.to_string();
         let call = self.call_accepting(Part::Metadata.of_one(), "PATCH", path).body(MERGE_PATCH, patch.as_bytes());
-        let attempts = self.repeat(&call, deadline, &mut |mut body| {
+        let attempts = repeat(&call, persistence, deadline, &mut |mut body| {
             // The status has said that the patch is stored. The body is read only so that the connection is used again.
             let _ = io::copy(&mut body, &mut io::sink());
             Ok(())

@@ -36,7 +36,7 @@ fn a_node_that_registers_stuffed_is_marked_follows_the_file_and_is_reached_by_a_
     let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
     let nodes = [
         ("full", json!({"metadata": {"annotations": {"a": "x".repeat((256 << 10) - 1)}}})),
-        ("labelled", json!({"metadata": {"labels": many(20_000)}})),
+        ("labelled", json!({"metadata": {"labels": many(5_000)}})),
         ("escaped", json!({"metadata": {}, "status": escaped_status(1_400_000)})),
         ("annotated", json!({"metadata": {}})),
         ("busy", json!({"metadata": {}})),
