@@ -18,6 +18,8 @@ pub const TITLE: &str = "the cluster's machines file";
 const CONFIG_MAP: &str = "node-authorizer-machines";
 const HISTORY_ANNOTATION: &str = "node-authorizer/history";
 const UNBANNED_ANNOTATION: &str = "node-authorizer/unbanned";
+/// Marks the output of `install --print`. A policy of the grant lets no write with this mark drop a `ban` line.
+const PRINTED_ANNOTATION: &str = "node-authorizer/printed";
 /// What stands in the history for a run of `unban`.
 const UNBAN_IN_HISTORY: &str = "unban";
 /// A folder that is further behind is treated like one whose cluster was restored.
@@ -88,6 +90,13 @@ impl ClusterFile {
         Ok(object)
     }
 
+    /// For another tool to apply, which does not know what the cluster's file has by then.
+    pub fn object_to_print(&self) -> Result<Object> {
+        let mut object = self.object()?;
+        object.body["metadata"]["annotations"][PRINTED_ANNOTATION] = json!("true");
+        Ok(object)
+    }
+
     /// A ban whose line is back is left out, so that an old `unban` is not taken to have lifted the new ban.
     fn unbanned_annotation(&self) -> String {
         let in_force = lines::bans(&self.text);
@@ -105,6 +114,9 @@ impl ClusterFile {
     pub fn store(&self, api: &Api) -> Result<Option<Self>> {
         let Object { mut body, path, title, .. } = self.object()?;
         body["metadata"]["resourceVersion"] = json!(self.version);
+        if self.version.is_some() {
+            body["metadata"]["annotations"][PRINTED_ANNOTATION] = Value::Null;
+        }
         let stored = api.compare_and_swap(&path, &body, calls::deadline());
         Ok(stored.with_context(|| calls::FailedCall(format!("cannot apply {title}")))?.as_ref().map(Self::of))
     }

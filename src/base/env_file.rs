@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::lines::{is_conflict_marker, lines_with_ends};
+use super::lines::{is_conflict_marker, lines};
 
 /// Where the reading of a value stands, as in systemd's `parse_env_file_internal`.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,7 +18,7 @@ enum Place {
 
 /// Fails on the first line that systemd would misread. The error shows no value, because one may hold a password.
 pub fn check(text: &str) -> Result<()> {
-    let mut lines = lines_with_ends(text).map(|line| line.trim_end_matches(['\r', '\n'])).zip(1..);
+    let mut lines = lines(text).zip(1..);
     while let Some((line, number)) = lines.next() {
         let mut following = lines.by_ref().map(|(line, _)| line);
         check_setting(line, &mut following).with_context(|| format!("line {number}"))?;

@@ -1,5 +1,10 @@
 //! The lines of a file that people edit and merge.
 
+/// Each line without its end.
+pub fn lines(text: &str) -> impl Iterator<Item = &str> {
+    lines_with_ends(text).map(|line| line.trim_end_matches(['\r', '\n']))
+}
+
 /// Each line with its end, which is LF, CRLF or CR.
 pub fn lines_with_ends(text: &str) -> impl Iterator<Item = &str> {
     let mut rest = text;

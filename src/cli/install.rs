@@ -39,13 +39,13 @@ pub struct Flags {
     /// a variable of the server; repeatable; an empty value restores the default
     #[argh(option, arg_name = "name=value")]
     set: Vec<String>,
-    /// how long to wait for the servers, or 0s not to wait and to lift no ban yet; default: 5m
+    /// how long to wait for the servers, or 0s not to wait; default: 5m
     #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(300)")]
     timeout: Duration,
     /// say what would change, and change nothing
     #[argh(switch)]
     dry_run: bool,
-    /// apply the folder even where that undoes changes in the cluster that it has not seen
+    /// keep the folder's version where the cluster has changed the same line, setting or key; lifts no ban
     #[argh(switch)]
     force: bool,
     /// this cluster replaces the one that the folder belongs to
@@ -69,7 +69,8 @@ impl Flags {
             // Standard output is for the objects alone.
             return print(install.render(&|line| log::info!("{line}")).or_misconfigured()?.trim_end());
         }
-        install.apply(&Kubeconfig { file: self.kubeconfig, context: self.context }, self.timeout, &say)
+        let kubeconfig = Kubeconfig { file: self.kubeconfig, context: self.context };
+        if self.dry_run { install.dry_run(&kubeconfig, &say) } else { install.apply(&kubeconfig, self.timeout, &say) }
     }
 
     fn to_install(&self) -> Result<Install> {
@@ -83,20 +84,14 @@ impl Flags {
             variables.push(("AUTHORIZER".to_owned(), items(&self.authorizer).collect::<Vec<_>>().join(",")));
         }
         variables.extend(self.cluster_name.clone().map(|name| ("CLUSTER_NAME".to_owned(), name)));
-        let (server_names, image) = (server_names(&self.san)?, self.image.clone());
         let changes = Changes {
-            server_names,
-            image,
+            server_names: server_names(&self.san)?,
+            image: self.image.clone(),
             variables,
-            check_server: server::check,
+            machines: machine_names(&self.machine)?,
             rebuilt: self.rebuilt,
             force: self.force,
         };
-        Ok(Install {
-            folder: self.dir.clone(),
-            changes,
-            dry_run: self.dry_run,
-            machines: machine_names(&self.machine)?,
-        })
+        Ok(Install { folder: self.dir.clone(), changes, check_server: server::check })
     }
 }

@@ -11,7 +11,7 @@ mod identity;
 mod install;
 mod machines;
 mod output;
-mod server;
+pub(crate) mod server;
 mod uninstall;
 mod values;
 

@@ -31,14 +31,16 @@ pub fn skipped_rows(text: &str) -> impl Iterator<Item = Row<'_>> {
 fn all_rows(text: &str) -> impl Iterator<Item = Row<'_>> {
     // A CR alone ends a line too. Otherwise a remark would swallow the bans after it.
     let lines = text.lines().flat_map(|line| line.trim_end().split('\r'));
-    let rows = lines.zip(1..).map(|(text, line)| {
-        let content = text.split('#').next().unwrap_or_default();
-        Row { line, content: content.trim_start_matches('\u{feff}'), has_remark: content.len() < text.len() }
-    });
+    let rows = lines.zip(1..).map(|(text, line)| Row::new(text, line));
     rows.filter(|row| row.words().next().is_some())
 }
 
 impl<'a> Row<'a> {
+    pub fn new(text: &'a str, line: u32) -> Self {
+        let content = text.split('#').next().unwrap_or_default();
+        Self { line, content: content.trim_start_matches('\u{feff}'), has_remark: content.len() < text.len() }
+    }
+
     pub fn words(&self) -> impl Iterator<Item = &'a str> + use<'a> {
         let is_separator = |character: char| character.is_whitespace() || matches!(character, ',' | ';' | '"');
         self.content.split(is_separator).filter(|word| !word.is_empty())

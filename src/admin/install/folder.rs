@@ -1,52 +1,45 @@
 //! The administrator's folder: `settings.json`, `machines`, `seen.json`, the certificates in `pki/`, and the image's
 //! files in `node/`.
 
-use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
-use super::found;
+use super::client_env::{self, CLIENT_FILES, ClientCertificate, NodeImage};
+use super::seen::Seen;
 use super::settings::Settings;
-use super::state::Seen;
-use crate::admin::Say;
+use super::state::Certificates;
 use crate::admin::workload::{self, SECRET_FILES};
+use crate::admin::{Say, machines};
 use crate::base::files::{self, PRIVATE, PUBLIC};
+use crate::base::lines::{is_conflict_marker, lines};
 use crate::base::text::{from_base64, from_json, to_base64};
-use crate::identity::Source;
+use crate::inventory;
 use crate::kube::manifest::Object;
-use crate::pki::{Certificate, HostName, pem};
+use crate::pki::{Certificate, PrivateKey, pem, sha256_hex};
+use crate::protocol::{Identity, NodeName};
 
-/// Where the files of `node/` are on a node.
-pub const ON_NODE: &str = "/etc/node-authorizer";
-const CLIENT_FILES: [&str; 2] = ["client.pem", "client-key.pem"];
-
-const CLIENT_ENV_HEADER: &str = "\
-# `node-authorizer install` writes the settings below, and keeps any other that you add.
-# `node-authorizer client --help` lists them all.
-";
-/// The variables in `client.env` that follow from the folder's settings.
-const OWN_VARIABLES: [&str; 6] =
-    ["AUTHORIZER", "NODE_AUTHORIZER_URL", "TLS_CLIENT_CA", "TLS_CERT", "TLS_PRIVATE_KEY", "KUBEADM"];
+const MERGE_RULE: &str = "/seen.json merge=union";
+const MAX_SEEN_BYTES: u64 = 256 << 20;
 
 pub struct Folder<'a>(&'a Path);
 
-/// What a node image needs to know.
-pub struct NodeImage<'a> {
-    pub source: &'a Source,
-    pub server_names: &'a [HostName],
-    pub port: u16,
-    pub certificate: ClientCertificate,
-    pub kubeadm: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ClientCertificate {
-    None,
-    Shared,
-    /// Each machine has its own, which is added to its copy of the image.
-    PerMachine,
+/// What the folder holds as a run starts. The default is an empty folder.
+#[derive(Default)]
+pub struct Contents {
+    pub path: PathBuf,
+    pub settings: Option<Settings>,
+    /// It has no error.
+    pub machines: Option<String>,
+    pub seen: Seen,
+    pub certificates: Certificates,
+    pub has_ca_key: bool,
+    pub has_server_key: bool,
+    /// The machines of `--machine` that have a key already, each with the identity that the key gives it.
+    pub machine_keys: Vec<(NodeName, Identity)>,
+    /// What the operator has added to `node/client.env`.
+    pub own_client_settings: String,
 }
 
 impl<'a> Folder<'a> {
@@ -75,65 +68,116 @@ impl<'a> Folder<'a> {
         self.0.join("settings.json")
     }
 
-    pub fn read_settings(&self) -> Result<Option<Settings>> {
-        let path = self.settings();
-        let read = || from_json(&files::read(&path)?).with_context(|| path.display().to_string());
-        path.exists().then(read).transpose()
+    fn seen(&self) -> PathBuf {
+        self.0.join("seen.json")
     }
 
-    pub fn read_seen(&self) -> Result<Option<Seen>> {
-        let path = self.0.join("seen.json");
-        let remedy = || format!("{} is damaged; if a merge has left two versions, keep your own", path.display());
-        path.exists().then(|| from_json(&files::read(&path)?).with_context(remedy)).transpose()
+    fn client_env(&self) -> PathBuf {
+        self.node().join("client.env")
     }
 
-    /// It is one line, so that no merge can mix two of them.
-    pub fn write_seen(&self, seen: &Seen) -> Result<()> {
-        files::update(&self.0.join("seen.json"), (serde_json::to_string(seen)? + "\n").as_bytes(), PUBLIC).map(drop)
-    }
-
-    pub fn has_in_pki(&self, name: &str) -> bool {
+    fn has_in_pki(&self, name: &str) -> bool {
         self.pki().join(name).exists()
     }
 
-    /// Copies what a lost folder lacks, and a certificate that somebody else has had issued again.
-    pub fn take_from_secret(&self, secret: &Value, say: Say) -> Result<()> {
-        let Some(running) = found::certificates(secret, "server.pem")?.into_iter().next() else { return Ok(()) };
-        let is_lost = !self.has_in_pki("ca.pem");
-        let own = self.read_certificates("server.pem")?.into_iter().find(|own| own.pin() == running.pin());
-        let can_issue = own.is_some() && self.has_in_pki("ca-key.pem");
-        for (name, is_wanted, mode) in [
-            ("server-key.pem", (is_lost || can_issue) && !self.has_in_pki("server-key.pem"), PRIVATE),
-            ("server.pem", own.map_or(is_lost, |own| own.not_before() < running.not_before()), PUBLIC),
-            ("ca.pem", is_lost, PUBLIC),
-        ] {
-            if let Some(content) = secret[name].as_str().filter(|_| is_wanted) {
-                write(&self.pki().join(name), &from_base64(content)?, mode, say)?;
-            }
+    /// `machines` are those that are to get a certificate. It shows each error in the machines file.
+    pub fn read(&self, machines: &[NodeName], say: Say) -> Result<Contents> {
+        let mut machine_keys = Vec::new();
+        for name in machines {
+            machine_keys.extend(self.read_identity(name)?.map(|identity| (name.clone(), identity)));
         }
-        Ok(())
+        Ok(Contents {
+            path: self.0.to_owned(),
+            settings: self.read_settings()?,
+            machines: self.read_machines(say)?,
+            seen: self.read_seen()?,
+            certificates: self.read_certificates()?,
+            has_ca_key: self.has_in_pki("ca-key.pem"),
+            has_server_key: self.has_in_pki("server-key.pem"),
+            machine_keys,
+            own_client_settings: self.read_own_client_settings()?,
+        })
+    }
+
+    fn read_settings(&self) -> Result<Option<Settings>> {
+        let path = self.settings();
+        if !path.exists() {
+            return Ok(None);
+        }
+        let text = files::read_text(&path)?;
+        check_no_conflict(&path, &text)?;
+        from_json(text.as_bytes()).with_context(|| path.display().to_string())
+    }
+
+    fn read_machines(&self, say: Say) -> Result<Option<String>> {
+        let path = self.machines();
+        // A link that leads nowhere is an error, and not a missing file.
+        if path.symlink_metadata().is_err() {
+            return Ok(None);
+        }
+        let text = inventory::read_text(&path)?;
+        check_no_conflict(&path, &text)?;
+        machines::check(&text, &path, say)?;
+        Ok(Some(text))
+    }
+
+    fn read_seen(&self) -> Result<Seen> {
+        let path = self.seen();
+        if !path.exists() {
+            return Ok(Seen::default());
+        }
+        let seen = files::read_text_at_most(&path, MAX_SEEN_BYTES).and_then(|text| Seen::parse(&text));
+        seen.with_context(|| format!("cannot use {}; take it from git again, or delete it", path.display()))
+    }
+
+    fn read_own_client_settings(&self) -> Result<String> {
+        let path = self.client_env();
+        let is_blank = std::fs::read(&path).is_ok_and(|content| content.trim_ascii().is_empty());
+        if !path.exists() || is_blank {
+            return Ok(String::new());
+        }
+        client_env::lines_of_the_operator(&files::read_text(&path)?).with_context(|| path.display().to_string())
+    }
+
+    pub fn read_certificates(&self) -> Result<Certificates> {
+        let server = self.read_chain("server.pem")?.into_iter().next();
+        Ok(Certificates { authorities: self.read_chain("ca.pem")?, server })
     }
 
     /// The certificates of a file in `pki/`, or none if it does not exist yet.
-    pub fn read_certificates(&self, name: &str) -> Result<Vec<Certificate>> {
+    fn read_chain(&self, name: &str) -> Result<Vec<Certificate>> {
         let path = self.pki().join(name);
         if path.exists() { pem::read_certificates(&path) } else { Ok(Vec::new()) }
     }
 
-    /// The folder's certificates or, where it lacks the file, the Secret's.
-    pub fn certificates_or(&self, secret: &Value, name: &str) -> Result<Vec<Certificate>> {
-        if self.has_in_pki(name) { self.read_certificates(name) } else { found::certificates(secret, name) }
+    /// A clone has only the machine's certificate. A key alone counts too, because the new certificate would be for it.
+    fn read_identity(&self, name: &NodeName) -> Result<Option<Identity>> {
+        let key_path = self.pki().join(format!("machines/{name}-key.pem"));
+        let public_key = if key_path.exists() {
+            Some(PrivateKey::read(&key_path)?.public_key())
+        } else {
+            self.read_chain(&format!("machines/{name}.pem"))?.first().map(Certificate::public_key)
+        };
+        Ok(public_key.map(|key| Identity::new("x509", &sha256_hex(&key))))
     }
 
-    /// A clone of the folder has no keys, and leaves the server the one that it has.
-    pub fn secret(&self, secret: &Value) -> Result<Object> {
-        let pin = |certificates: &[Certificate]| certificates.first().map(Certificate::pin);
-        let keeps_key = pin(&self.read_certificates("server.pem")?) == pin(&found::certificates(secret, "server.pem")?);
+    /// Copies these files of the cluster's Secret into `pki/`.
+    pub fn take_from_secret(&self, secret: &Value, names: &[&str], say: Say) -> Result<()> {
+        for name in names {
+            let mode = if name.ends_with("-key.pem") { PRIVATE } else { PUBLIC };
+            let content = secret[name].as_str().with_context(|| format!("the cluster's Secret has no {name}"))?;
+            write(&self.pki().join(name), &from_base64(content)?, mode, say)?;
+        }
+        Ok(())
+    }
+
+    /// The server's Secret. A file that the folder lacks, as a clone lacks the key, stays as it is in `running`.
+    pub fn secret(&self, running: &Value) -> Result<Object> {
         let mut data = Map::new();
         for name in SECRET_FILES {
-            let content = match secret[name].as_str().filter(|_| keeps_key && !self.has_in_pki(name)) {
-                Some(running) => running.to_owned(),
-                None => to_base64(self.read_without_other_keys(name)?),
+            let content = match running[name].as_str() {
+                Some(content) if !self.has_in_pki(name) => content.to_owned(),
+                _ => to_base64(self.read_without_other_keys(name)?),
             };
             data.insert(name.to_owned(), content.into());
         }
@@ -149,32 +193,54 @@ impl<'a> Folder<'a> {
         Ok(pem::encode_certificates(&pem::read_certificates(&path)?)?.into_bytes().into())
     }
 
-    /// `machines` is given only where it replaces the administrator's file, which may be a symbolic link.
-    pub fn save(&self, settings: &Settings, machines: Option<&str>, say: Say) -> Result<()> {
-        if let Some(text) = machines {
-            write(&self.machines().canonicalize().unwrap_or_else(|_| self.machines()), text.as_bytes(), PUBLIC, say)?;
-        }
+    /// The administrator's file may be a symbolic link, which is kept.
+    pub fn write_machines(&self, text: &str, say: Say) -> Result<()> {
+        write(&self.machines().canonicalize().unwrap_or_else(|_| self.machines()), text.as_bytes(), PUBLIC, say)
+    }
+
+    pub fn write_settings(&self, settings: &Settings, say: Say) -> Result<()> {
+        write(&self.settings(), (serde_json::to_string_pretty(settings)? + "\n").as_bytes(), PUBLIC, say)
+    }
+
+    pub fn write_seen(&self, seen: &Seen) -> Result<()> {
+        files::update(&self.seen(), seen.to_json()?.as_bytes(), PUBLIC).map(drop)
+    }
+
+    /// Has git leave the keys out, and merge `seen.json` by keeping the lines of both sides.
+    pub fn prepare_for_git(&self) -> Result<()> {
         let ignore = self.0.join(".gitignore");
         if !ignore.exists() {
             files::create(&ignore, b"*-key.pem\n", PUBLIC)?;
         }
-        write(&self.settings(), (serde_json::to_string_pretty(settings)? + "\n").as_bytes(), PUBLIC, say)
+        let path = self.0.join(".gitattributes");
+        let mut attributes = Vec::new();
+        if path.exists() {
+            attributes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        }
+        if String::from_utf8_lossy(&attributes).contains(MERGE_RULE) {
+            return Ok(());
+        }
+        if !attributes.is_empty() && !attributes.ends_with(b"\n") {
+            attributes.push(b'\n');
+        }
+        attributes.extend(format!("{MERGE_RULE}\n").as_bytes());
+        files::replace_as(&path, &attributes, PUBLIC)
     }
 
-    pub fn write_node_files(&self, image: &NodeImage, say: Say) -> Result<()> {
+    pub fn write_node_files(&self, image: &NodeImage, own_settings: &str, say: Say) -> Result<()> {
         let copy = |name: &str, mode| write(&self.node().join(name), &self.read_without_other_keys(name)?, mode, say);
-        let path = self.node().join("client.env");
-        let earlier = if path.exists() { files::read_text(&path)? } else { Default::default() };
-        write(&path, (image.client_env() + &lines_of_the_operator(&earlier)).as_bytes(), PUBLIC, say)?;
+        write(&self.client_env(), (image.client_env() + own_settings).as_bytes(), PUBLIC, say)?;
         copy("ca.pem", PUBLIC)?;
-        CLIENT_FILES.into_iter().try_for_each(|name| match image.certificate {
-            ClientCertificate::Shared if self.has_in_pki(name) => copy(name, PRIVATE),
-            ClientCertificate::Shared => {
-                say(&format!("note: {} has no {name}, which a new node image needs", self.pki().display()));
-                Ok(())
+        for name in CLIENT_FILES {
+            match image.certificate {
+                ClientCertificate::Shared if self.has_in_pki(name) => copy(name, PRIVATE)?,
+                ClientCertificate::Shared => {
+                    say(&format!("note: {} has no {name}, which a new node image needs", self.pki().display()));
+                }
+                ClientCertificate::None | ClientCertificate::PerMachine => files::remove(&self.node().join(name))?,
             }
-            _ => files::remove(&self.node().join(name)),
-        })
+        }
+        Ok(())
     }
 }
 
@@ -185,37 +251,12 @@ fn write(path: &Path, content: &[u8], mode: u32, say: Say) -> Result<()> {
     Ok(())
 }
 
-/// What has been added to `client.env` by hand, such as `CRI_SOCKET` or `KUBEAPI_CA`.
-fn lines_of_the_operator(client_env: &str) -> String {
-    let is_ours = |line: &&str| {
-        let sets_our_variable = line.split_once('=').is_some_and(|(name, _)| OWN_VARIABLES.contains(&name.trim()));
-        sets_our_variable || CLIENT_ENV_HEADER.lines().any(|header| header == *line)
-    };
-    client_env.lines().filter(|line| !is_ours(line)).flat_map(|line| [line, "\n"]).collect()
-}
-
-impl NodeImage<'_> {
-    /// It names no API server and no cluster CA, so the node follows the server.
-    fn client_env(&self) -> String {
-        // A loopback name is in a certificate for the server's own machine, and would lead a node to itself.
-        let has_other = self.server_names.iter().any(|name| !name.is_loopback());
-        let url = |name: &HostName| match name {
-            HostName::Ip(address) => format!("https://{}", std::net::SocketAddr::new(*address, self.port)),
-            HostName::Dns(name) => format!("https://{name}:{}", self.port),
-        };
-        let urls: Vec<_> = self.server_names.iter().filter(|name| !has_other || !name.is_loopback()).map(url).collect();
-        let mut text = format!(
-            "{CLIENT_ENV_HEADER}AUTHORIZER={}\nNODE_AUTHORIZER_URL={}\nTLS_CLIENT_CA={ON_NODE}/ca.pem\n",
-            self.source.name,
-            urls.join(",")
-        );
-        if self.certificate != ClientCertificate::None {
-            let [certificate, key] = CLIENT_FILES;
-            let _ = writeln!(text, "TLS_CERT={ON_NODE}/{certificate}\nTLS_PRIVATE_KEY={ON_NODE}/{key}");
-        }
-        if self.kubeadm {
-            text.push_str("KUBEADM=true\n");
-        }
-        text
+fn check_no_conflict(path: &Path, text: &str) -> Result<()> {
+    // A row of equals signs alone may be the underline of a spreadsheet's title.
+    let is_start_or_end = |line: &str| is_conflict_marker(line) && !line.trim_start().starts_with('=');
+    if let Some(position) = lines(text).position(is_start_or_end) {
+        let place = format!("{}: line {}", path.display(), position + 1);
+        bail!("{place}: git has left a conflict here; keep the lines you want, and delete its markers");
     }
+    Ok(())
 }

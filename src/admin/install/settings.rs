@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::state::Facts;
 use crate::admin::workload::{FIXED_VARIABLES, Variables};
+use crate::kube::kubeconfig::{FALLBACK_VARIABLE, parse_fallback};
 use crate::pki::HostName;
+use crate::protocol::NodeName;
 use crate::server::Config;
 
 /// Parses the server's variables as the `server` command would. That command is a layer above, so it is passed in.
@@ -36,15 +37,17 @@ pub struct Settings {
     pub server: Variables,
 }
 
-/// What the command line changes in the folder's settings.
+/// What the command line asks for.
+#[derive(Default)]
 pub struct Changes {
     pub server_names: Vec<HostName>,
     pub image: Option<String>,
     pub variables: Vec<(String, String)>,
-    pub check_server: ServerCheck,
+    /// The machines to make an `x509` certificate for.
+    pub machines: Vec<NodeName>,
     /// This cluster replaces the folder's.
     pub rebuilt: bool,
-    /// What the folder has not seen may be undone.
+    /// The folder wins each conflict with the cluster.
     pub force: bool,
 }
 
@@ -90,8 +93,11 @@ impl Settings {
         own.into_iter().filter(|(_, value)| !value.is_empty()).chain(self.server.clone()).collect()
     }
 
-    pub fn facts(&self) -> Facts {
-        self.values().iter().map(|(name, value)| format!("{name}={value}")).collect()
+    /// The reverse of [`Self::values`].
+    pub fn from_values(mut values: Variables) -> Self {
+        let image = values.remove("image").unwrap_or_default();
+        let san = values.remove("san").map(|names| names.split(',').map(str::to_owned).collect());
+        Self { image, san: san.unwrap_or_default(), kubeadm: None, server: values }
     }
 
     /// The configuration that the server in the DaemonSet would have.
@@ -118,7 +124,9 @@ impl Settings {
                 !SECRET_VARIABLES.contains(&name.as_str()),
                 "{name} is a credential, and settings go into a ConfigMap; give it to the DaemonSet from a Secret"
             );
-            if !VARIABLES_WITHOUT_FLAG.split(' ').any(|known| known == name) {
+            if name == FALLBACK_VARIABLE {
+                parse_fallback(value)?;
+            } else if !VARIABLES_WITHOUT_FLAG.split(' ').any(|known| known == name) {
                 variables.insert(name.clone(), value.clone());
             }
         }

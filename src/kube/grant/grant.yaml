@@ -219,6 +219,52 @@ spec:
   policyName: node-authorizer-banned-replace
   validationActions: [Deny]
 ---
+# The output of `install --print` has the machines file as the folder had it, which may be from before a ban.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-authorizer-printed-machines
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [configmaps]
+        resourceNames: [node-authorizer-machines]
+  matchConditions:
+    - name: printed
+      expression: >-
+        request.namespace == 'kube-system' && object.metadata.?annotations[?'node-authorizer/printed'].hasValue()
+  # The steps are separate, and the pattern is short, so that a file of 1 MiB stays within each expression's budget.
+  variables:
+    - {name: oldText, expression: "'\\n' + oldObject.?data.?machines.orValue('').lowerAscii()"}
+    - {name: newText, expression: "'\\n' + object.?data.?machines.orValue('').lowerAscii()"}
+    - name: oldLines
+      expression: variables.oldText.findAll(r'[\r\n][^\w#]*ban[^\w#]+[\w.:-]+')
+    - name: newLines
+      expression: variables.newText.findAll(r'[\r\n][^\w#]*ban[^\w#]+[\w.:-]+')
+    - name: oldBans
+      expression: variables.oldLines.map(line, line.find(r'[\w.:-]+$'))
+    - name: newBans
+      expression: variables.newLines.map(line, line.find(r'[\w.:-]+$'))
+  validations:
+    - expression: >-
+        variables.oldBans == variables.newBans || variables.oldBans.all(ban, ban in variables.newBans)
+      reason: Forbidden
+      message: >-
+        this would drop a ban line, and only node-authorizer unban lifts a ban; run node-authorizer install to take the
+        cluster's lines into the folder, and print again
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-authorizer-printed-machines
+spec:
+  policyName: node-authorizer-printed-machines
+  validationActions: [Deny]
+---
 # A kubelet can give its Node so many labels and annotations that going through them exceeds a policy's budget. So
 # a change of labels alone goes through neither.
 apiVersion: admissionregistration.k8s.io/v1

@@ -95,7 +95,8 @@ fn one_command_leads_to_a_join_and_later_runs_change_only_what_is_new() {
     let by_hand = "# CRI-O\nCRI_SOCKET=/run/crio.sock\n";
     lab.write("setup/node/client.env", lab.read("setup/node/client.env") + by_hand);
     let said = run(&["--set=LISTEN=:11443"]).succeeds().stdout;
-    ["lifts the ban on a", "skipped"].iter().for_each(|part| assert_has(&said, part));
+    assert_has(&said, "skipped");
+    assert_eq!(lab.read("setup/machines"), "TPM hash;Node name\nban a\n");
     let container = container(&cluster);
     assert_eq!(
         (&container["image"], &container["ports"][0]["containerPort"]),
@@ -197,6 +198,7 @@ fn a_set_up_by_hand_is_taken_over_and_a_stuck_rollout_is_explained() {
 #[ignore = "needs tests/run"]
 fn each_missing_prerequisite_is_named_with_its_remedy() {
     let (cluster, lab) = (need!(Cluster::bare()), Lab::new());
+    as_if_made_by_kubeadm(&cluster);
     let flags = std::fs::read_to_string(cluster.file("kube-apiserver.flags")).unwrap();
     let remedies = [
         "--enable-bootstrap-token-auth",

@@ -7,7 +7,6 @@ use super::*;
 fn no_loss_of_the_folder_or_the_cluster_loses_a_ban_or_an_enrolment() {
     let site = need!(Site::new());
     a_restore_of_etcd_is_no_order(&site);
-    printed_objects_empty_no_list_and_are_no_order(&site);
     the_certificate_follows_the_clusters_cas(&site);
     a_lost_folder_is_rebuilt_and_gets_a_new_ca(&site);
     another_cluster_is_refused_unless_it_replaces_this_one(site);
@@ -20,31 +19,17 @@ fn a_restore_of_etcd_is_no_order(site: &Site) {
     site.admin(&["ban", "edge-1"]).succeeds();
     site.install("a", &[]).succeeds();
     site.add_line("a", &enrolment(2));
-    site.install("a", &[]).succeeds();
-    let machines = site.machines("a");
+    site.install("a", &["--image=ours:2"]).succeeds();
 
     site.cluster.control("restore");
-    assert!(!site.cluster_machines().contains("edge-2"));
+    assert!(!site.cluster_machines().contains("edge-2") && !site.is_shut_out("edge-1"));
     site.admin(&["ban", "--force", "since"]).succeeds();
-    assert_has(&site.refuses("a", &[], "has not seen"), "only the cluster has: ban since");
-    site.add_line("a", "ban since");
     site.install("a", &[]).succeeds();
-    assert_eq!(site.cluster_machines(), machines + "ban since\n");
-    assert!(site.is_shut_out("edge-1"));
-}
-
-fn printed_objects_empty_no_list_and_are_no_order(site: &Site) {
-    let printed = site.install("a", &["--print"]).succeeds().stdout;
-    site.add_line("a", &format!("ban later\n{}", enrolment(3)));
-    site.install("a", &[]).succeeds();
-    let machines = site.machines("a");
-    let file = site.lab.write("printed.yaml", &printed);
-    for flags in [&[][..], &[], &["--server-side", "--force-conflicts"]] {
-        site.cluster.kubectl(&["apply", "-f", &file]).args(flags).finish().succeeds();
-        assert!(site.is_shut_out("later") && !site.cluster_machines().contains("later"));
+    for line in ["ban edge-1\n", "ban since\n", &enrolment(1), &enrolment(2)] {
+        assert_has(&site.cluster_machines(), line);
     }
-    site.install("a", &[]).succeeds();
-    assert_eq!((site.machines("a"), site.cluster_machines()), (machines.clone(), machines));
+    assert_eq!((site.machines("a"), site.image()), (site.cluster_machines(), "ours:2".into()));
+    assert!(site.is_shut_out("edge-1") && site.is_shut_out("since"));
 }
 
 fn the_certificate_follows_the_clusters_cas(site: &Site) {
@@ -57,6 +42,11 @@ fn the_certificate_follows_the_clusters_cas(site: &Site) {
     site.cluster.must("PATCH", path, json!({"data": {"kubeconfig": info.to_string()}}));
 
     site.refuses("clone", &[], "needs the CA's key");
+    // Whoever has the CA's key gets the server's key only for a run that must make its certificate again.
+    site.clone_folder("a", "with-ca-key");
+    site.lab.write("with-ca-key/pki/ca-key.pem", site.lab.read("a/pki/ca-key.pem"));
+    site.install("with-ca-key", &[]).succeeds();
+    assert_eq!(site.lab.read("with-ca-key/pki/server-key.pem"), site.lab.read("a/pki/server-key.pem"));
     site.install("a", &[]).succeeds();
     site.install("clone", &[]).succeeds();
     assert_eq!(site.named_cas(), [pin(&old), pin(&new)]);
@@ -66,16 +56,18 @@ fn the_certificate_follows_the_clusters_cas(site: &Site) {
 fn a_lost_folder_is_rebuilt_and_gets_a_new_ca(site: &Site) {
     let secret = data(&site.cluster, "secrets/node-authorizer");
     assert_has(&site.install("new", &[]).succeeds().stdout, "has no client-key.pem");
-    for file in ["machines", "settings.json", "node/client.env", "node/ca.pem", "pki/server-key.pem"] {
+    for file in ["machines", "settings.json", "node/client.env", "node/ca.pem"] {
         assert_eq!(site.lab.read(&format!("new/{file}")), site.lab.read(&format!("a/{file}")), "{file}");
     }
     assert_eq!(data(&site.cluster, "secrets/node-authorizer"), secret);
+    assert!(!site.state("new").1.contains("-key.pem"));
     site.refuses("new", &["--machine=m"], "needs the CA's key");
 
     binary(&["certs", "--dir", &site.lab.file("next-ca")]).finish().succeeds();
     site.lab.write("new/pki/ca.pem", site.lab.read("new/pki/ca.pem") + &site.lab.read("next-ca/ca.pem"));
     site.lab.write("new/pki/ca-key.pem", site.lab.read("next-ca/ca-key.pem"));
     site.install("new", &["--machine=m"]).succeeds();
+    assert!(!site.lab.has("new/pki/server-key.pem"));
     let server = start_pod(&site.cluster, &site.lab);
     // An old image and a new one both get past the certificates, to the check of their proof.
     for image in ["a", "new"] {
@@ -85,7 +77,7 @@ fn a_lost_folder_is_rebuilt_and_gets_a_new_ca(site: &Site) {
         }
         assert_has(&lab.connect(&server, Some("client")).request("POST", "/challenge", b"{}").body, "bad-proof");
     }
-    assert_has(&site.refuses("a", &[], "has not seen"), "only the cluster has: ca.pem with the CA");
+    site.refuses("a", &[], "only the cluster has ca.pem with the CA");
 }
 
 fn another_cluster_is_refused_unless_it_replaces_this_one(site: Site) {
@@ -94,8 +86,13 @@ fn another_cluster_is_refused_unless_it_replaces_this_one(site: Site) {
     for part in [&old_url, &site.cluster.url, "context"] {
         site.refuses("a", &["--force"], part);
     }
+    let proxy = ApiProxy::to(&site.cluster);
+    site.through(&proxy, site.command("a", &["--dry-run"])).finish().ends(2, "--rebuilt");
+    assert!(!proxy.calls().iter().any(ApiCall::is_write));
+    site.refuses("clone", &["--rebuilt"], "put server-key.pem beside it");
+
     site.install("a", &["--rebuilt"]).succeeds();
     assert_eq!((site.named_cas(), site.cluster_machines()), (vec![pin(&site.cluster.file("ca.pem"))], machines));
-    assert!(site.is_shut_out("later"));
+    assert!(site.is_shut_out("since"));
     site.install("a", &[]).succeeds();
 }

@@ -1,11 +1,18 @@
 //! `install` as a team uses it: with copies of the folder, at the same time, after losses, and from the last release.
 
+mod bans;
+mod calls;
 mod client_certificates;
+mod files;
+mod git;
 mod losses;
+mod printed;
+mod races;
 mod team;
 mod upgrade;
 
 use std::process::Command;
+use std::sync::{Mutex, mpsc};
 
 use node_authorizer::pki::{CaPin, pem};
 
@@ -74,6 +81,35 @@ impl Site {
         data(&self.cluster, "configmaps/node-authorizer-machines")["machines"].as_str().unwrap().to_owned()
     }
 
+    /// As with `kubectl edit`.
+    fn set_cluster_machines(&self, text: &str) {
+        let path = format!("{KUBE_SYSTEM}/configmaps/node-authorizer-machines");
+        self.cluster.must("PATCH", &path, json!({"data": {"machines": text}}));
+    }
+
+    fn through(&self, proxy: &ApiProxy, mut command: Command) -> Command {
+        command.env("KUBECONFIG", proxy.admin_kubeconfig(&self.cluster, &self.lab));
+        command
+    }
+
+    /// Starts a command, and holds its first write to a path that ends like this, until the sender is dropped.
+    fn held_at(&self, path_end: &'static str, command: Command) -> (Background, mpsc::Sender<()>) {
+        let proxy = ApiProxy::to(&self.cluster);
+        let (arrive, arrived) = mpsc::channel();
+        let (release, released) = mpsc::channel();
+        let released = Mutex::new(released);
+        proxy.answer_with(move |call| {
+            if call.is_write() && call.path.ends_with(path_end) {
+                let _ = arrive.send(());
+                let _ = released.lock().unwrap().recv();
+            }
+            None
+        });
+        let run = self.through(&proxy, command).start();
+        arrived.recv_timeout(PATIENCE).unwrap();
+        (run, release)
+    }
+
     fn image(&self) -> String {
         container(&self.cluster)["image"].as_str().unwrap().to_owned()
     }
@@ -92,11 +128,11 @@ impl Site {
         pem::certificates(&node_authorizer::base::text::from_base64(&text).unwrap()).unwrap()[0].named_cluster_cas()
     }
 
-    /// The command must exit with 2, and change neither the cluster nor the folder. Gives what it said.
+    /// The command must exit with 2, and change neither the cluster nor the folder. Gives its error.
     #[track_caller]
     fn refuses(&self, folder: &str, arguments: &[&str], why: &str) -> String {
         let before = self.state(folder);
-        let said = self.install(folder, arguments).ends(2, why).stdout;
+        let said = self.install(folder, arguments).ends(2, why).stderr;
         assert_eq!(self.state(folder), before);
         said
     }

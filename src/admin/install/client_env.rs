@@ -1,0 +1,75 @@
+//! The node image's `client.env`: the settings that follow from the folder's, and those that the operator has added.
+
+use anyhow::Result;
+
+use crate::base::env_file;
+use crate::base::lines::lines;
+use crate::identity::Source;
+use crate::pki::HostName;
+
+/// Where the files of `node/` are on a node.
+pub const ON_NODE: &str = "/etc/node-authorizer";
+pub const CLIENT_FILES: [&str; 2] = ["client.pem", "client-key.pem"];
+
+const HEADER: &str = "\
+# `node-authorizer install` writes the settings below, and keeps any other that you add.
+# `node-authorizer client --help` lists them all.
+";
+/// The variables that follow from the folder's settings.
+const OWN_VARIABLES: [&str; 6] =
+    ["AUTHORIZER", "NODE_AUTHORIZER_URL", "TLS_CLIENT_CA", "TLS_CERT", "TLS_PRIVATE_KEY", "KUBEADM"];
+
+/// What a node image needs to know.
+pub struct NodeImage {
+    pub source: &'static Source,
+    pub server_names: Vec<HostName>,
+    pub port: u16,
+    pub certificate: ClientCertificate,
+    pub kubeadm: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ClientCertificate {
+    None,
+    Shared,
+    /// Each machine has its own, which is added to its copy of the image.
+    PerMachine,
+}
+
+/// What has been added by hand, such as `CRI_SOCKET` or `KUBEAPI_CA`. It fails if systemd would misread any of that.
+pub fn lines_of_the_operator(client_env: &str) -> Result<String> {
+    let is_ours = |line: &str| {
+        let sets_our_variable = line.split_once('=').is_some_and(|(name, _)| OWN_VARIABLES.contains(&name.trim()));
+        sets_our_variable || HEADER.lines().any(|header| header == line.trim())
+    };
+    // Our own lines are written anew. They are checked as blank lines, so that an error has the right line number.
+    let blanked: Vec<_> = lines(client_env).map(|line| if is_ours(line) { "" } else { line }).collect();
+    env_file::check(&blanked.join("\n"))?;
+    Ok(lines(client_env).filter(|line| !is_ours(line)).flat_map(|line| [line, "\n"]).collect())
+}
+
+impl NodeImage {
+    /// It names no API server and no cluster CA, so the node follows the server.
+    pub fn client_env(&self) -> String {
+        // A loopback name is in a certificate for the server's own machine, and would lead a node to itself.
+        let has_other = self.server_names.iter().any(|name| !name.is_loopback());
+        let url = |name: &HostName| match name {
+            HostName::Ip(address) => format!("https://{}", std::net::SocketAddr::new(*address, self.port)),
+            HostName::Dns(name) => format!("https://{name}:{}", self.port),
+        };
+        let urls: Vec<_> = self.server_names.iter().filter(|name| !has_other || !name.is_loopback()).map(url).collect();
+        let mut text = format!(
+            "{HEADER}AUTHORIZER={}\nNODE_AUTHORIZER_URL={}\nTLS_CLIENT_CA={ON_NODE}/ca.pem\n",
+            self.source.name,
+            urls.join(",")
+        );
+        if self.certificate != ClientCertificate::None {
+            let [certificate, key] = CLIENT_FILES;
+            text.push_str(&format!("TLS_CERT={ON_NODE}/{certificate}\nTLS_PRIVATE_KEY={ON_NODE}/{key}\n"));
+        }
+        if self.kubeadm {
+            text.push_str("KUBEADM=true\n");
+        }
+        text
+    }
+}

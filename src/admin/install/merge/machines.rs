@@ -1,0 +1,279 @@
+//! Merging the machines file, statement by statement.
+//!
+//! Bans have a rule of their own, because a missing line is not an instruction. A ban that either side has stays,
+//! unless `unban` has lifted it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Conflict;
+use super::layout::{Subject, arrange, subjects};
+use crate::identity::check_identity;
+use crate::inventory::{self, Line, Meaning};
+use crate::protocol::Ban;
+
+pub struct Versions<'a> {
+    /// Its lines, in the order in which they were added.
+    pub base: &'a str,
+    pub folder: &'a str,
+    pub cluster: &'a str,
+    /// The bans that `unban` has lifted.
+    pub unbanned: &'a [Ban],
+    /// Whose order of lines the result has.
+    pub order_of: Side,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Folder,
+    Cluster,
+}
+
+pub struct Merged {
+    /// With the folder's line ends. In a conflict, it has the folder's lines.
+    pub text: String,
+    pub conflicts: Vec<Conflict>,
+    /// Bans that both sides had, and whose line this side has lost.
+    pub put_back: Vec<(Side, Ban)>,
+}
+
+pub fn merge(versions: &Versions) -> Merged {
+    let parse = |text| inventory::lines(text, check_identity);
+    let base_lines = without_replaced_enrolments(parse(versions.base));
+    let folder_lines = parse(versions.folder);
+    let cluster_lines = parse(versions.cluster);
+    let [base, folder, cluster] = [&base_lines, &folder_lines, &cluster_lines].map(|lines| Statements::of(lines));
+
+    let mut conflicts = Vec::new();
+    let mut disputed = BTreeSet::new();
+    for subject in subjects_in_conflict(&base, &folder, &cluster) {
+        // A name and an identity that are on the same two lines are one conflict.
+        let conflict = Conflict { folder: folder.shown(subject), cluster: cluster.shown(subject) };
+        if !conflicts.contains(&conflict) {
+            conflicts.push(conflict);
+        }
+        disputed.insert(subject);
+    }
+    add_related_subjects(&mut disputed, [&folder, &cluster]);
+
+    let mut wanted: BTreeSet<_> = folder.all.intersection(&cluster.all).copied().collect();
+    let mut put_back = Vec::new();
+    for &meaning in folder.all.symmetric_difference(&cluster.all) {
+        let lacking = if folder.all.contains(meaning) { Side::Cluster } else { Side::Folder };
+        let was_removed = base.all.contains(meaning);
+        let is_wanted = match meaning {
+            Meaning::Ban(ban) if was_removed => {
+                let is_lifted = lacking == Side::Cluster && versions.unbanned.contains(ban);
+                if !is_lifted {
+                    put_back.push((lacking, ban.clone()));
+                }
+                !is_lifted
+            }
+            _ if subjects(meaning).iter().any(|subject| disputed.contains(subject)) => lacking == Side::Cluster,
+            _ => !was_removed,
+        };
+        if is_wanted {
+            wanted.insert(meaning);
+        }
+    }
+
+    let lines = match versions.order_of {
+        Side::Folder => arrange(&folder_lines, &cluster_lines, &wanted, &base_lines),
+        Side::Cluster => arrange(&cluster_lines, &folder_lines, &wanted, &base_lines),
+    };
+    let line_end = if versions.folder.contains("\r\n") { "\r\n" } else { "\n" };
+    let mut text: String = lines.iter().flat_map(|line| [line, line_end]).collect();
+    // A server takes an empty file for a failed write.
+    if text.trim().is_empty() {
+        text = format!("# No entries.{line_end}");
+    }
+    Merged { text, conflicts, put_back }
+}
+
+/// A base that was put together from several copies of the folder can enrol one name twice. The later line holds.
+fn without_replaced_enrolments(lines: Vec<Line>) -> Vec<Line> {
+    let mut enrolled = BTreeSet::new();
+    let mut is_replaced = vec![false; lines.len()];
+    for (position, line) in lines.iter().enumerate().rev() {
+        if matches!(line.meaning, Meaning::Enrolment { .. }) {
+            let subjects = subjects(&line.meaning);
+            is_replaced[position] = subjects.iter().any(|subject| enrolled.contains(subject));
+            enrolled.extend(subjects);
+        }
+    }
+    lines.into_iter().zip(is_replaced).filter(|(_, is_replaced)| !is_replaced).map(|(line, _)| line).collect()
+}
+
+fn subjects_in_conflict<'a>(
+    base: &Statements<'a>,
+    folder: &Statements<'a>,
+    cluster: &Statements<'a>,
+) -> Vec<Subject<'a>> {
+    let all: BTreeSet<_> = folder.by_subject.keys().chain(cluster.by_subject.keys()).copied().collect();
+    let is_in_conflict = |subject: &Subject| {
+        let [base, folder, cluster] = [base, folder, cluster].map(|version| version.by_subject.get(subject));
+        // An edit by hand can leave that error in the cluster's file.
+        let is_enrolled_twice = !matches!(subject, Subject::Pattern(_)) && cluster.is_some_and(|it| it.len() > 1);
+        is_enrolled_twice || (folder != cluster && folder != base && cluster != base)
+    };
+    all.into_iter().filter(is_in_conflict).collect()
+}
+
+/// An enrolment ties a name to an identity. So a side that wins the one must also win the other, or a machine would
+/// end up with two lines or with none.
+fn add_related_subjects<'a>(disputed: &mut BTreeSet<Subject<'a>>, sides: [&Statements<'a>; 2]) {
+    let mut to_follow: Vec<_> = disputed.iter().copied().collect();
+    while let Some(subject) = to_follow.pop() {
+        let statements = sides.iter().filter_map(|side| side.by_subject.get(&subject)).flatten();
+        for related in statements.flat_map(|statement| subjects(statement)) {
+            if disputed.insert(related) {
+                to_follow.push(related);
+            }
+        }
+    }
+}
+
+/// The statements and remarks of one version of the file.
+#[derive(Default)]
+struct Statements<'a> {
+    all: BTreeSet<&'a Meaning>,
+    by_subject: BTreeMap<Subject<'a>, BTreeSet<&'a Meaning>>,
+}
+
+impl<'a> Statements<'a> {
+    fn of(lines: &'a [Line]) -> Self {
+        let mut statements = Self::default();
+        for line in lines.iter().filter(|line| !matches!(line.meaning, Meaning::Blank | Meaning::Other)) {
+            statements.all.insert(&line.meaning);
+            for subject in subjects(&line.meaning) {
+                statements.by_subject.entry(subject).or_default().insert(&line.meaning);
+            }
+        }
+        statements
+    }
+
+    fn shown(&self, subject: Subject<'a>) -> String {
+        let statements = self.by_subject.get(&subject).into_iter().flatten();
+        statements.map(ToString::to_string).collect::<Vec<_>>().join("; ")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// In these tests, `|` ends a line and `@` starts an identity.
+    fn file(text: &str) -> String {
+        text.replace('|', "\n").replace('@', "aws:i-")
+    }
+
+    fn merged(base: &str, folder: &str, cluster: &str, order_of: Side) -> Merged {
+        let unbanned = ["lifted".parse().unwrap()];
+        let [base, folder, cluster] = [base, folder, cluster].map(file);
+        merge(&Versions { base: &base, folder: &folder, cluster: &cluster, unbanned: &unbanned, order_of })
+    }
+
+    #[track_caller]
+    fn merges_to(base: &str, folder: &str, cluster: &str, expected: &str) {
+        let merged = merged(base, folder, cluster, Side::Folder);
+        assert_eq!((merged.text, merged.conflicts), (file(expected), vec![]));
+    }
+
+    #[test]
+    fn changes_to_different_machines_are_all_taken() {
+        merges_to("@1 a", "@1 a|@2 b", "@1 a|ban a", "@1 a|ban a|@2 b|");
+        merges_to("@1 a|@2 b|@3 c", "@2 b x=1|@3 c", "@1 a|@2 b", "@2 b x=1|");
+        merges_to("@1 a", "@1 a|node a x=1", "@1 a y=1", "@1 a y=1|node a x=1|");
+        merges_to("@1 a", "@1 a|@2 b x=1 y=2", "@1 a|@2;B;y=2;x=1", "@1 a|@2 b x=1 y=2|");
+        merges_to("", "@1 a", "@2 b", "@2 b|@1 a|");
+        merges_to("@1 a|@2 b", "@1 a", "@2 b", "# No entries.|");
+    }
+
+    #[test]
+    fn a_replaced_line_keeps_its_place() {
+        merges_to("@1 a|@2 b", "@1 a|# mine|@2 b", "@2 b|@9 a", "@9 a|# mine|@2 b|");
+        merges_to("@1 a|@2 b", "@2 b|@1 a", "@1 z|@2 b", "@2 b|@1 z|");
+    }
+
+    #[test]
+    fn the_remarks_of_both_sides_are_kept() {
+        merges_to(
+            "# A|@1 a",
+            "# A|@1 a||# B|@2 b # mine",
+            "# A|@1 a # why|# C|@3 c",
+            "# A|@1 a # why|# C|@3 c||# B|@2 b # mine|",
+        );
+        merges_to("# old|@1 a # 1", "# old|@1 a # 2", "# new|@1 a # 3", "# new|@1 a # 2|");
+        merges_to("@1 a", "Identity;Name\r|@1;a\r|", "@2 b|@1 a", "Identity;Name\r|@2 b\r|@1;a\r|");
+        merges_to("# A", "# A|Identity;Name", "# A|@2 b", "# A|Identity;Name|@2 b|");
+    }
+
+    #[test]
+    fn the_clusters_order_can_lead() {
+        let patterns = "node a* x=1|node *b x=2|";
+        let reordered = "node *b x=2||node a* x=1|";
+        assert_eq!(merged(patterns, patterns, reordered, Side::Cluster).text, file(reordered));
+    }
+
+    #[test]
+    fn only_unban_lifts_a_ban() {
+        for (base, folder, cluster, expected, put_back_in) in [
+            ("ban a", "#", "#|ban a # stolen", "#|ban a # stolen|", Some(Side::Folder)),
+            ("ban a", "ban a", "", "ban a|", Some(Side::Cluster)),
+            ("ban lifted", "#|ban lifted", "#", "#|", None),
+            // The line was written after the unban, in the folder or in the cluster.
+            ("", "ban lifted", "", "ban lifted|", None),
+            ("ban lifted", "", "ban lifted", "ban lifted|", Some(Side::Folder)),
+        ] {
+            let merged = merged(base, folder, cluster, Side::Folder);
+            assert_eq!(merged.text, file(expected));
+            assert!(merged.put_back.first().map(|(side, _)| *side) == put_back_in, "{base} {folder} {cluster}");
+        }
+    }
+
+    #[test]
+    fn a_conflict_shows_both_changes_and_leaves_the_folders() {
+        for (base, folder, cluster, shown) in [
+            ("", "@1 a", "@2 a", ["@1 a", "@2 a"]),
+            ("", "@1 a", "@1 b", ["@1 a", "@1 b"]),
+            ("@1 a", "@1 a x=1", "@1 a x=2", ["@1 a x=1", "@1 a x=2"]),
+            ("@1 a", "@1 a x=1", "", ["@1 a x=1", ""]),
+            ("@1 a", "#", "@1 a x=2", ["", "@1 a x=2"]),
+            ("node g* x=0", "node g* x=1", "node g* x=2", ["node g* x=1", "node g* x=2"]),
+            ("@1 a", "@1 a|@2 b", "@1 b", ["@2 b", "@1 b"]),
+            ("@1 a", "@1 a", "@1 a|@2 a", ["@1 a", "@1 a; @2 a"]),
+        ] {
+            let merged = merged(base, folder, cluster, Side::Folder);
+            assert_eq!(merged.conflicts, [Conflict { folder: file(shown[0]), cluster: file(shown[1]) }]);
+            assert_eq!(merged.text, file(folder) + "\n");
+        }
+    }
+
+    #[test]
+    fn of_two_enrolments_of_a_name_in_the_base_the_later_counts() {
+        merges_to("@1 a x=1|@1 a x=2", "@1 a x=3", "@1 a x=2", "@1 a x=3|");
+    }
+
+    #[test]
+    fn any_valid_files_merge_to_a_valid_one_with_every_ban() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut valid_file = || loop {
+            let line = |_| match random.u8(..4) {
+                0 => format!("ban n{}|", random.u8(..3)),
+                1 => format!("node n{} x={}|", random.u8(..2), random.u8(..2)),
+                _ => format!("@{} n{} x={}|", random.u8(..4), random.u8(..4), random.u8(..2)),
+            };
+            let text: String = (0..5).map(line).collect();
+            if inventory::Machines::parse(&file(&text), check_identity).is_ok() {
+                return text;
+            }
+        };
+        for _ in 0..2000 {
+            let (base, folder, cluster) = (valid_file(), valid_file(), valid_file());
+            let text = merged(&base, &folder, &cluster, Side::Folder).text;
+            assert!(inventory::Machines::parse(&text, check_identity).is_ok(), "{base}\n{folder}\n{cluster}");
+            let mut bans = folder.split('|').chain(cluster.split('|')).filter(|line| line.starts_with("ban"));
+            assert!(bans.all(|ban| text.contains(ban)), "{base}\n{folder}\n{cluster}");
+            assert_eq!(merged(&folder, &folder, &folder, Side::Folder).text, file(&folder));
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Merging the settings, one by one.
+
+use std::collections::BTreeSet;
+
+use super::Conflict;
+use crate::admin::install::settings::{Changes, Settings};
+use crate::admin::workload::Variables;
+
+pub struct Merged {
+    /// Before the command's flags are applied.
+    pub without_flags: Settings,
+    /// In a conflict, this has the folder's value.
+    pub settings: Settings,
+    pub conflicts: Vec<Conflict>,
+}
+
+/// A flag counts as a change by the folder, even if the folder has that value already.
+pub fn merge(base: &Variables, folder: &Settings, cluster: &Variables, flags: &Changes) -> Merged {
+    let own = folder.values();
+    let names: BTreeSet<_> = own.keys().chain(cluster.keys()).collect();
+    let mut values = Variables::new();
+    for &name in &names {
+        let changed_side = if own.get(name) == base.get(name) { cluster } else { &own };
+        if let Some(value) = changed_side.get(name) {
+            values.insert(name.clone(), value.clone());
+        }
+    }
+    let without_flags = Settings { kubeadm: folder.kubeadm, ..Settings::from_values(values) };
+    let settings = flags.applied_to(without_flags.clone());
+
+    let merged = settings.values();
+    let mut conflicts = Vec::new();
+    for name in names {
+        let is_new_to_the_folder = cluster.get(name) != base.get(name) && cluster.get(name) != own.get(name);
+        if is_new_to_the_folder && merged.get(name) != cluster.get(name) {
+            let shown = |side: &Variables| side.get(name).map(|value| format!("{name}={value}")).unwrap_or_default();
+            conflicts.push(Conflict { folder: shown(&merged), cluster: shown(cluster) });
+        }
+    }
+    Merged { without_flags, settings, conflicts }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn values(text: &str) -> Variables {
+        let pairs = text.split_whitespace().map(|pair| pair.split_once('=').unwrap());
+        pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+    }
+
+    #[test]
+    fn only_two_different_changes_to_one_setting_are_a_conflict() {
+        for (base, folder, cluster, flags, expected, conflict) in [
+            ("A=1 B=1", "A=2 B=1", "A=1 B=2", "", "A=2 B=2", None),
+            ("A=1 B=1", "B=1", "A=1", "", "", None),
+            ("A=1", "A=2", "A=2", "", "A=2", None),
+            ("A=1", "A=1", "A=2", "B=1", "A=2 B=1", None),
+            ("A=1", "A=2", "A=2", "A=3", "A=3", None),
+            ("A=1", "A=3", "A=2", "A=2", "A=2", None),
+            ("", "san=a,b", "image=i:1", "", "image=i:1 san=a,b", None),
+            ("A=1", "A=3", "A=2", "", "A=3", Some(("A=3", "A=2"))),
+            ("A=1", "A=1", "A=2", "A=1", "A=1", Some(("A=1", "A=2"))),
+            ("A=1", "", "A=2", "", "", Some(("", "A=2"))),
+            ("A=1", "A=2", "", "", "A=2", Some(("A=2", ""))),
+        ] {
+            let flags = Changes { variables: values(flags).into_iter().collect(), ..Changes::default() };
+            let merged = merge(&values(base), &Settings::from_values(values(folder)), &values(cluster), &flags);
+            assert_eq!(merged.settings.values(), values(expected), "{base} | {folder} | {cluster}");
+            let shown = merged.conflicts.first().map(|conflict| (conflict.folder.as_str(), conflict.cluster.as_str()));
+            assert_eq!(shown, conflict, "{base} | {folder} | {cluster}");
+        }
+    }
+}

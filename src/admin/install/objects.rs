@@ -1,0 +1,103 @@
+//! The objects that `install` applies, and applying only those that differ from the cluster's.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::plan::Plan;
+use crate::admin::cluster_file::ClusterFile;
+use crate::admin::workload::{self, NAME};
+use crate::admin::{Say, calls};
+use crate::kube::Api;
+use crate::kube::grant::{Grant, Options};
+use crate::kube::manifest::Object;
+
+/// The server's rights and policies. `users` are those of servers that run outside the DaemonSet.
+pub fn grant(plan: &Plan, users: &[String]) -> Result<Vec<Object>> {
+    let mut grant = Grant::built_in(Options { serving_certificates: plan.config.features.serving_certificates })?;
+    grant.add_users(users);
+    Ok(grant.0)
+}
+
+/// The ConfigMap of settings, and then the DaemonSet.
+pub fn server(plan: &Plan) -> Result<[Object; 2]> {
+    let settings = &plan.state.settings;
+    let cluster_name = &plan.config.identity.cluster_name;
+    let port = plan.node_image.port;
+    Ok([
+        workload::with_data("ConfigMap", NAME, json!(settings.server))?,
+        workload::daemon_set(&settings.image, cluster_name, port, &settings.server, &plan.state.setup())?,
+    ])
+}
+
+/// Reads each object once, and gives those that applying may change.
+pub fn outdated(api: &Api, objects: Vec<Object>) -> Result<Vec<Object>> {
+    let mut outdated = Vec::new();
+    for object in objects {
+        if !is_up_to_date(&calls::get(api, &object.path)?, &object.body) {
+            outdated.push(object);
+        }
+    }
+    Ok(outdated)
+}
+
+/// A wrong `false`, as for a field that the API server fills in, costs only the calls of applying the object.
+fn is_up_to_date(stored: &Value, wanted: &Value) -> bool {
+    let (Some(stored_fields), Some(wanted_fields)) = (stored.as_object(), wanted.as_object()) else { return false };
+    let fields: BTreeSet<_> = stored_fields.keys().chain(wanted_fields.keys()).collect();
+    fields.into_iter().all(|field| match field.as_str() {
+        "status" => true,
+        // Others may add labels and annotations, and the shut-out list is one.
+        "metadata" => has_all_of(&stored[field], &wanted[field]),
+        _ => stored[field] == wanted[field],
+    })
+}
+
+fn has_all_of(stored: &Value, wanted: &Value) -> bool {
+    match wanted.as_object() {
+        Some(fields) => fields.iter().all(|(name, value)| has_all_of(&stored[name], value)),
+        None => stored == wanted,
+    }
+}
+
+/// It stops as soon as a later run has recorded another `setup`, so as not to undo that run's work.
+pub fn apply(api: &Api, objects: &[Object], setup: &str, say: Say) -> Result<()> {
+    let check_still_decided = || {
+        let is_ours = ClusterFile::read(api)?.unwrap_or_default().setup.as_deref() == Some(setup);
+        ensure!(is_ours, "a later run has changed the settings; run install again, to be sure that they hold");
+        Ok(())
+    };
+    for object in objects {
+        let before = object.revision(api)?;
+        check_still_decided()?;
+        object.apply(api)?;
+        if before.is_none() {
+            say(&format!("created {}", object.title));
+        } else if object.revision(api)? != before {
+            say(&format!("changed {}", object.title));
+        }
+    }
+    check_still_decided()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_metadata_and_status_may_hold_more_than_is_wanted() {
+        let metadata = json!({"name": "a", "labels": {"ours": "1"}});
+        let wanted = json!({"metadata": metadata, "rules": [{"verbs": ["get"]}]});
+        let more_metadata = json!({"name": "a", "uid": "1", "labels": {"ours": "1", "theirs": "2"}});
+        for (stored, expected) in [
+            (json!({"metadata": more_metadata, "rules": [{"verbs": ["get"]}], "status": {}}), true),
+            (json!({"metadata": {"name": "a"}, "rules": [{"verbs": ["get"]}]}), false),
+            (json!({"metadata": metadata, "rules": [{"verbs": ["get"], "resourceNames": ["a"]}]}), false),
+            (json!({"metadata": metadata, "rules": [{"verbs": ["get"]}], "aggregationRule": {}}), false),
+            (Value::Null, false),
+        ] {
+            assert_eq!(is_up_to_date(&stored, &wanted), expected, "{stored}");
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The decisions about certificates and keys. These are never merged, because they say whom the node images trust.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+
+use crate::admin::install::folder::Contents;
+use crate::admin::install::found::Found;
+use crate::admin::install::settings::Changes;
+use crate::admin::install::state::describe_authority;
+use crate::admin::workload::NAME;
+use crate::inventory::Machines;
+use crate::pki::{CaPin, Certificate};
+
+/// One CA in common is enough, so that a rotation can add the new one and later remove the old one.
+pub fn check_same_authority(folder: &Contents, found: &Found) -> Result<()> {
+    let own = folder.certificates.or(&found.certificates).authorities;
+    let running = &found.state.public_keys;
+    ensure!(
+        running.is_empty() || own.iter().any(|own| running.contains(&describe_authority(own))),
+        "the CA would be replaced, because the cluster's nodes trust one that is not in {}; is the kubeconfig's \
+         context the right one? If so, use its own folder or an empty one, or to start afresh and rebuild every \
+         image, first delete the Secret kube-system/{NAME}",
+        folder.path.join("pki").display()
+    );
+    Ok(())
+}
+
+/// The changes of the cluster's public keys that applying the folder's would undo.
+pub fn keys_in_dispute(base: &BTreeSet<String>, own: &BTreeSet<String>, found: &Found) -> Vec<String> {
+    let cluster = &found.state.public_keys;
+    let added = cluster.difference(base).filter(|key| !own.contains(*key));
+    let removed = base.difference(cluster).filter(|key| own.contains(*key));
+    let added = added.map(|key| format!("only the cluster has {key}"));
+    added.chain(removed.map(|key| format!("the cluster no longer has {key}"))).collect()
+}
+
+/// The key for the folder's `server.pem` must be in the folder, or in the cluster's Secret.
+pub fn check_server_has_key(folder: &Contents, found: &Found) -> Result<()> {
+    let own = &folder.certificates;
+    ensure!(
+        own.server.is_none() || folder.has_server_key || own.has_server_key_of(&found.certificates),
+        "neither the folder nor the cluster has the key of {}; put server-key.pem beside it, or delete it to have \
+         both made anew",
+        folder.path.join("pki/server.pem").display()
+    );
+    Ok(())
+}
+
+/// `--machine` keeps a key that exists, and a banned one would never join.
+pub fn check_machine_keys(
+    changes: &Changes,
+    folder: &Contents,
+    machines: &Machines,
+    found: &Found,
+    notes: &mut Vec<String>,
+) -> Result<()> {
+    for (name, identity) in &folder.machine_keys {
+        ensure!(
+            !machines.bans_identity(identity) && !found.shut_out.has_machine(identity.key()),
+            "the key of {name} is banned, as {identity}; for a new key, delete {name}.pem and {name}-key.pem in {}",
+            folder.path.join("pki/machines").display()
+        );
+    }
+    for name in changes.machines.iter().filter(|name| machines.bans_name(name) || found.shut_out.has(name)) {
+        notes.push(format!("warning: no machine can join as {name} while that name is banned; choose another name"));
+    }
+    Ok(())
+}
+
+/// Without the CA's key, the server's newest certificate must do as it is.
+pub fn choose_cluster_cas(
+    published: &[Certificate],
+    folder: &Contents,
+    found: &Found,
+    notes: &mut Vec<String>,
+) -> Result<Vec<CaPin>> {
+    let published: Vec<_> = published.iter().map(Certificate::pin).collect();
+    let Some(newest) = newest_server_certificate(folder, found).filter(|_| !folder.has_ca_key) else {
+        let trusted = found.certificates.server.as_ref().map(Certificate::named_cluster_cas).unwrap_or_default();
+        let new = published.iter().filter(|pin| !trusted.contains(pin));
+        notes.extend(new.map(|pin| format!("nodes will trust the cluster CA {pin}")));
+        return Ok(published);
+    };
+    let named = newest.named_cluster_cas();
+    if let Some(pin) = published.iter().find(|pin| !named.contains(pin)) {
+        let problem = format!(
+            "the server's certificate does not name the cluster CA {pin}, and making it again needs the CA's key, {}",
+            folder.path.join("pki/ca-key.pem").display()
+        );
+        // A certificate that names no CA still lets new nodes join.
+        ensure!(named.is_empty(), problem);
+        notes.push(format!("warning: {problem}; until then, joined nodes follow no change of the cluster's CA"));
+    }
+    Ok(Vec::new())
+}
+
+/// Of two that are equally new, it is the folder's.
+fn newest_server_certificate<'a>(folder: &'a Contents, found: &'a Found) -> Option<&'a Certificate> {
+    found.certificates.server.iter().chain(&folder.certificates.server).max_by_key(|server| server.not_before())
+}
+
+/// What a lost folder lacks, and a certificate that somebody else has had issued again.
+pub fn files_to_take(folder: &Contents, found: &Found, cluster_cas: &[CaPin]) -> Vec<&'static str> {
+    let Some(running) = &found.certificates.server else { return Vec::new() };
+    let is_lost = folder.certificates.authorities.is_empty();
+    let own = folder.certificates.server.as_ref().filter(|own| own.pin() == running.pin());
+    let takes_certificate = own.map_or(is_lost, |own| own.not_before() < running.not_before());
+    let mut files = Vec::new();
+    if is_lost {
+        files.push("ca.pem");
+    }
+    if takes_certificate {
+        files.push("server.pem");
+    }
+    // The private key leaves the cluster only for a run that must make the certificate again for that same key.
+    let certificate = if takes_certificate { Some(running) } else { own };
+    let names_other_cas =
+        |it: &Certificate| BTreeSet::from_iter(&it.named_cluster_cas()) != BTreeSet::from_iter(cluster_cas);
+    if !folder.has_server_key && !cluster_cas.is_empty() && certificate.is_some_and(names_other_cas) {
+        files.push("server-key.pem");
+    }
+    files
+}

@@ -1,0 +1,293 @@
+//! Deciding what to install, from the command, the folder and the cluster. Nothing here does I/O.
+
+mod certificates;
+#[cfg(test)]
+mod tests;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::client_env::{ClientCertificate, NodeImage};
+use super::folder::Contents;
+use super::found::{ClusterInfo, Found};
+use super::merge::machines::{Side, Versions};
+use super::merge::{self, Conflict};
+use super::seen::{Base, Seen};
+use super::settings::{self, Changes, ServerCheck, Settings};
+use super::state::State;
+use crate::admin::calls::FailedCall;
+use crate::admin::cluster_file::TITLE;
+use crate::identity::{Naming, ProofKind, check_identity};
+use crate::inventory::Machines;
+use crate::pki::{CaPin, Certificate};
+use crate::server::Config;
+
+const EMPTY_MACHINES_FILE: &str = include_str!("../../../../packaging/kubernetes/machines");
+const MAX_CONFIG_MAP_BYTES: usize = 1 << 20;
+/// An error is one line, so it shows only the first few.
+const MAX_CONFLICTS_IN_ERROR: usize = 10;
+
+pub struct Plan {
+    /// What the folder and the cluster are both to have. A certificate that is yet to be made is not in it.
+    pub state: State,
+    pub config: Config,
+    pub node_image: NodeImage,
+    /// What the server's certificate must name. With none, it stays as it is.
+    pub cluster_cas: Vec<CaPin>,
+    /// The files of the cluster's Secret that the folder takes.
+    pub from_secret: Vec<&'static str>,
+    /// The folder's earlier runs, without those that the cluster has lost.
+    pub seen: Seen,
+    /// What to tell the administrator.
+    pub notes: Vec<String>,
+}
+
+/// What the folder and the cluster last had in common.
+struct Common {
+    runs: Seen,
+    base: Base,
+    /// Whether the cluster has lost runs of this folder, as in a restore of etcd.
+    has_gone_back: bool,
+}
+
+/// `cluster` is `None` for `--print`, which asks no cluster.
+pub fn decide(changes: &Changes, folder: &Contents, cluster: Option<&Found>, check: ServerCheck) -> Result<Plan> {
+    let nothing = Found::default();
+    let found = cluster.unwrap_or(&nothing);
+    if cluster.is_some() && !changes.rebuilt {
+        check_same_cluster(folder, found)?;
+    }
+    certificates::check_same_authority(folder, found)?;
+
+    let mut notes = Vec::new();
+    let common = Common::of(folder, found);
+    if common.has_gone_back && cluster.is_some() {
+        notes.push(
+            "the cluster has lost runs of this folder, as in a restore of etcd, so they are applied again".into(),
+        );
+    }
+    let own = own_state(folder, found, &mut notes);
+    let mut state = merge_states(changes, &own, folder, found, &common, &mut notes)?;
+    let machines = check_machines(&state.machines, folder)?;
+    certificates::check_machine_keys(changes, folder, &machines, found, &mut notes)?;
+
+    if state.settings.san.is_empty() {
+        let names = folder.certificates.or(&found.certificates).server.map(|server| server.host_names());
+        state.settings.san = names.iter().flatten().map(ToString::to_string).collect();
+    }
+    let mut cluster_cas = Vec::new();
+    if cluster.is_some() {
+        certificates::check_server_has_key(folder, found)?;
+        let published = adapt_to_cluster(&mut state.settings, found, &mut notes)?;
+        notes.extend(found.state.changes_to(&state));
+        cluster_cas = certificates::choose_cluster_cas(published, folder, found, &mut notes)?;
+    }
+    let config = state.settings.check(check)?;
+    Ok(Plan {
+        node_image: node_image(&state.settings, &config)?,
+        from_secret: certificates::files_to_take(folder, found, &cluster_cas),
+        seen: common.runs,
+        state,
+        config,
+        cluster_cas,
+        notes,
+    })
+}
+
+fn check_same_cluster(folder: &Contents, found: &Found) -> Result<()> {
+    // Without `seen.json`, `kubeadm` still shows that the folder has been applied to some cluster.
+    let was_applied = folder.settings.as_ref().is_some_and(|own| own.kubeadm.is_some());
+    let own = match folder.seen.cluster() {
+        Some(own) if own.uid != found.id.uid => format!("{} at {}", own.uid, own.url),
+        None if was_applied && found.secret.is_null() && found.state.settings.image.is_empty() => {
+            "that it was installed in".to_owned()
+        }
+        _ => return Ok(()),
+    };
+    let this = format!("{} at {}", found.id.uid, found.id.url);
+    bail!(
+        "the folder belongs to the cluster {own}, and this is the cluster {this}; is the kubeconfig's context the \
+         right one? If this cluster replaces that one, give --rebuilt"
+    )
+}
+
+impl Common {
+    fn of(folder: &Contents, found: &Found) -> Self {
+        let (runs, lost) = folder.seen.split_by(&found.file.history);
+        let mut base = runs.base_after_loss(&lost, &found.state);
+        // A part that the cluster lacks altogether, as after `uninstall`, is no order to remove it from the folder.
+        if found.state.settings.image.is_empty() {
+            base.settings.clear();
+        }
+        if found.state.public_keys.is_empty() {
+            base.public_keys.clear();
+        }
+        if found.state.machines.trim().is_empty() {
+            base.machines.clear();
+        }
+        Self { runs, base, has_gone_back: !lost.is_empty() }
+    }
+}
+
+/// What the folder has. A file that it lacks is as it was last seen, or else as the cluster has it.
+fn own_state(folder: &Contents, found: &Found, notes: &mut Vec<String>) -> State {
+    let mut state = found.state.clone();
+    if !folder.seen.is_empty() {
+        let last_seen = folder.seen.base();
+        state.settings = Settings::from_values(last_seen.settings);
+        state.machines = last_seen.machines;
+    } else if folder.settings.is_none() && !state.settings.image.is_empty() {
+        let values: Vec<_> = state.settings.values().iter().map(|(name, value)| format!("{name}={value}")).collect();
+        notes.push(format!("the folder takes the cluster's settings: {}", values.join(" ")));
+    }
+    if let Some(settings) = &folder.settings {
+        state.settings = settings.clone();
+    }
+    if let Some(machines) = &folder.machines {
+        state.machines = machines.clone();
+    } else if state.machines.trim().is_empty() {
+        state.machines = EMPTY_MACHINES_FILE.to_owned();
+    }
+    state.public_keys = folder.certificates.or(&found.certificates).public_keys();
+    state
+}
+
+/// The folder's state with the cluster's changes, and then with the flags. A conflict is an error unless it is forced.
+fn merge_states(
+    changes: &Changes,
+    own: &State,
+    folder: &Contents,
+    found: &Found,
+    common: &Common,
+    notes: &mut Vec<String>,
+) -> Result<State> {
+    let machines = merge_machines(own, folder, found, common, changes.force)?;
+    let settings =
+        merge::settings::merge(&common.base.settings, &own.settings, &found.state.settings.values(), changes);
+    let conflicts: Vec<_> = machines.conflicts.into_iter().chain(settings.conflicts).collect();
+    let other_keys = certificates::keys_in_dispute(&common.base.public_keys, &own.public_keys, found);
+    if !changes.force {
+        check_no_conflict(&conflicts)?;
+        ensure!(
+            other_keys.is_empty(),
+            "the cluster's keys have changed since the folder's last run: {}; bring pki/ up to date, or let --force \
+             put the folder's in their place",
+            other_keys.join(", and ")
+        );
+    }
+    notes.extend(conflicts.iter().map(|conflict| format!("--force takes the folder's side: {conflict}")));
+    notes.extend(other_keys.iter().map(|key| format!("--force takes the folder's side: {key}")));
+
+    let mut state = State { settings: settings.without_flags, machines: machines.text, ..own.clone() };
+    for change in own.changes_to(&state) {
+        notes.push(format!("the folder takes a change from the cluster, which {change}"));
+    }
+    for (side, ban) in machines.put_back {
+        let file = if side == Side::Folder { "the folder's machines file" } else { TITLE };
+        notes
+            .push(format!("puts `ban {ban}` back into {file}, because only `node-authorizer unban {ban}` lifts a ban"));
+    }
+    for dropped in state.settings.san.iter().filter(|name| !settings.settings.san.contains(name)) {
+        notes.push(format!("warning: --san replaces the list, so images that use {dropped} may no longer join"));
+    }
+    state.settings = settings.settings;
+    Ok(state)
+}
+
+fn merge_machines(
+    own: &State,
+    folder: &Contents,
+    found: &Found,
+    common: &Common,
+    force: bool,
+) -> Result<merge::machines::Merged> {
+    let error_in_cluster = found.file.parse().err();
+    let is_cluster_usable = error_in_cluster.is_none() && !found.state.machines.trim().is_empty();
+    // A line that makes no sense may be a mistyped ban, so it is not dropped unasked.
+    if let Some(error) = error_in_cluster.filter(|_| !force) {
+        bail!("{error:#}. Correct it with `kubectl edit`, or let --force drop the lines that have an error");
+    }
+    let is_untouched = !common.has_gone_back && common.runs.ends_with_machines(&own.machines);
+    let takes_order = is_cluster_usable && (is_untouched || folder.machines.is_none());
+    Ok(merge::machines::merge(&Versions {
+        base: &common.base.machines,
+        folder: &own.machines,
+        cluster: &found.state.machines,
+        // A cluster that has gone back may remember an `unban`, and not the new ban that followed it.
+        unbanned: if common.has_gone_back { &[] } else { &found.file.unbanned },
+        order_of: if takes_order { Side::Cluster } else { Side::Folder },
+    }))
+}
+
+fn check_no_conflict(conflicts: &[Conflict]) -> Result<()> {
+    let mut shown: Vec<_> = conflicts.iter().take(MAX_CONFLICTS_IN_ERROR).map(Conflict::to_string).collect();
+    if conflicts.len() > shown.len() {
+        shown.push(format!("and {} more", conflicts.len() - shown.len()));
+    }
+    ensure!(
+        conflicts.is_empty(),
+        "the folder and the cluster have changed the same thing in different ways: {}. To keep the cluster's \
+         version, put it into the folder; --force keeps the folder's",
+        shown.join("; ")
+    );
+    Ok(())
+}
+
+fn check_machines(text: &str, folder: &Contents) -> Result<Machines> {
+    let path = folder.path.join("machines");
+    ensure!(text.len() <= MAX_CONFIG_MAP_BYTES, "{} is over the 1 MiB that a ConfigMap holds", path.display());
+    Machines::parse(text, check_identity).with_context(|| format!("{}, merged with {TITLE}", path.display()))
+}
+
+/// Gives the cluster CAs that the server will publish.
+fn adapt_to_cluster<'a>(
+    settings: &mut Settings,
+    found: &'a Found,
+    notes: &mut Vec<String>,
+) -> Result<&'a [Certificate]> {
+    settings.kubeadm = Some(found.rotates_certificates.is_some());
+    let finding = match found.rotates_certificates {
+        Some(true) => "ok: rotateCertificates",
+        Some(false) => {
+            "warning: kubelets will not renew their certificates; set rotateCertificates: true in the ConfigMap \
+             kube-system/kubelet-config"
+        }
+        None => "not checked: rotateCertificates; this is no kubeadm cluster, so the image must configure kubelet",
+    };
+    notes.push(finding.to_owned());
+    if settings.server.contains_key("KUBEAPI_URL") {
+        return Ok(&found.cas_of_pods);
+    }
+    match &found.cluster_info {
+        ClusterInfo::Has(authorities) => Ok(authorities),
+        ClusterInfo::Unreadable(reason) => {
+            Err(anyhow!("{reason}").context(FailedCall("kube-public/cluster-info".to_owned())))
+        }
+        ClusterInfo::Missing if found.is_url_loopback => bail!(
+            "the cluster has no kube-public/cluster-info; tell nodes where its API server is with --set KUBEAPI_URL=URL"
+        ),
+        ClusterInfo::Missing => {
+            let url = &found.id.url;
+            notes.push(format!("nodes will use {url}, as you do; --set KUBEAPI_URL=URL gives them another address"));
+            settings.set("KUBEAPI_URL", url);
+            Ok(&found.cas_of_pods)
+        }
+    }
+}
+
+/// The image is for the first source, which is also the server's default.
+fn node_image(settings: &Settings, config: &Config) -> Result<NodeImage> {
+    let source = *config.sources.first().context("there is no source")?;
+    let is_fresh = (source.check)(&config.identity)? == ProofKind::Fresh;
+    let certificate = match source.naming {
+        Naming::ClientCertificate => ClientCertificate::PerMachine,
+        _ if is_fresh && !config.features.verify_client_cert => ClientCertificate::None,
+        _ => ClientCertificate::Shared,
+    };
+    Ok(NodeImage {
+        source,
+        server_names: settings.san.iter().map(|name| name.parse()).collect::<Result<_>>()?,
+        port: settings::port(config)?,
+        certificate,
+        kubeadm: settings.kubeadm.unwrap_or(true),
+    })
+}

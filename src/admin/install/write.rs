@@ -1,0 +1,58 @@
+//! Carrying a plan out, in the folder and in the cluster.
+
+use anyhow::{Context, Result};
+
+use super::folder::{Contents, Folder};
+use super::found::Found;
+use super::plan::Plan;
+use super::state::has_same_lines;
+use crate::admin::Say;
+use crate::admin::certs::{self, CA_LIFETIME, Wanted};
+use crate::admin::cluster_file::ClusterFile;
+use crate::base::random;
+use crate::kube::{Api, OutcomeUnknown};
+use crate::protocol::NodeName;
+
+/// Creates the missing certificates, and records their public keys in the plan.
+pub fn make_certificates(plan: &mut Plan, machines: &[NodeName], folder: &Folder, say: Say) -> Result<()> {
+    // Git must know to leave a key out before there is one.
+    folder.prepare_for_git()?;
+    let server_names = &plan.node_image.server_names;
+    let wanted = Wanted { server_names, cluster_cas: &plan.cluster_cas, machines, lifetime: CA_LIFETIME };
+    certs::make_missing(&folder.pki(), &wanted, say)?;
+    plan.state.public_keys = folder.read_certificates()?.public_keys();
+    Ok(())
+}
+
+/// Stores the machines file and the set-up in one write, and adds this run to `plan.seen`. A run with nothing new
+/// stores nothing. Gives `false`, and stores nothing, if somebody else has changed the file since it was `found`.
+pub fn record_in_cluster(plan: &mut Plan, found: &Found, api: &Api) -> Result<bool> {
+    let mut file = ClusterFile { setup: Some(plan.state.setup()), ..found.file.clone() };
+    if !has_same_lines(&file.text, &plan.state.machines) {
+        file.text = plan.state.machines.clone();
+    }
+    let is_recorded = file.text == found.file.text && file.setup == found.file.setup;
+    if is_recorded && plan.seen.is_up_to_date(&plan.state, &file.history) {
+        return Ok(true);
+    }
+    let run = format!("{:08x}", random::number() as u32);
+    file.history.add(&run);
+    if file.store(api)?.is_none() {
+        // The answer to our write may have been lost, and somebody else may have written after us.
+        let newest = ClusterFile::read(api).context(OutcomeUnknown)?.unwrap_or_default();
+        if newest.history.age_of(&run).is_none() {
+            return Ok(false);
+        }
+    }
+    plan.seen.add_run(&run, &found.id, &plan.state);
+    Ok(true)
+}
+
+/// All but `seen.json`, which must not get ahead of these files.
+pub fn fill_folder(plan: &Plan, contents: &Contents, folder: &Folder, say: Say) -> Result<()> {
+    if !contents.machines.as_ref().is_some_and(|own| has_same_lines(own, &plan.state.machines)) {
+        folder.write_machines(&plan.state.machines, say)?;
+    }
+    folder.write_settings(&plan.state.settings, say)?;
+    folder.write_node_files(&plan.node_image, &contents.own_client_settings, say)
+}
