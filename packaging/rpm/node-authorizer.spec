@@ -25,17 +25,22 @@ install -D -m 644 "%{license_file}" "%{buildroot}/usr/share/licenses/node-author
 if [ -d /run/systemd/system ]; then
   systemctl daemon-reload || :
   [ "$1" -eq 1 ] || systemctl try-restart node-authorizer-server.service || :
+  if [ "$1" -gt 1 ] && [ -e /run/systemd/generator/kubelet.service.d/zz-node-authorizer.conf ]; then
+    systemctl start node-authorizer-check-in.timer || :
+  fi
 fi
 
 %preun
 if [ "$1" -eq 0 ] && [ -d /run/systemd/system ]; then
-  systemctl stop node-authorizer-server.service || :
+  systemctl stop node-authorizer-server.service node-authorizer-check-in.timer || :
 fi
 
 %postun
 if [ "$1" -eq 0 ]; then
   rm -f /etc/systemd/system/multi-user.target.wants/node-authorizer-server.service
-  rm -rf /var/lib/node-authorizer
+  # The machine's own key stays, because it may be enrolled.
+  rm -f /var/lib/node-authorizer/joined.json /var/lib/node-authorizer/cluster.json /var/lib/node-authorizer/kubelet.env
+  rmdir /var/lib/node-authorizer 2>/dev/null || :
   [ ! -d /run/systemd/system ] || systemctl daemon-reload || :
 fi
 
@@ -43,7 +48,7 @@ fi
 %dir /etc/node-authorizer
 %config(noreplace) /etc/node-authorizer/*.env
 /usr/bin/node-authorizer
-/usr/lib/systemd/system/*.service
+/usr/lib/systemd/system/node-authorizer-*
 /usr/lib/systemd/system-generators/*
 /usr/share/node-authorizer
 /usr/share/bash-completion/completions/*

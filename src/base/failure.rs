@@ -1,5 +1,7 @@
 //! How a command ends when it does not succeed. Only `cli/` turns this into an exit status.
 
+use std::fmt::Display;
+
 use super::retry::AttemptError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +22,12 @@ pub struct Failure {
 impl FailureKind {
     pub fn because(self, error: impl Into<anyhow::Error>) -> Failure {
         Failure { kind: self, error: error.into() }
+    }
+}
+
+impl Failure {
+    pub fn context(self, context: impl Display + Send + Sync + 'static) -> Self {
+        Self { kind: self.kind, error: self.error.context(context) }
     }
 }
 

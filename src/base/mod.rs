@@ -1,6 +1,7 @@
 //! Small pieces that every layer uses.
 
 pub mod agenda;
+pub mod aside;
 pub mod env_file;
 pub mod failure;
 pub mod files;

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
+use nix::time::{ClockId, clock_gettime};
+
 use super::random;
 
 /// For a call to the API server that nobody is waiting on, with its retries.
@@ -64,6 +66,11 @@ impl Backoff {
         self.next = (full * 2).min(self.longest);
         asked.max(full / 2) + up_to(full / 2)
     }
+}
+
+/// The monotonic clock, in a form that another process can compare. Setting the date does not move it.
+pub fn time_since_boot() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
 }
 
 /// A random time.

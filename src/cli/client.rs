@@ -1,27 +1,29 @@
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use argh::{ArgsInfo, FromArgs};
 
-use super::identity::{DEFAULT_TPM, node_name};
+use super::identity::{DEFAULT_TPM, USUAL_STATE_DIR, node_name};
 use super::values::{items, parse};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files::folder_of;
 use crate::base::time::parse_duration;
-use crate::client::{self, Config, KubeletPaths, TlsPaths, dry_run, kubeadm};
+use crate::client::{self, Config, KubeletPaths, TlsPaths, check_in, dry_run, kubeadm};
 use crate::identity::{NodeSettings, Source};
 use crate::net::BaseUrl;
 use crate::protocol::NodeName;
 
+/// The exit status.
+const RESTART_KUBELET: u8 = 4;
 const USUAL_BOOTSTRAP_KUBECONFIG: &str = "/var/lib/kubelet/bootstrap-kubeconfig";
-const USUAL_STATE_DIR: &str = "/var/lib/node-authorizer";
 
 /// On a node, before kubelet: heal its credentials, and get a bootstrap token if it needs one.
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "client")]
 pub struct Flags {
-    /// how this machine proves who it is: aws, azure, gcp, tpm, x509 or alwaysallow [$AUTHORIZER]
+    /// how this machine proves who it is: aws, azure, gcp, key, tpm, x509 or alwaysallow [$AUTHORIZER]
     #[argh(option, from_str_fn(parse))]
     authorizer: &'static Source,
     /// the URL of a server; repeat it or separate with commas [$NODE_AUTHORIZER_URL]
@@ -63,10 +65,10 @@ pub struct Flags {
     /// an environment file to write, which hands kubelet its node name and taints [$KUBELET_ENV]
     #[argh(option, arg_name = "file")]
     kubelet_env: Option<PathBuf>,
-    /// where to remember the join; default: beside a given --kubeconfig, or /var/lib/node-authorizer [$STATE_DIRECTORY]
+    /// where to remember the join, and to keep the key of the key source; default: beside a given --kubeconfig, or /var/lib/node-authorizer [$STATE_DIRECTORY]
     #[argh(option, arg_name = "dir")]
     state_dir: Option<PathBuf>,
-    /// a folder in memory, where a waiting machine keeps its pace from one run to the next [$RUNTIME_DIRECTORY]
+    /// a folder in memory, for what one run tells the next, such as the pace of a waiting machine [$RUNTIME_DIRECTORY]
     #[argh(option, arg_name = "dir")]
     runtime_dir: Option<PathBuf>,
     /// also leave the files that `kubeadm join` would [$KUBEADM]
@@ -84,12 +86,23 @@ pub struct Flags {
     /// check every step against the real servers, and mint and write nothing
     #[argh(switch)]
     dry_run: bool,
+    /// for a node whose kubelet is running: exit with 4 if kubelet must be restarted
+    #[argh(switch)]
+    check_in: bool,
 }
 
 impl Flags {
-    pub fn run(self) -> Result<(), Failure> {
-        let (is_dry_run, config) = (self.dry_run, self.into_config().or_misconfigured());
-        if is_dry_run { dry_run::run(config) } else { client::run(&config?) }
+    pub fn run(self) -> Result<ExitCode, Failure> {
+        let (is_dry_run, is_check_in) = (self.dry_run, self.check_in);
+        let config = self.into_config().or_misconfigured();
+        if is_dry_run {
+            dry_run::run(config)?;
+        } else if !is_check_in {
+            client::run(&config?)?;
+        } else if check_in::run(&config?)? == check_in::Outcome::RestartKubelet {
+            return Ok(ExitCode::from(RESTART_KUBELET));
+        }
+        Ok(ExitCode::SUCCESS)
     }
 
     fn into_config(self) -> Result<Config> {
@@ -97,6 +110,7 @@ impl Flags {
         ensure!(!servers.is_empty(), "--node-url (or $NODE_AUTHORIZER_URL) is required");
         ensure!(!self.timeout.is_zero() && !self.interval.is_zero(), "--timeout and --interval must be above zero");
         ensure!(self.tls_cert.is_some() || self.tls_private_key.is_none(), "--tls-private-key needs --tls-cert");
+        ensure!(!(self.dry_run && self.check_in), "give --dry-run or --check-in, but not both");
         ensure!(self.kubeadm || self.cri_socket.is_none(), "--cri-socket needs --kubeadm");
         let api_url = self.kubeapi_url.as_deref().map(BaseUrl::parse_https).transpose().context("--kubeapi-url")?;
 
@@ -118,6 +132,7 @@ impl Flags {
         );
         // A client in a container may be able to write nowhere but beside its --kubeconfig.
         let usual_state_dir = self.kubeconfig.as_deref().map_or(USUAL_STATE_DIR.as_ref(), folder_of);
+        let state_dir = self.state_dir.unwrap_or(usual_state_dir.to_owned());
         if self.kubelet_env.is_some() {
             client::check_fits_environment_file(&kubeconfig)?;
         }
@@ -141,12 +156,13 @@ impl Flags {
                 certificate: self.tls_cert,
                 metadata_url: self.metadata_url,
                 tpm: self.tpm,
+                state_dir: state_dir.clone(),
             },
             servers,
             tls,
             api_url,
             kubelet,
-            state_dir: self.state_dir.unwrap_or(usual_state_dir.to_owned()),
+            state_dir,
             runtime_dir: self.runtime_dir,
             kubeadm: self.kubeadm.then(|| kubeadm::KubeadmSettings::new(self.cri_socket.as_deref())).transpose()?,
             interval: self.interval,

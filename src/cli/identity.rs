@@ -13,13 +13,14 @@ use crate::net::BaseUrl;
 use crate::protocol::NodeName;
 
 pub const DEFAULT_TPM: &str = "/dev/tpmrm0";
+pub const USUAL_STATE_DIR: &str = "/var/lib/node-authorizer";
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Print what this machine would prove, as the line that enrols it in a server's --machines file.
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "identity")]
 pub struct Flags {
-    /// how this machine proves who it is: aws, azure, gcp, tpm, x509 or alwaysallow [$AUTHORIZER]
+    /// how this machine proves who it is: aws, azure, gcp, key, tpm, x509 or alwaysallow [$AUTHORIZER]
     #[argh(option, from_str_fn(parse))]
     authorizer: &'static Source,
     /// the node name for the line; default: what the source says, or the hostname [$NODE_NAME]
@@ -34,6 +35,9 @@ pub struct Flags {
     /// a TPM device or Unix socket; default: /dev/tpmrm0 [$TPM]
     #[argh(option, arg_name = "path", default = "DEFAULT_TPM.into()")]
     tpm: PathBuf,
+    /// where the key source keeps its key, which is made if it is missing; default: /var/lib/node-authorizer [$STATE_DIRECTORY]
+    #[argh(option, arg_name = "dir", default = "USUAL_STATE_DIR.into()")]
+    state_dir: PathBuf,
 }
 
 impl Flags {
@@ -43,9 +47,11 @@ impl Flags {
             certificate: self.tls_cert,
             metadata_url: self.metadata_url,
             tpm: self.tpm,
+            state_dir: self.state_dir,
         };
         let mut prover = (self.authorizer.prover)(&settings).or_misconfigured()?;
         let deadline = Deadline::after(TIMEOUT);
+        prover.prepare()?;
         let identity = prover.identify(deadline)?;
         let name = match self.node_name {
             Some(name) if self.authorizer.naming == Naming::Server => name,

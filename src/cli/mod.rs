@@ -31,6 +31,7 @@ use output::print;
     error_code(1, "gave up"),
     error_code(2, "wrong configuration"),
     error_code(3, "refused for good"),
+    error_code(4, "kubelet must be restarted (only `client --check-in`)"),
     note = "A flag beats its variable, which the help shows in brackets. Durations are Go's, such as 30s or 1h30m."
 )]
 struct Program {
@@ -64,7 +65,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     glibc::configure();
-    let status = run().map_or_else(report, |()| ExitCode::SUCCESS);
+    let status = run().unwrap_or_else(report);
     logging::flush();
     status
 }
@@ -80,7 +81,7 @@ fn report(Failure { kind, error }: Failure) -> ExitCode {
     ExitCode::from(status)
 }
 
-fn run() -> Result<(), Failure> {
+fn run() -> Result<ExitCode, Failure> {
     let misused = |message: &str| {
         let message = message.split_whitespace().collect::<Vec<_>>().join(" ");
         FailureKind::WrongConfiguration.because(anyhow::anyhow!("{}; see `{NAME} help`", message.trim_end_matches('.')))
@@ -88,16 +89,16 @@ fn run() -> Result<(), Failure> {
     client_env::check_if_in_use().or_misconfigured()?;
     let words = arguments::from_process(&Program::get_args_info()).map_err(|error| misused(&error.to_string()))?;
     if words.iter().any(|word| word == "--version") {
-        return print(format_args!("{NAME} {}", crate::VERSION));
+        return print(format_args!("{NAME} {}", crate::VERSION)).map(|()| ExitCode::SUCCESS);
     }
     let program = match Program::from_args(&[NAME], &words.iter().map(String::as_str).collect::<Vec<_>>()) {
         Ok(program) => program,
-        Err(exit) if exit.status.is_ok() => return print(exit.output.trim_end()),
+        Err(exit) if exit.status.is_ok() => return print(exit.output.trim_end()).map(|()| ExitCode::SUCCESS),
         Err(exit) => return Err(misused(&exit.output)),
     };
     logging::start(program.verbose);
     match program.command.ok_or_else(|| misused("name a command, such as install, client or server"))? {
-        Command::Client(flags) => flags.run(),
+        Command::Client(flags) => return flags.run(),
         Command::Server(flags) => flags.run(),
         Command::Install(flags) => flags.run(),
         Command::Uninstall(flags) => flags.run(),
@@ -108,5 +109,6 @@ fn run() -> Result<(), Failure> {
         Command::Machines(flags) => flags.run(),
         Command::Identity(flags) => flags.run(),
         Command::Describe(flags) => flags.run(&Program::get_args_info()),
-    }
+    }?;
+    Ok(ExitCode::SUCCESS)
 }

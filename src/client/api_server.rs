@@ -113,6 +113,15 @@ impl ApiServer {
         ApiAnswer::Rejected
     }
 
+    /// For calls with kubelet's certificate, on the same connection.
+    pub fn kubelets_api(&self) -> Result<&Api> {
+        match &self.caller {
+            Caller::Kubelet(Ok(api)) => Ok(api),
+            Caller::Kubelet(Err(error)) => Err(anyhow!("{error:#}")),
+            Caller::Joining { .. } => Err(anyhow!("kubelet's key is of a kind that we cannot use")),
+        }
+    }
+
     /// Makes one attempt, and returns the reply whatever its status.
     pub fn get(&self, path: &str, wait: Wait) -> Result<Reply> {
         let call = match &self.caller {
@@ -120,8 +129,7 @@ impl ApiServer {
             Caller::Joining { http, authorization: Some(authorization) } => {
                 http.call("GET", path).header("Accept", JSON).header("Authorization", authorization.expose())
             }
-            Caller::Kubelet(Ok(api)) => api.call("GET", path),
-            Caller::Kubelet(Err(error)) => return Err(anyhow!("{error:#}")),
+            Caller::Kubelet(_) => self.kubelets_api()?.call("GET", path),
         };
         call.once(wait.within(LONGEST_CALL).deadline).map_err(|error| wait.explain(error))
     }

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use anyhow::Context;
+use log::debug;
 
 use super::api_server::{ApiAnswer, ApiServer};
 use super::assignment::Assignment;
@@ -19,9 +20,11 @@ use super::tls_files::TlsFiles;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::{Deadline, rfc3339};
 use crate::identity::Prover;
+use crate::identity::hardware::Hardware;
 use crate::net::Trust;
 use crate::pki::{Certificate, pem};
-use crate::protocol::Token;
+use crate::protocol::claims::MAX_OBSTACLE_BYTES;
+use crate::protocol::{Claims, Token};
 
 /// What a node must have before it can ask for a token.
 pub struct Prerequisites {
@@ -44,8 +47,16 @@ pub struct KubeletsCertificate<'a> {
     disk: &'a Disk,
     patience: Patience,
     deadline: Deadline,
-    /// Whether an API server has said that the certificate is good.
-    pub was_accepted: bool,
+    /// The API server that has said that the certificate is good, if one has.
+    pub accepted_by: Option<ApiServer>,
+}
+
+impl Prerequisites {
+    pub fn check(config: &Config, files: TlsFiles) -> Result<Self, Failure> {
+        files.check_clock(&config.tls).or_give_up()?;
+        let runtime = config.kubeadm.as_ref().map(|settings| settings.runtime(false)).transpose()?;
+        Ok(Self { files, runtime })
+    }
 }
 
 /// Asks for a token, and for what goes with it.
@@ -84,6 +95,34 @@ pub fn for_a_token(
     Ok(Admission { token, assignment, request_id, destination, kubeadm_files })
 }
 
+/// Tells the servers why this machine cannot go on, so that an operator can see it without logging in here. It proves
+/// which machine it is as for a token, and gets none.
+pub fn report_obstacle(
+    config: &Config,
+    obstacle: &anyhow::Error,
+    prover: &mut dyn Prover,
+    earlier: &mut EarlierRounds,
+    wait: Wait,
+) {
+    let (Ok(files), Ok(mut request)) = (TlsFiles::read(&config.tls), token_request(config, prover, None, wait)) else {
+        return;
+    };
+    request.is_dry_run = true;
+    request.claims.obstacle = Some(summary_of(obstacle));
+    if let Err(failure) = Servers::new(&config.servers, files.for_server(), earlier).ask_for_token(&mut request, wait) {
+        debug!("told the servers of the obstacle, with the answer: {:#}", failure.error);
+    }
+}
+
+/// The root cause, with as much of its context as the servers keep.
+fn summary_of(error: &anyhow::Error) -> String {
+    let mut causes: Vec<_> = error.chain().map(ToString::to_string).collect();
+    while causes.len() > 1 && causes.join(": ").len() > MAX_OBSTACLE_BYTES {
+        causes.remove(0);
+    }
+    causes.join(": ")
+}
+
 /// This already uses the TPM, so that a fault there is named even if no server can be reached.
 pub fn token_request<'a>(
     config: &'a Config,
@@ -97,6 +136,11 @@ pub fn token_request<'a>(
         prover,
         name: &config.identity.node_name,
         runtime,
+        claims: Claims {
+            serial: Hardware::read().serial().map(str::to_owned),
+            hostname: nix::unistd::gethostname().ok().map(|name| name.to_string_lossy().into_owned()),
+            ..Claims::default()
+        },
         is_dry_run: false,
     })
 }
@@ -114,11 +158,7 @@ pub fn find_cluster(
         let api_server = ApiServer::anonymous(&cluster).or_misconfigured()?;
         return Ok((Destination::fixed(cluster), api_server));
     }
-    let reach = |cluster: &Cluster, are_others_left| {
-        let api_server = ApiServer::anonymous(cluster)?;
-        api_server.check_answers(wait.share(are_others_left))?;
-        Ok(api_server)
-    };
+    let reach = |cluster: &Cluster, are_others_left| reach(cluster, wait.share(are_others_left));
     match servers.ask_for_cluster(wait) {
         Ok(announcement) => {
             let following = Following::new(known, Some(announcement), files.api_roots.clone());
@@ -159,7 +199,7 @@ pub fn for_a_joined_node(
             Ok(Destination::fixed(own.clone()))
         }
         // Kubelet does not read --kubeapi-ca, so a mistake there must not stop a node that works.
-        _ => Ok(plan.known.unchanged(own)),
+        _ => following::check_certificate(own, &own.roots, certificate).map(|()| plan.known.unchanged(own)),
     }
 }
 
@@ -180,6 +220,12 @@ pub fn for_kubeadm_repairs(
     Ok(kubeadm::files_to_repair(&node)?)
 }
 
+fn reach(cluster: &Cluster, wait: Wait) -> anyhow::Result<ApiServer> {
+    let api_server = ApiServer::anonymous(cluster)?;
+    api_server.check_answers(wait)?;
+    Ok(api_server)
+}
+
 fn ask_whether_the_cluster_has_changed(config: &Config, wait: Wait) -> Option<Announcement> {
     let announcement = pem::read_certificates(&config.tls.server_ca).and_then(|roots| {
         let anonymous = Trust { roots: Some(&roots), credential: None };
@@ -194,18 +240,28 @@ fn ask_whether_the_cluster_has_changed(config: &Config, wait: Wait) -> Option<An
 
 impl<'a> KubeletsCertificate<'a> {
     pub fn new(disk: &'a Disk, patience: Patience, deadline: Deadline) -> Self {
-        Self { disk, patience, deadline, was_accepted: false }
+        Self { disk, patience, deadline, accepted_by: None }
     }
 
     /// A certificate that we cannot present, for the kind of its key, is taken as accepted under its own CA.
-    pub fn ask(&self, cluster: &Cluster, wait: Wait) -> ApiAnswer {
-        if self.disk.pair().is_some_and(|pair| pair.credential.is_none() && pair.is_from(&cluster.roots)) {
-            return match ApiServer::anonymous(cluster).and_then(|api_server| api_server.check_answers(wait)) {
-                Ok(()) => ApiAnswer::Accepted,
+    pub fn ask(&mut self, cluster: &Cluster, wait: Wait) -> ApiAnswer {
+        let is_taken_on_trust =
+            self.disk.pair().is_some_and(|it| it.credential.is_none() && it.is_from(&cluster.roots));
+        if is_taken_on_trust {
+            return match reach(cluster, wait) {
+                Ok(api_server) => {
+                    self.accepted_by = Some(api_server);
+                    ApiAnswer::Accepted
+                }
                 Err(error) => ApiAnswer::Missing(error),
             };
         }
-        ApiServer::as_kubelet(cluster, self.disk.access()).try_certificate(wait)
+        let api_server = ApiServer::as_kubelet(cluster, self.disk.access());
+        let answer = api_server.try_certificate(wait);
+        if matches!(answer, ApiAnswer::Accepted) {
+            self.accepted_by = Some(api_server);
+        }
+        answer
     }
 
     fn reason_for_asking(&self, cluster: &Cluster) -> String {
@@ -234,7 +290,6 @@ impl CertificateCheck for KubeletsCertificate<'_> {
             Patience::Brief.start(self.deadline)
         };
         let answer = self.ask(cluster, wait);
-        self.was_accepted |= matches!(answer, ApiAnswer::Accepted);
         if let ApiAnswer::Missing(error) = &answer {
             warn_once(format!("{}, and there is no answer from {error:#}", self.reason_for_asking(cluster)));
         }

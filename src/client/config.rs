@@ -1,6 +1,6 @@
 //! What the command line tells the client.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::kubeadm::KubeadmSettings;
@@ -30,6 +30,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// For a note that the next run must find even if there is no runtime folder.
+    pub fn folder_between_runs(&self) -> &Path {
+        self.runtime_dir.as_deref().unwrap_or(&self.state_dir)
+    }
+
     /// Whether the cluster's address comes from the server.
     pub fn follows(&self) -> bool {
         self.api_url.is_none()

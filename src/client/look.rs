@@ -13,7 +13,9 @@ use super::patience::Wait;
 use super::record::{self, ClusterRecord, Record};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::retry::AttemptError;
-use crate::identity::{Naming, Prover};
+use crate::identity::hardware::{Hardware, HardwareRecord};
+use crate::identity::key::KEY_FILE;
+use crate::identity::{Naming, Prover, WhenCopied};
 use crate::pki::{CaPin, Certificate, pem};
 use crate::protocol::{DEFAULT_CLIENT_COMMON_NAME, Identity, NodeName};
 
@@ -22,12 +24,22 @@ pub struct Findings {
     pub disk: Disk,
     pub record: Option<Record>,
     pub known: Known,
-    /// `None` if the source did not answer in time, or if the disk has never joined and so cannot be a clone.
+    /// `None` if the source did not answer in time, or if nothing on the disk could show a clone.
     pub machine: Option<ThisMachine>,
+    /// `None` with a source whose identity does not travel with a copied disk.
+    pub hardware: Option<HardwareFindings>,
     /// The files of our own that belong to the last join. The record comes last.
     pub own_files: Vec<PathBuf>,
     /// Whether an earlier run has left a token that kubelet did not use.
     pub has_unused_token: bool,
+}
+
+pub struct HardwareFindings {
+    pub when_copied: WhenCopied,
+    pub now: Hardware,
+    pub record: Option<HardwareRecord>,
+    /// The key of the `key` source, if there is one.
+    pub key_file: Option<PathBuf>,
 }
 
 #[derive(Clone)]
@@ -50,7 +62,10 @@ pub fn look(config: &Config, source: &mut IdentitySource, wait: Wait) -> Finding
     let disk = Disk::read(&config.kubelet);
     let record = Record::read(&config.state_dir);
     let has_a_past = disk.pair().is_some() || record.is_some();
-    let machine = if has_a_past { source.this_machine(wait) } else { None };
+    let hardware = look_at_hardware(config);
+    // A template that has booted but never joined can be cloned with its TPM too.
+    let could_be_a_clone = has_a_past || config.source.when_copied == WhenCopied::MayShareTpm;
+    let machine = if could_be_a_clone { source.this_machine(wait) } else { None };
 
     let mut own_files = vec![config.kubelet.bootstrap_kubeconfig.clone()];
     own_files.extend(config.kubelet.environment_file.clone());
@@ -64,8 +79,20 @@ pub fn look(config: &Config, source: &mut IdentitySource, wait: Wait) -> Finding
         disk,
         record,
         machine,
+        hardware,
         own_files,
     }
+}
+
+fn look_at_hardware(config: &Config) -> Option<HardwareFindings> {
+    let when_copied = config.source.when_copied;
+    if when_copied == WhenCopied::OtherIdentity {
+        return None;
+    }
+    let record = HardwareRecord::read(&config.state_dir);
+    let record = record.inspect_err(|error| warn_once(format!("cannot tell whether this disk is a copy: {error:#}")));
+    let key_file = Some(config.state_dir.join(KEY_FILE)).filter(|file| file.exists());
+    Some(HardwareFindings { when_copied, now: Hardware::read(), record: record.ok()?, key_file })
 }
 
 fn known_cluster(config: &Config, disk: &Disk, has_a_past: bool) -> Known {

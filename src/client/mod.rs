@@ -1,6 +1,7 @@
 //! The client: leaves kubelet what it needs to run as this machine, and exits.
 //!
-//! `run` repeats rounds of four steps, and the dry run takes the same steps but prints in place of writing:
+//! Before each start of kubelet, `run` repeats rounds of four steps. While kubelet runs, `check_in` takes them once
+//! from time to time. The `dry_run` takes them too, but prints in place of writing.
 //!
 //! 1. `look` reads kubelet's files (`kubelet/`) and our `record` of the last join, and asks which machine this is.
 //! 2. `plan` decides from that whether kubelet needs a token, and what must be moved out of its way.
@@ -14,8 +15,10 @@ mod api_server;
 mod ask;
 mod assignment;
 mod change;
+pub mod check_in;
 mod cluster;
 mod config;
+mod copied_disk;
 pub mod dry_run;
 mod following;
 pub mod kubeadm;
@@ -27,6 +30,8 @@ mod patience;
 mod plan;
 mod pointing;
 mod record;
+mod report;
+mod restart;
 mod run;
 mod servers;
 mod tls_files;

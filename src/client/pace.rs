@@ -7,13 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use log::debug;
-use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use super::servers::EarlierRounds;
 use crate::base::files;
 use crate::base::text::from_json;
-use crate::base::time::{doubled, up_to};
+use crate::base::time::{doubled, time_since_boot, up_to};
 
 const FILE: &str = "waiting.json";
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -121,7 +120,7 @@ fn pause(interval: Duration, waited: Duration, failed_rounds: u32) -> Duration {
 }
 
 fn seconds_since_boot() -> f64 {
-    clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0.0, |time| Duration::from(time).as_secs_f64())
+    time_since_boot().as_secs_f64()
 }
 
 /// Zero for a time that is negative, or is no time at all.

@@ -5,18 +5,26 @@ use anyhow::anyhow;
 use super::assignment::Assignment;
 use super::change::Change;
 use super::cluster::Cluster;
+use super::copied_disk::{self, HardwareVerdict};
 use super::following::{Known, Rejected};
 use super::kubelet::Disk;
 use super::look::Findings;
 use super::record::Record;
 use super::verdict::{self, Facts, Verdict};
-use crate::base::failure::{Failure, OrFail};
+use crate::base::aside::Move;
+use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::time::rfc3339;
-use crate::protocol::NodeName;
+use crate::identity::hardware::{HARDWARE_FILE, HardwareRecord};
+use crate::identity::key;
+use crate::protocol::{Identity, NodeName};
 
 pub struct Plan {
     /// What needs no server, and so is done before anything is asked.
     pub at_once: Vec<Change>,
+    /// To be saved after those changes, because until then the old record tells the next run to finish them.
+    pub hardware_record: Option<HardwareRecord>,
+    /// Whether the credentials on the disk are another machine's.
+    pub is_clone: bool,
     pub need: Need,
     /// Kubelet's files, as they will be after those changes.
     pub disk: Disk,
@@ -28,6 +36,11 @@ pub enum Need {
     /// Kubelet will use its certificate, unless the API server turns out to reject it.
     Nothing(Joined),
     Token(TokenNeed),
+    /// This is a clone whose proof would be the original's, so it must not ask for a token.
+    OwnIdentity {
+        why: String,
+        is_certain: bool,
+    },
 }
 
 pub struct Joined {
@@ -46,27 +59,54 @@ pub struct TokenNeed {
 }
 
 pub fn decide(findings: Findings) -> Result<Plan, Failure> {
-    let verdict = judge(&findings);
+    let hardware = judge_hardware(&findings);
+    let verdict = match hardware.as_ref().and_then(HardwareVerdict::evidence_of_a_copy) {
+        Some(why) => Verdict::Cloned(why.to_owned()),
+        None => judge_credential(&findings),
+    };
     let is_clone = matches!(verdict, Verdict::Cloned(_));
-    let at_once = match &verdict {
+    let mut at_once = match &verdict {
         Verdict::Cloned(why) => clean_up_clone(&findings, why),
         _ => repair(&findings.disk),
     };
-    let need = match verdict {
+    if let Some(Change::MoveAside(first)) = at_once.first() {
+        findings.disk.check_may_move(&first.why).or_misconfigured()?;
+    }
+    let mut need = match verdict {
         Verdict::NotANode(why) => return Err(anyhow!("{why}; remove that kubeconfig")).or_misconfigured(),
         Verdict::NeedsToken(why) | Verdict::Cloned(why) => Need::Token(TokenNeed { why, replaces_credential: false }),
         Verdict::Misnamed(why) => Need::Token(TokenNeed::replacing_credential(why, &findings.disk)?),
         Verdict::Usable(name) => Need::Nothing(joined_as(name, &findings)?),
     };
-    if let Some(Change::MoveAside(first)) = at_once.first() {
-        findings.disk.check_may_move(&first.why).or_misconfigured()?;
+    let mut hardware_record = None;
+    match hardware {
+        None => {}
+        Some(HardwareVerdict::Same(record)) => hardware_record = Some(record),
+        Some(HardwareVerdict::Copy { why, record }) => {
+            let key_file = findings.hardware.as_ref().and_then(|hardware| hardware.key_file.clone());
+            at_once.extend(key_file.map(|file| Change::MoveAside(Move { files: vec![file], why })));
+            hardware_record = Some(record);
+        }
+        Some(HardwareVerdict::SharesIdentity { why }) => need = Need::OwnIdentity { why, is_certain: true },
+        Some(HardwareVerdict::MayShareIdentity { why }) => need = Need::OwnIdentity { why, is_certain: false },
     }
     let warnings = warnings(&findings, &need);
     let Findings { mut disk, known, .. } = findings;
     if is_clone {
         disk.forget_credentials();
     }
-    Ok(Plan { at_once, need, disk, known, warnings })
+    Ok(Plan { at_once, hardware_record, is_clone, need, disk, known, warnings })
+}
+
+/// How a run fails for [`Need::OwnIdentity`].
+pub fn lack_of_own_identity(why: &str, is_certain: bool) -> Failure {
+    if !is_certain {
+        return FailureKind::GaveUp.because(anyhow!("{why}, and its TPM has not yet shown that it is another one"));
+    }
+    FailureKind::WrongConfiguration.because(anyhow!(
+        "{why}; give this VM a new virtual TPM or, if it is the original after all, delete {HARDWARE_FILE} in the \
+         state folder"
+    ))
 }
 
 impl TokenNeed {
@@ -81,14 +121,22 @@ impl TokenNeed {
     }
 }
 
-fn judge(findings: &Findings) -> Verdict {
+fn judge_hardware(findings: &Findings) -> Option<HardwareVerdict> {
+    let hardware = findings.hardware.as_ref()?;
+    let identity = findings.machine.as_ref().map(|machine| &machine.identity);
+    Some(copied_disk::judge(hardware.when_copied, hardware.record.as_ref(), &hardware.now, identity))
+}
+
+fn judge_credential(findings: &Findings) -> Verdict {
     let Findings { disk, record, machine, now, .. } = findings;
     let user = disk.pair().map(|pair| pair.user().unwrap_or_default());
+    // A key on the disk is copied with the disk, so another key means that the first was lost, and not a clone.
+    let is_key_on_disk = |identity: &&Identity| identity.source() == key::SOURCE.name;
     let facts = Facts {
         user: user.as_deref(),
         kubeconfig: disk.configured.as_ref().map(|pair| pair.expires()).map_err(String::as_str),
         record: record.as_ref(),
-        machine: machine.as_ref().map(|machine| &machine.identity),
+        machine: machine.as_ref().map(|machine| &machine.identity).filter(|identity| !is_key_on_disk(identity)),
         own_name: machine.as_ref().and_then(|machine| machine.name.as_ref()),
     };
     verdict::decide(&facts, *now)
@@ -191,6 +239,7 @@ mod tests {
             record: Some(Record { machine: Some("tpm:1".parse().unwrap()), assignment }),
             known: Known::default(),
             machine: Some(ThisMachine { identity: "tpm:1".parse().unwrap(), name: None }),
+            hardware: None,
             own_files: vec![path("joined.json")],
             has_unused_token: false,
         };

@@ -1,7 +1,7 @@
 //! A run of the client: round after round of the four steps, until kubelet has what it needs or the time is up.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use log::{Level, debug, info, warn};
@@ -14,13 +14,20 @@ use super::notes::{log_once, warn_once};
 use super::pace::Pace;
 use super::patience::Patience;
 use super::plan::{self, Joined, Need, Plan, TokenNeed};
-use super::{tls_files, write};
+use super::restart::Restart;
+use super::servers::NoServerAgreed;
+use super::{report, tls_files, write};
 use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::text::is_repetition;
 use crate::base::time::{Backoff, Deadline};
 
+/// Early in a boot, the runtime or the network may just not be up yet.
+const TIME_FOR_OBSTACLES_TO_PASS: Duration = Duration::from_secs(10);
+const LONGEST_REPORT: Duration = Duration::from_secs(20);
+
 struct Run<'a> {
     config: &'a Config,
+    started: Instant,
     deadline: Deadline,
     source: IdentitySource,
     tls_files: tls_files::Reader,
@@ -31,6 +38,8 @@ struct Run<'a> {
     rejection: Option<TokenNeed>,
     /// What keeps the run from ending, as it was last logged.
     obstacle: Option<String>,
+    /// The obstacle that the servers were last told of.
+    told_obstacle: Option<String>,
 }
 
 enum Progress {
@@ -44,8 +53,10 @@ pub fn run(config: &Config) -> Result<(), Failure> {
     if let Some(why) = reason_to_step_aside(&config.kubelet) {
         return write::step_aside(config, &why);
     }
+    config.runtime_dir.iter().for_each(|folder| report::forget(folder));
     let mut run = Run {
         config,
+        started: Instant::now(),
         deadline: Deadline::after(config.timeout),
         source: IdentitySource::new(config)?,
         tls_files: tls_files::Reader::default(),
@@ -53,6 +64,7 @@ pub fn run(config: &Config) -> Result<(), Failure> {
         patience: Patience::Brief,
         rejection: None,
         obstacle: None,
+        told_obstacle: None,
     };
     // Every round looks at the disk and the clock again, because the cause of the wait may have gone. That costs
     // little, so rounds come at least every `--interval`, and the pace says which of them may use the network.
@@ -71,11 +83,18 @@ impl Run<'_> {
     fn round(&mut self) -> Result<Progress, Failure> {
         let findings = look(self.config, &mut self.source, Patience::Brief.start(self.deadline));
         let plan = plan::decide(findings)?;
-        plan.warnings.iter().cloned().for_each(warn_once);
         write::at_once(self.config, &plan)?;
         match &plan.need {
             Need::Nothing(joined) => self.keep_certificate(&plan, joined),
             Need::Token(need) => self.get_token(&plan, need),
+            Need::OwnIdentity { why, is_certain } => {
+                // A TPM that was too slow for the brief look gets its time now, and the next round has its answer.
+                self.source.this_machine(Patience::AsTheLinkNeeds.start(self.deadline));
+                let failure = plan::lack_of_own_identity(why, *is_certain);
+                // The servers are not told, because they would take this machine for the original.
+                self.told_obstacle = Some(format!("{:#}", failure.error));
+                self.wait_unless_final(failure)
+            }
         }
     }
 
@@ -94,7 +113,7 @@ impl Run<'_> {
             }
         };
         // Silence does not take a rejection back.
-        if let Some(need) = self.rejection.clone().filter(|_| !certificate.was_accepted) {
+        if let Some(need) = self.rejection.clone().filter(|_| certificate.accepted_by.is_none()) {
             return self.get_token(plan, &need);
         }
         let kubeadm_files = match ask::for_kubeadm_repairs(self.config, joined, &destination, &certificate) {
@@ -116,6 +135,13 @@ impl Run<'_> {
         } else {
             log_once(Level::Debug, format!("kubelet needs a token: {}", need.why));
         }
+        if self.config.kubelet.bootstrap_kubeconfig.exists()
+            && Restart::claim_new_token(self.config.folder_between_runs())
+        {
+            info!("skipped: the check-in has just left kubelet a token");
+            return Ok(Progress::Done);
+        }
+        plan.warnings.iter().cloned().for_each(warn_once);
         let prerequisites = match self.prerequisites() {
             Ok(prerequisites) => prerequisites,
             Err(failure) => return self.wait_unless_final(failure),
@@ -136,15 +162,13 @@ impl Run<'_> {
             Err(failure) => return self.wait_after_asking(failure),
         };
         let machine = self.source.this_machine(wait).map(|machine| machine.identity);
-        write::join(self.config, &plan.known, need, admission, machine)?;
+        write::join(self.config, plan, need, admission, machine).inspect_err(|it| self.tell_servers(&it.error))?;
         Ok(Progress::Done)
     }
 
     fn prerequisites(&mut self) -> Result<Prerequisites, Failure> {
-        let files = self.tls_files.read(&self.config.tls)?;
-        files.check_clock(&self.config.tls).or_give_up()?;
-        let runtime = self.config.kubeadm.as_ref().map(|settings| settings.runtime(false)).transpose()?;
-        Ok(Prerequisites { files, runtime })
+        self.source.prover.prepare()?;
+        Prerequisites::check(self.config, self.tls_files.read(&self.config.tls)?)
     }
 
     /// Whether the pace lets this round use the network.
@@ -168,7 +192,11 @@ impl Run<'_> {
     }
 
     fn wait_unless_final(&mut self, failure: Failure) -> Result<Progress, Failure> {
-        if failure.kind != FailureKind::GaveUp {
+        let is_final = failure.kind != FailureKind::GaveUp;
+        if is_final || self.started.elapsed() > TIME_FOR_OBSTACLES_TO_PASS {
+            self.tell_servers(&failure.error);
+        }
+        if is_final {
             return Err(failure);
         }
         let message = format!("{:#}", failure.error);
@@ -184,6 +212,18 @@ impl Run<'_> {
         }
         self.obstacle = Some(message);
         Ok(Progress::Waiting)
+    }
+
+    /// The servers know their own answers. Any other obstacle is told to them once in a run.
+    fn tell_servers(&mut self, obstacle: &anyhow::Error) {
+        let message = format!("{obstacle:#}");
+        let is_known = self.told_obstacle.as_ref().is_some_and(|told| is_repetition(told, &message));
+        if is_known || obstacle.is::<NoServerAgreed>() {
+            return;
+        }
+        self.told_obstacle = Some(message);
+        let wait = Patience::AsTheLinkNeeds.start(self.deadline).within(LONGEST_REPORT);
+        ask::report_obstacle(self.config, obstacle, &mut *self.source.prover, &mut self.pace.earlier_rounds, wait);
     }
 
     /// Sleeps until the next round, and fails if the run's time is up by then.

@@ -12,11 +12,13 @@ use super::config::Config;
 use super::following::{Destination, Known};
 use super::kubeadm;
 use super::kubelet::Disk;
+use super::notes::warn_once;
 use super::plan::{Joined, Need, Plan, TokenNeed};
 use super::pointing::Pointing;
 use super::record::Record;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files;
+use crate::identity::hardware::HardwareRecord;
 use crate::protocol::{Identity, NodeName};
 
 /// Gives kubelet no flag, because somebody else sets it up.
@@ -29,6 +31,7 @@ pub fn step_aside(config: &Config, why: &str) -> Result<(), Failure> {
 /// What needs no answer from anybody. Kubelet then has its name, even if the rest of the run fails.
 pub fn at_once(config: &Config, plan: &Plan) -> Result<(), Failure> {
     make(&plan.at_once)?;
+    plan.hardware_record.iter().for_each(|record| remember_hardware(config, record));
     if let Need::Nothing(joined) = &plan.need {
         hand_over(config, &joined.record).or_give_up()?;
     }
@@ -45,7 +48,7 @@ pub fn upkeep(config: &Config, changes: &[Change], destination: &Destination) ->
 /// For a node that has been given a token. `machine` goes into the record, for a later check for clones.
 pub fn join(
     config: &Config,
-    known: &Known,
+    plan: &Plan,
     need: &TokenNeed,
     admission: Admission,
     machine: Option<Identity>,
@@ -59,10 +62,14 @@ pub fn join(
     let after_the_token = changes_after_a_token(&disk, need, Some((&name, cluster)))?;
 
     // All that kubelet needs goes before the token, so that it never finds a token without the rest.
-    make(&changes_before_a_token(config, &disk, known, need, cluster, kubeadm_files)?)?;
+    make(&changes_before_a_token(config, &disk, &plan.known, need, cluster, kubeadm_files)?)?;
     let flags = assignment.registration_flags();
     if config.kubelet.environment_file.is_none() && !flags.is_empty() {
         warn!("there is no --kubelet-env, so give kubelet these flags yourself:{flags}");
+    }
+    // The source may have been too slow to tell its identity when the hardware was recorded.
+    if let (Some(record), Some(identity)) = (&plan.hardware_record, &machine) {
+        remember_hardware(config, &HardwareRecord { identity: Some(identity.clone()), ..record.clone() });
     }
     hand_over(config, &Record { machine, assignment }).or_give_up()?;
     files::replace(path, bootstrap_kubeconfig.expose().as_bytes()).or_give_up()?;
@@ -144,6 +151,12 @@ fn point_at(
 
 fn make(changes: &[Change]) -> Result<(), Failure> {
     changes.iter().try_for_each(Change::make).or_give_up()
+}
+
+fn remember_hardware(config: &Config, record: &HardwareRecord) {
+    if let Err(error) = record.save(&config.state_dir) {
+        warn_once(format!("{error:#}; without it a copy of this disk goes unnoticed; check --state-dir"));
+    }
 }
 
 fn remember_cluster(config: &Config, destination: &Destination) {

@@ -2,7 +2,7 @@
 
 use super::x509::ByCertificate;
 use crate::identity::machine::{Enrolment, Machine, Ownership};
-use crate::identity::source::{JoinRequest, Naming, ProofKind, Source};
+use crate::identity::source::{JoinRequest, Naming, ProofKind, Source, WhenCopied};
 use crate::protocol::{Identity, Refusal};
 
 const NAME: &str = "alwaysallow";
@@ -12,6 +12,7 @@ pub const SOURCE: Source = Source {
     naming: Naming::Asked,
     id_is_key_hash: false,
     is_cloud: false,
+    when_copied: WhenCopied::OtherIdentity,
     check: |_| Ok(ProofKind::Certificate),
     prover: |settings| {
         let name = settings.node_name.clone();

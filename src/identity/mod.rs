@@ -7,8 +7,12 @@ mod alwaysallow;
 pub mod aws;
 pub mod azure;
 pub mod cloud;
+mod enrolled;
 pub mod gcp;
+pub mod hardware;
+pub mod key;
 mod machine;
+mod nonce;
 mod settings;
 mod source;
 pub mod tpm;
@@ -21,7 +25,8 @@ use anyhow::{Context, Result, ensure};
 pub use machine::{Enrolment, Machine, Ownership, ProviderId, Role};
 pub use settings::{NodeSettings, ServerSettings};
 pub use source::{
-    Authorizer, Challenge, ClientCertificate, CloudRecord, JoinRequest, Naming, ProofKind, Prover, Source, Whereabouts,
+    Authorizer, Challenge, ClientCertificate, CloudRecord, JoinRequest, Naming, ProofKind, Prover, Source, WhenCopied,
+    Whereabouts,
 };
 
 use crate::base::text::excerpt;
@@ -29,7 +34,7 @@ use crate::inventory::is_key_hash;
 use crate::protocol::Identity;
 
 pub const SOURCES: &[&Source] =
-    &[&aws::SOURCE, &azure::SOURCE, &gcp::SOURCE, &tpm::SOURCE, &x509::SOURCE, &alwaysallow::SOURCE];
+    &[&aws::SOURCE, &azure::SOURCE, &gcp::SOURCE, &key::SOURCE, &tpm::SOURCE, &x509::SOURCE, &alwaysallow::SOURCE];
 
 /// Whether one of the sources could give a machine this identity.
 pub fn check_identity(identity: &Identity) -> Result<()> {

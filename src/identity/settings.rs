@@ -13,6 +13,8 @@ pub struct NodeSettings {
     pub certificate: Option<PathBuf>,
     pub metadata_url: Option<BaseUrl>,
     pub tpm: PathBuf,
+    /// Where the `key` source keeps its key.
+    pub state_dir: PathBuf,
 }
 
 #[derive(Default)]

@@ -23,6 +23,7 @@ pub struct Source {
     pub id_is_key_hash: bool,
     /// Whether a cloud vouches for its machines' addresses, through [`Authorizer::look_up`].
     pub is_cloud: bool,
+    pub when_copied: WhenCopied,
     /// Checks the server's settings without touching a file or the network, and says what kind of proof they ask for.
     pub check: fn(&ServerSettings) -> Result<ProofKind>,
     /// Makes the node's half. It touches no network or device yet.
@@ -42,8 +43,29 @@ pub enum Naming {
     Server,
 }
 
+/// What becomes of a machine's identity when its disk, or the whole VM, is copied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WhenCopied {
+    /// The copy gets another identity, from its cloud or from the operator.
+    OtherIdentity,
+    /// Some hypervisors copy the virtual TPM too.
+    MayShareTpm,
+    /// The key is on the disk, so the copy has to make a new one.
+    KeyOnDisk,
+}
+
 /// The node's half of a source.
 pub trait Prover {
+    /// Makes on the disk what a proof needs, if that is not there yet. Most sources need nothing.
+    fn prepare(&mut self) -> Result<(), AttemptError> {
+        Ok(())
+    }
+
+    /// The same with no change to the disk. It says what a real run would make, if anything.
+    fn prepare_for_dry_run(&mut self) -> Result<Option<String>, AttemptError> {
+        Ok(None)
+    }
+
     /// The body of `POST /challenge`, or `None` for a source that needs no challenge.
     fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, AttemptError>;
 
@@ -61,7 +83,7 @@ pub trait Prover {
 /// The server's half of a source.
 pub trait Authorizer: Send + Sync {
     /// Answers `POST /challenge`. It runs on the thread that serves all sockets, so it must do no I/O.
-    fn challenge(&self, request: &[u8], machines: &Machines) -> Result<Challenge, Refusal>;
+    fn challenge(&self, request: &[u8]) -> Result<Challenge, Refusal>;
 
     /// Checks the proof, and says which machine made it.
     fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal>;

@@ -8,8 +8,7 @@ use zeroize::Zeroizing;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::identity::machine::{Enrolment, Machine};
-use crate::identity::source::{Authorizer, Challenge, JoinRequest, Naming, ProofKind, Prover, Source};
-use crate::inventory::Machines;
+use crate::identity::source::{Authorizer, Challenge, JoinRequest, Naming, ProofKind, Prover, Source, WhenCopied};
 use crate::pki::{pem, sha256_hex};
 use crate::protocol::{Identity, NodeName, Reason, Refusal};
 
@@ -20,6 +19,7 @@ pub const SOURCE: Source = Source {
     naming: Naming::ClientCertificate,
     id_is_key_hash: true,
     is_cloud: false,
+    when_copied: WhenCopied::OtherIdentity,
     check: |_| Ok(ProofKind::Certificate),
     prover: |settings| {
         let path = settings.certificate.clone().context("--authorizer=x509 needs --tls-cert")?;
@@ -80,7 +80,7 @@ impl<F: Fn() -> Result<Enrolment>> Prover for ByCertificate<F> {
 }
 
 impl<F: Fn(&JoinRequest) -> Result<Machine, Refusal> + Send + Sync> Authorizer for ByCertificate<F> {
-    fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
+    fn challenge(&self, _: &[u8]) -> Result<Challenge, Refusal> {
         Err(Reason::BadProof.because("the server's --authorizer is x509 or alwaysallow, which has no challenge"))
     }
 

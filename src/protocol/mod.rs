@@ -2,16 +2,20 @@
 
 mod ban;
 pub mod binding;
+pub mod claims;
 mod identity;
 mod node_name;
+mod node_report;
 mod reason;
 mod token;
 
 use serde::{Deserialize, Serialize};
 
 pub use ban::Ban;
+pub use claims::Claims;
 pub use identity::{Identity, IdentityKey};
 pub use node_name::NodeName;
+pub use node_report::NodeReport;
 pub use reason::{Reason, Refusal};
 pub use token::{Token, TokenId};
 

@@ -42,7 +42,7 @@ reasons! {
     NameInUse 409 "name-in-use" "wait until the old kubelet is reported gone, or delete the Node if this machine replaces it";
     StaleProof 409 "stale-proof" "check both clocks, and that any load balancer passes TCP through";
     NotInCluster 409 "not-in-cluster" "check that the instance is running and carries the cluster's tag";
-    NotEnrolled 409 "not-enrolled" "add this machine to the server's machines file; `node-authorizer machines` prints the line";
+    NotEnrolled 409 "not-enrolled" "an administrator lets this machine in with `node-authorizer enrol`";
     TokenUnused 409 "token-unused" "see why kubelet does not start, with `journalctl -u kubelet` on the node";
     Unavailable 503 "unavailable" "see the server's log and /ready";
     Overloaded 503 "overloaded" "allow a longer --timeout, or run more replicas";
@@ -67,7 +67,7 @@ pub struct Refusal {
     pub reason: Reason,
     /// Shown to the node and in the audit line, so it never holds a secret.
     pub detail: String,
-    /// Which machine asked, if that is known, for the audit line.
+    /// Which machine asked. It is set only once the machine has proved that, because operators enrol from it.
     pub machine: Option<Identity>,
 }
 

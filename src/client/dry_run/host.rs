@@ -1,9 +1,10 @@
-//! What kubelet needs of the kernel. kubeadm's preflight checks the same.
+//! What kubelet and the client need of the host.
 
 use std::fs::read_to_string;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, statfs};
 
 use crate::client::kubeadm::kubelet_switch;
 
@@ -40,6 +41,23 @@ pub fn warnings(minor_version: Option<u32>) -> Vec<&'static str> {
         warnings.push("IP forwarding is off, so pods may reach nothing; set the sysctl net.ipv4.ip_forward to 1");
     }
     warnings
+}
+
+/// A machine whose state folder is lost at a reboot forgets its hardware and, with the `key` source, its key.
+pub fn warning_on_state_folder(folder: &Path) -> Option<String> {
+    let folder = std::path::absolute(folder).ok()?;
+    // The folder itself is made only by the first real run.
+    let file_system = folder.ancestors().find_map(|place| statfs(place).ok())?;
+    let fate = match file_system.filesystem_type() {
+        TMPFS_MAGIC => "is in memory, and will not survive a reboot",
+        OVERLAYFS_SUPER_MAGIC => "is on an overlay, which on most systems does not survive a reboot",
+        _ => return None,
+    };
+    Some(format!(
+        "{} {fate}; a machine that loses its key must be enrolled again, so have the system keep that folder, or give \
+         --state-dir one that it keeps",
+        folder.display()
+    ))
 }
 
 fn has_v1_controller(name: &str) -> bool {

@@ -25,6 +25,7 @@ use super::tls_files::TlsFiles;
 use super::{kubeadm, write};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::{Deadline, rfc3339};
+use crate::identity::WhenCopied;
 use crate::pki::ClockBehind;
 use crate::protocol::{NodeName, Reason};
 use checklist::Checklist;
@@ -71,8 +72,9 @@ fn check_all(list: &mut Checklist, config: &Config, deadline: Deadline) -> Resul
     // A step that hangs must leave time for the others.
     let step = || whole_run.share(true);
 
-    let mut identity = source.prover.identify(step().within(LONGEST_IDENTIFICATION).deadline).map_err(Failure::from);
     let course = work_out_course(config, &mut source, step());
+    let preparation = source.prover.prepare_for_dry_run().unwrap_or_default();
+    let mut identity = source.prover.identify(step().within(LONGEST_IDENTIFICATION).deadline).map_err(Failure::from);
     let kubelets_access = course.as_ref().ok().and_then(|course| check_kubelets_access(config, course, step()));
     let has_joined = kubelets_access.is_some();
     let runtime = config.kubeadm.as_ref().map(|settings| settings.runtime(has_joined));
@@ -108,6 +110,7 @@ fn check_all(list: &mut Checklist, config: &Config, deadline: Deadline) -> Resul
         list.record("kubelet files", outcome.or_misconfigured());
     }
     report_host(list, config, found.as_ref().ok().and_then(|found| found.minor_version));
+    preparation.iter().for_each(|what| list.note("warn", "identity", what));
     list.record("identity", identity.map(|identity| identity.to_string()));
     report_servers(list, outcomes, has_joined);
     list.record("api server", found.map(|found| format!("{} answers", found.destination.reached)));
@@ -120,6 +123,7 @@ fn work_out_course(config: &Config, source: &mut IdentitySource, wait: Wait) -> 
     let joined = match &plan.need {
         Need::Nothing(joined) => joined,
         Need::Token(need) => return Ok(Course { action: Action::Join(need.clone()), plan }),
+        Need::OwnIdentity { why, is_certain } => return Err(plan::lack_of_own_identity(why, *is_certain)),
     };
     let mut certificate = KubeletsCertificate::new(&plan.disk, Patience::Brief, wait.deadline);
     let action = match ask::for_a_joined_node(config, &plan, joined, &mut certificate) {
@@ -153,7 +157,7 @@ fn find_cluster(
 /// On a node that has joined, tries the address, the CA and the certificate that kubelet would use after a run.
 fn check_kubelets_access(config: &Config, course: &Course, wait: Wait) -> Option<Result<String, Failure>> {
     let Action::Keep { cluster, .. } = &course.action else { return None };
-    let certificate = KubeletsCertificate::new(&course.plan.disk, Patience::AsTheLinkNeeds, wait.deadline);
+    let mut certificate = KubeletsCertificate::new(&course.plan.disk, Patience::AsTheLinkNeeds, wait.deadline);
     Some(match certificate.ask(cluster, wait) {
         ApiAnswer::Accepted => Ok(format!("{} accepts kubelet's certificate", cluster.url)),
         ApiAnswer::Rejected => {
@@ -220,6 +224,11 @@ fn report_changes(list: &mut Checklist, lead: &str, changes: &[Change]) {
 fn report_host(list: &mut Checklist, config: &Config, minor_version: Option<u32>) {
     if let Some(warning) = missing_flags_warning() {
         list.note("warn", "kubelet unit", &warning);
+    }
+    if config.source.when_copied != WhenCopied::OtherIdentity
+        && let Some(warning) = host::warning_on_state_folder(&config.state_dir)
+    {
+        list.note("warn", "state folder", &warning);
     }
     if let Err(error) = host::check_memory_cgroup() {
         list.record("host", Err(error).or_misconfigured());

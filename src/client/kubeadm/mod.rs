@@ -122,6 +122,11 @@ pub fn files_to_repair(node: &Node) -> Result<Files, AttemptError> {
     Ok(Files::new(&config, changes))
 }
 
+/// Only where kubelet needs the cluster's CA, with no other change.
+pub fn ca_files_in_use() -> Files {
+    KubeadmFiles::read().config.map(|config| Files::new(&config, Vec::new())).unwrap_or_default()
+}
+
 /// For a dry run: whether kubelet would find its `runtime`, which is `None` without `--kubeadm`. Then there is nothing
 /// to say, unless kubeadm's drop-in starts kubelet with files that we do not write.
 pub fn check(runtime: Option<Result<CriSocket, AttemptError>>, has_joined: bool) -> Option<Result<String>> {

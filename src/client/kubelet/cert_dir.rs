@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::anyhow;
 
 use super::pair::Pair;
+use crate::base::aside::Move;
 use crate::base::files;
-use crate::client::change::Move;
 use crate::pki::{Certificate, pem};
 
 pub const CLIENT: &str = "kubelet-client";

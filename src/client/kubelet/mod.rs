@@ -9,7 +9,7 @@ mod paths;
 mod unit;
 
 pub use disk::{Disk, NOT_FROM_THE_CA};
-pub use other_owners::reason_to_step_aside;
+pub use other_owners::{is_kubeadm_running, reason_to_step_aside};
 #[cfg(test)]
 pub use pair::Pair;
 pub use pair::{is_for_another_name, node_named_by};

@@ -30,3 +30,9 @@ pub fn reason_to_step_aside(paths: &KubeletPaths) -> Option<String> {
         format!("{} is not ours, so kubelet joins with that; remove it if no `kubeadm join` runs", foreign.display())
     })
 }
+
+/// `kubeadm join`, `upgrade` and `reset` all change kubelet's files while kubelet may be running.
+pub fn is_kubeadm_running() -> bool {
+    let mut processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes.any(|process| std::fs::read(process.path().join("comm")).is_ok_and(|name| name == b"kubeadm\n"))
+}

@@ -18,7 +18,7 @@ use crate::identity::Prover;
 use crate::kube::JSON;
 use crate::net::{BaseUrl, Call, Http, Reply};
 use crate::protocol::{
-    AUTHORIZE_PATH, CHALLENGE_PATH, CLUSTER_PATH, CRI_SOCKET_HEADER, DRY_RUN_HEADER, DRY_RUN_PATH, NodeName,
+    AUTHORIZE_PATH, CHALLENGE_PATH, CLUSTER_PATH, CRI_SOCKET_HEADER, Claims, DRY_RUN_HEADER, DRY_RUN_PATH, NodeName,
     NodeRegistration, REQUEST_ID_HEADER, Reason, SOURCE_HEADER, Token,
 };
 
@@ -50,6 +50,7 @@ pub struct TokenRequest<'a> {
     /// The node name to ask for, which only `alwaysallow` heeds.
     pub name: &'a NodeName,
     pub runtime: Option<&'a CriSocket>,
+    pub claims: Claims,
     pub is_dry_run: bool,
 }
 
@@ -107,12 +108,20 @@ impl Connection<'_> {
 
         let mut challenge = Vec::new();
         if let Some(body) = &request.challenge_request {
-            challenge = self.post(CHALLENGE_PATH, body, request, time_to_answer())?.body.to_vec();
+            challenge = self.send(self.post(CHALLENGE_PATH, body, request), time_to_answer())?.body.to_vec();
         }
         let time_to_prove = wait.as_the_link_needs().within(LONGEST_PROOF);
         let proof = request.prover.prove(&challenge, time_to_prove.deadline).map_err(no_proof)?;
         let prefix = if request.is_dry_run { DRY_RUN_PATH } else { AUTHORIZE_PATH };
-        let reply = self.post(&format!("{prefix}{}", request.name), &proof, request, time_to_answer())?;
+        let (path, claims) = (format!("{prefix}{}", request.name), request.claims.to_headers());
+        let mut call = self.post(&path, &proof, request);
+        for (name, value) in &claims {
+            call = call.header(name, value);
+        }
+        if let Some(socket) = request.runtime {
+            call = call.header(CRI_SOCKET_HEADER, socket.as_str());
+        }
+        let reply = self.send(call, time_to_answer())?;
         granted(&reply, request.is_dry_run).map_err(|error| self.malformed(error))
     }
 
@@ -122,15 +131,9 @@ impl Connection<'_> {
         Ok(Announcement { cluster, vouched_for: certificate.named_cluster_cas() })
     }
 
-    fn post(&self, path: &str, body: &[u8], request: &TokenRequest, wait: Wait) -> Result<Reply, AttemptFailure> {
-        let mut call = self.http.call("POST", path).header(SOURCE_HEADER, request.source).body(JSON, body);
-        if let Some(socket) = request.runtime {
-            call = call.header(CRI_SOCKET_HEADER, socket.as_str());
-        }
-        if request.is_dry_run {
-            call = call.header(DRY_RUN_HEADER, "true");
-        }
-        self.send(call, wait)
+    fn post<'a>(&'a self, path: &'a str, body: &'a [u8], request: &'a TokenRequest) -> Call<'a> {
+        let call = self.http.call("POST", path).header(SOURCE_HEADER, request.source).body(JSON, body);
+        if request.is_dry_run { call.header(DRY_RUN_HEADER, "true") } else { call }
     }
 
     /// Any status but 200 is a failure.

@@ -4,4 +4,4 @@ mod connection;
 mod round;
 
 pub use connection::{Cause, Granted, LONGEST_PROOF, TokenRequest};
-pub use round::{EarlierRounds, Outcome, Servers, conclude};
+pub use round::{EarlierRounds, NoServerAgreed, Outcome, Servers, conclude};

@@ -1,5 +1,6 @@
 //! Putting one question to the servers, address after address, until there is an answer that settles it.
 
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -7,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::connection::{AttemptFailure, Cause, Connection, Endpoint, Granted, TokenRequest};
 use crate::base::failure::{Failure, FailureKind, OrFail};
+use crate::base::random;
 use crate::client::following::Announcement;
 use crate::client::patience::Wait;
 use crate::net::{BaseUrl, Dialler, HandshakeFailed, Http, ProxyRules, Route, Trust};
@@ -48,6 +50,16 @@ pub struct Outcome<'a, T> {
     pub result: Result<T, AttemptFailure>,
 }
 
+/// The cause of an error when the servers have said no, or nothing at all. It holds what each of them said.
+#[derive(Debug)]
+pub struct NoServerAgreed(String);
+
+impl fmt::Display for NoServerAgreed {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
 type Question<'a, T> = &'a mut dyn FnMut(&Connection, Wait) -> Result<T, AttemptFailure>;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,6 +78,11 @@ struct Untried<'a> {
 }
 
 impl EarlierRounds {
+    /// For a run with a single round, so that the same replica is not the first one every time.
+    pub fn starting_anywhere() -> Self {
+        Self { turn: random::number() as usize, ..Self::default() }
+    }
+
     /// Whether the servers turned this machine away when they last answered, and so will probably do so again.
     pub fn was_rebuffed(&self) -> bool {
         self.rebuff.is_some()
@@ -226,9 +243,9 @@ pub fn conclude<T>(outcomes: Vec<Outcome<T>>) -> Result<T, Failure> {
             true => "",
             false => "; no server answered, so check --node-url, the network and the server",
         };
-        return Err(anyhow!("{}{advice}", silences.join(" | "))).or_give_up();
+        return Err(anyhow!(NoServerAgreed(silences.join(" | ") + advice))).or_give_up();
     }
     answers.append(&mut silences);
     let kind = if is_refused_by_all { FailureKind::Refused } else { FailureKind::GaveUp };
-    Err(kind.because(anyhow!(answers.join(" | "))))
+    Err(kind.because(anyhow!(NoServerAgreed(answers.join(" | ")))))
 }

@@ -23,7 +23,6 @@ use crate::identity::cloud::stop_if_denied;
 use crate::identity::machine::Machine;
 use crate::identity::settings::ServerSettings;
 use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
-use crate::inventory::Machines;
 use crate::protocol::Refusal;
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -59,7 +58,7 @@ impl AwsAuthorizer {
 }
 
 impl Authorizer for AwsAuthorizer {
-    fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
+    fn challenge(&self, _: &[u8]) -> Result<Challenge, Refusal> {
         self.sts.challenge()
     }
 

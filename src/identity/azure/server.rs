@@ -184,7 +184,7 @@ impl AzureAuthorizer {
 }
 
 impl Authorizer for AzureAuthorizer {
-    fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
+    fn challenge(&self, _: &[u8]) -> Result<Challenge, Refusal> {
         Nonce::issue(&self.cluster_name, None)
     }
 

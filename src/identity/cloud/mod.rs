@@ -6,10 +6,11 @@ mod endpoints;
 mod freshness;
 mod instance;
 
+pub use super::nonce::Nonce;
 pub use access::{Denied, stop_if_denied};
 pub use cache::{Cached, Expiring};
 pub use endpoints::{endpoint, service, service_with_roots_from, variable};
-pub use freshness::{CloudNode, Nonce, check_valid};
+pub use freshness::{CloudNode, check_valid};
 pub use instance::{ClusterTags, Instance};
 
 /// The name of the machine that `check_access` asks for. No such machine needs to exist: a cloud checks the

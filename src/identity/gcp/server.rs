@@ -18,7 +18,6 @@ use crate::identity::cloud::{Instance, Nonce, stop_if_denied};
 use crate::identity::machine::{Machine, ProviderId};
 use crate::identity::settings::ServerSettings;
 use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
-use crate::inventory::Machines;
 use crate::protocol::{Identity, Reason, Refusal};
 
 const START_TIMEOUT: Duration = Duration::from_secs(15);
@@ -149,7 +148,7 @@ impl GcpAuthorizer {
 }
 
 impl Authorizer for GcpAuthorizer {
-    fn challenge(&self, _: &[u8], _: &Machines) -> Result<Challenge, Refusal> {
+    fn challenge(&self, _: &[u8]) -> Result<Challenge, Refusal> {
         Nonce::issue(&self.cluster, None)
     }
 

@@ -25,7 +25,7 @@ const TIME_TO_FINISH_IDENTIFYING: Duration = Duration::from_millis(100);
 pub struct TpmProver {
     path: PathBuf,
     name: NodeName,
-    /// Remembered, so that a machine that waits to be enrolled leaves its TPM alone.
+    /// Remembered, because making the keys takes a real chip seconds.
     areas: Option<PublicAreas>,
 }
 

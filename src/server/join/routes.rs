@@ -129,13 +129,7 @@ impl Routes {
         let issued = self.source_for(&mut facts, request, peer).and_then(|(running, _)| match peer.kept {
             // With one challenge after another, a peer could hold its connection for ever.
             Some(_) => Err(Reason::BadRequest.because("a connection gets one challenge")),
-            None => {
-                // A server that does not know the machines file must not say that a machine is not enrolled.
-                if !running.source.is_cloud {
-                    self.gate.cluster.readiness.check()?;
-                }
-                running.authorizer.challenge(&request.body, &self.gate.cluster.inventory.get().newest)
-            }
+            None => running.authorizer.challenge(&request.body),
         });
         match issued {
             Ok(challenge) => Step::Challenge(Response::new(facts.id, 200, JSON, challenge.reply), challenge.kept),

@@ -119,7 +119,7 @@ fn no_token_is_asked_for_until_the_cluster_is_known_and_answers() {
     ] {
         let server = saying(&lab, url, bundle);
         lone_follower(&lab, &server.url, flags).start().logs(why);
-        assert!(server.requests().iter().all(|request| request.path == "/cluster"));
+        assert!(server.requests().iter().all(|request| !request.path.starts_with("/authorize")));
     }
     let lying = saying(&lab, &api_server.url, &other.read("ca.pem"));
     lone_follower(&lab, &lying.url, &["--kubeapi-ca", &lab.file("ca.pem")]).finish().ends(0, "authorized");

@@ -192,8 +192,13 @@ fn describing_does_not_wait_past_its_deadline_for_a_slow_tpm() {
     let socket = relay::start(&tpm, |command| {
         (command == CREATE_PRIMARY).then(|| std::thread::sleep(Duration::from_secs(2))).and(None)
     });
-    let settings =
-        NodeSettings { node_name: "a".parse().unwrap(), certificate: None, metadata_url: None, tpm: socket.into() };
+    let settings = NodeSettings {
+        node_name: "a".parse().unwrap(),
+        certificate: None,
+        metadata_url: None,
+        tpm: socket.into(),
+        state_dir: tpm.file("").into(),
+    };
     let outcome = (SOURCE.prover)(&settings).unwrap().identify(Deadline::after(Duration::from_millis(300)));
     assert_has(&format!("{:#}", outcome.err().unwrap().error()), "did not answer in time");
 }

@@ -100,7 +100,7 @@ fn a_machine_that_is_removed_after_its_challenge_is_refused() {
     let tpm = need!(judged_tpm());
     let enrolled = Machines::parse(&tpm.enrolment("edge"), node_authorizer::identity::check_identity).unwrap();
     let authorizer = (SOURCE.authorizer)(&ServerSettings { has_machines_file: true, ..Default::default() }).unwrap();
-    let issued = authorizer.challenge(public_areas(&tpm).to_string().as_bytes(), &enrolled).unwrap();
+    let issued = authorizer.challenge(public_areas(&tpm).to_string().as_bytes()).unwrap();
     let answer = Answer { status: 200, headers: Default::default(), body: String::from_utf8(issued.reply).unwrap() };
     let proof = activate(&tpm, &answer).unwrap();
     let authorize = |machines| {

@@ -1,7 +1,5 @@
 //! One change to the disk. A real run makes it and a dry run prints it, so the two cannot differ.
 
-mod aside;
-
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -9,9 +7,8 @@ use anyhow::Result;
 use log::info;
 use zeroize::Zeroizing;
 
-pub use aside::Move;
-
 use super::notes::warn_once;
+use crate::base::aside::Move;
 use crate::base::files;
 use crate::pki::sha256_hex;
 

@@ -1,4 +1,4 @@
-//! Moves files out of kubelet's way, into `node-authorizer-old/N/` beside them.
+//! Moves files out of the way, into `node-authorizer-old/N/` beside them.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use log::warn;
 
-use crate::base::files::folder_of;
+use super::files::folder_of;
 
 const FOLDER: &str = "node-authorizer-old";
 const SETS_KEPT: usize = 5;

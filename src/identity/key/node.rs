@@ -1,0 +1,138 @@
+//! The node's half: keeping the key, and signing with it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail};
+use log::{info, warn};
+use zeroize::Zeroizing;
+
+use super::proof::{Proof, identity_of};
+use crate::base::aside::Move;
+use crate::base::files;
+use crate::base::retry::{AttemptError, OrRetry};
+use crate::base::time::Deadline;
+use crate::identity::hardware::{Hardware, HardwareRecord};
+use crate::identity::nonce::Nonce;
+use crate::identity::settings::NodeSettings;
+use crate::identity::source::Prover;
+use crate::pki::PrivateKey;
+use crate::protocol::{Identity, NodeName};
+
+/// In the state folder.
+pub const KEY_FILE: &str = "machine-key.pem";
+
+pub struct KeyProver {
+    state_dir: PathBuf,
+    path: PathBuf,
+    name: NodeName,
+    /// A dry run on a machine that has no key of its own yet signs with this one, which is never stored.
+    stand_in: Option<PrivateKey>,
+}
+
+/// What the key's file holds.
+enum Stored {
+    Key(PrivateKey),
+    Nothing,
+    Damaged(anyhow::Error),
+    /// The disk has come from other hardware, so the key is another machine's.
+    Copied,
+}
+
+impl KeyProver {
+    pub fn new(settings: &NodeSettings) -> Self {
+        let state_dir = settings.state_dir.clone();
+        Self { path: state_dir.join(KEY_FILE), state_dir, name: settings.node_name.clone(), stand_in: None }
+    }
+
+    /// Fails on a read error, because such a file can still hold the enrolled key.
+    fn look(&self) -> Result<Stored> {
+        let record = HardwareRecord::read(&self.state_dir)?;
+        let is_copied = record.is_some_and(|record| record.hardware.difference_from(&Hardware::read()).is_some());
+        match PrivateKey::read(&self.path) {
+            Err(error) if files::is_missing(&error) => Ok(Stored::Nothing),
+            Err(error) if files::is_read_error(&error) => Err(error),
+            _ if is_copied => Ok(Stored::Copied),
+            Ok(key) => Ok(Stored::Key(key)),
+            Err(error) => Ok(Stored::Damaged(error)),
+        }
+    }
+
+    fn key(&self) -> Result<PrivateKey> {
+        if let Some(key) = &self.stand_in {
+            return Ok(key.clone());
+        }
+        match self.look()? {
+            Stored::Key(key) => Ok(key),
+            Stored::Nothing => bail!("there is no {}; a new key is made when one is needed", self.path.display()),
+            Stored::Damaged(error) => bail!("{error:#}; a new key is made when one is needed"),
+            Stored::Copied => bail!("{} was made on other hardware; run the client here", self.path.display()),
+        }
+    }
+
+    /// The record is written first. After a power cut, there is then no key without the hardware that it belongs to.
+    fn make_key(&self) -> Result<()> {
+        let hardware = Hardware::read();
+        let earlier = HardwareRecord::read(&self.state_dir)?;
+        let lost = earlier.filter(|it| it.hardware.difference_from(&hardware).is_none()).and_then(|it| it.identity);
+        HardwareRecord { hardware: hardware.clone(), identity: lost.clone() }.save(&self.state_dir)?;
+
+        let key = PrivateKey::generate()?;
+        files::create(&self.path, key.to_pem()?.as_bytes(), files::PRIVATE)?;
+        let identity = identity_of(&key.public_key());
+        match lost {
+            Some(lost) => warn!(
+                "this machine was {lost}, but that key is lost, so it is now {identity}; if it was enrolled, give it \
+                 its name again with `node-authorizer enrol --replace`"
+            ),
+            None => info!("made the key {}; this machine is {identity}", self.path.display()),
+        }
+        HardwareRecord { hardware, identity: Some(identity) }.save(&self.state_dir)
+    }
+
+    fn make_key_if_needed(&self) -> Result<()> {
+        match self.look()? {
+            Stored::Key(_) | Stored::Copied => Ok(()),
+            Stored::Nothing => self.make_key(),
+            Stored::Damaged(error) => {
+                let why = format!("this machine's key is damaged: {error:#}");
+                Move { files: vec![self.path.clone()], why }.carry_out()?;
+                self.make_key()
+            }
+        }
+    }
+}
+
+impl Prover for KeyProver {
+    fn prepare(&mut self) -> Result<(), AttemptError> {
+        self.make_key_if_needed().context("this machine has no key to use").or_try_again()
+    }
+
+    fn prepare_for_dry_run(&mut self) -> Result<Option<String>, AttemptError> {
+        let cause = match self.look().or_try_again()? {
+            Stored::Key(_) => return Ok(None),
+            Stored::Nothing => anyhow!("this machine has no key yet"),
+            Stored::Damaged(error) => error.context("this machine's key is damaged"),
+            Stored::Copied => anyhow!("the key on this disk was made on other hardware"),
+        };
+        self.stand_in = Some(PrivateKey::generate().or_try_again()?);
+        Ok(Some(format!("{cause:#}, so a real run would make one; this run uses a key that it then forgets")))
+    }
+
+    fn challenge_request(&mut self, _: Deadline) -> Result<Option<Vec<u8>>, AttemptError> {
+        Ok(Some(Vec::new()))
+    }
+
+    fn prove(&mut self, challenge: &[u8], _: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError> {
+        let Nonce { nonce, cluster, .. } = Nonce::parse(challenge).or_try_again()?;
+        let proof = Proof::sign(&self.key().or_try_again()?, &cluster, &nonce).or_stop()?;
+        Ok(proof.to_json().or_try_again()?.into())
+    }
+
+    fn identify(&mut self, _: Deadline) -> Result<Identity, AttemptError> {
+        Ok(identity_of(&self.key().or_try_again()?.public_key()))
+    }
+
+    fn expected_name(&mut self, _: Deadline) -> Result<NodeName, AttemptError> {
+        Ok(self.name.clone())
+    }
+}

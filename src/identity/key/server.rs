@@ -1,0 +1,28 @@
+//! The server's half. It does no I/O.
+
+use super::proof::Proof;
+use crate::identity::enrolled::enrolled_machine;
+use crate::identity::machine::Machine;
+use crate::identity::nonce::Nonce;
+use crate::identity::source::{Authorizer, Challenge, JoinRequest};
+use crate::protocol::{Reason, Refusal};
+
+pub struct KeyAuthorizer {
+    pub cluster_name: String,
+}
+
+impl Authorizer for KeyAuthorizer {
+    fn challenge(&self, _: &[u8]) -> Result<Challenge, Refusal> {
+        Nonce::issue(&self.cluster_name, None)
+    }
+
+    fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
+        let proof = Proof::parse(join.document).map_err(|error| {
+            Reason::BadProof.because(error.context("this is not what a node with --authorizer=key sends"))
+        })?;
+        let identity = proof.verify(&self.cluster_name, Nonce::issued_for(join)?).ok_or_else(|| {
+            Reason::BadSignature.because("the signature is not that of this key over this connection's challenge")
+        })?;
+        enrolled_machine(identity, join.machines)
+    }
+}

@@ -1,0 +1,43 @@
+//! The challenge of the sources that sign: a random number, which the server keeps with the connection.
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::source::{Challenge, JoinRequest};
+use crate::base::random;
+use crate::base::text::from_json;
+use crate::protocol::{Reason, Refusal};
+
+/// The server's answer to `POST /challenge`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Nonce {
+    /// 32 hex digits.
+    pub nonce: String,
+    pub cluster: String,
+    /// Only on AWS. A signature covers the host, so the node must know which one the server will call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sts_url: Option<String>,
+}
+
+impl Nonce {
+    pub fn issue(cluster: &str, sts_url: Option<String>) -> Result<Challenge, Refusal> {
+        let issued = Self { nonce: hex::encode(random::bytes::<16>()?), cluster: cluster.to_owned(), sts_url };
+        let reply = serde_json::to_vec(&issued).context("cannot encode the challenge")?;
+        Ok(Challenge { reply, kept: issued.nonce.into_bytes().into() })
+    }
+
+    /// The nonce that this connection was given.
+    pub fn issued_for<'a>(join: &JoinRequest<'a>) -> Result<&'a str, Refusal> {
+        let nonce = join.challenge.and_then(|kept| str::from_utf8(kept).ok());
+        nonce.ok_or_else(|| Reason::StaleProof.because("this connection has no unused challenge"))
+    }
+
+    /// Reads the server's challenge on the node. Both values are checked, because they go into URLs and headers.
+    pub fn parse(challenge: &[u8]) -> Result<Self> {
+        let parsed: Self = from_json(challenge).context("malformed challenge")?;
+        let is_word = |text: &str| (1..=253).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(is_word(&parsed.nonce) && is_word(&parsed.cluster), "malformed challenge");
+        Ok(parsed)
+    }
+}
