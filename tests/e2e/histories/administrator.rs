@@ -6,8 +6,8 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::file::{File, RACK_LABEL, ban_line, enrolment_line};
-use super::model::{Order, OrderKind, Outcome};
-use super::steps::{By, Command, Edit, Name};
+use super::model::{Order, OrderKind, Outcome, Standing};
+use super::steps::{By, Command, Edit, NAMES, Name};
 use super::world::World;
 use super::{Journal, checks};
 use crate::support::*;
@@ -29,7 +29,7 @@ impl Folder {
         tool("cp", &["-a", &original.0, &self.0]).finish().succeeds();
     }
 
-    fn last_commit(&self) -> Self {
+    pub fn last_commit(&self) -> Self {
         Self(format!("{}.committed", self.0))
     }
 }
@@ -44,6 +44,13 @@ impl World {
     /// All at the same time.
     pub fn run(&mut self, commands: &[Command], interrupt_after: Option<Duration>, journal: &mut Journal) {
         let file_before = self.model.cluster_file().clone();
+        let may_come_back = self.bans_that_may_come_back(commands);
+        for &name in &may_come_back {
+            if self.model.standing(name) == Standing::Free {
+                self.model.set_standing(name, Standing::Unsure);
+                self.watch.expect(name, None);
+            }
+        }
         let prepared: Vec<_> = commands.iter().map(|command| (*command, self.prepare(*command))).collect();
         let start = |(command, (order, mut process)): (Command, (_, std::process::Command))| Running {
             command,
@@ -57,19 +64,54 @@ impl World {
                 running.process.signal(Signal::SIGKILL);
             }
             let outcome = self.conclude(&mut running, journal);
-            if interrupt_after.is_none() {
+            // An `unban` beside a run that puts the same ban back has no right outcome.
+            let is_contested = matches!(running.command, Command::Unban(name, _) if may_come_back.contains(&name));
+            if interrupt_after.is_none() && !is_contested {
                 checks::gets_its_way(self, running.command, outcome, &file_before);
+            }
+            if let (Command::Unban(name, by), Outcome::Done, false) = (running.command, outcome, is_contested) {
+                self.note_unban(name, by);
             }
             outcomes.push(outcome);
         }
         // Only now, because one command may have taken into its folder what the other has changed.
         for (command, outcome) in commands.iter().zip(&outcomes) {
             if let Command::Install { folder, .. } = command {
-                self.commit_or_revert(&self.folders[*folder], *outcome);
+                self.commit_or_revert(*folder, *outcome);
             }
         }
         if outcomes.iter().all(|outcome| *outcome == Outcome::Refused) {
             assert_eq!(self.read_cluster_file(), Some(file_before), "a command that exited with 2 changed the file");
+        }
+    }
+
+    /// The names with a `ban` line in a folder that is about to put back what the cluster has lost.
+    fn bans_that_may_come_back(&self, commands: &[Command]) -> Vec<Name> {
+        let mut names = Vec::new();
+        for command in commands {
+            if let Command::Install { folder, .. } = *command
+                && self.model.folders[folder].may_be_ahead
+            {
+                let file = self.folders[folder].file();
+                names.extend(NAMES.into_iter().filter(|name| self.has_ban_line(&file, name)));
+            }
+        }
+        names
+    }
+
+    fn has_ban_line(&self, file: &File, name: Name) -> bool {
+        self.all_ban_lines(name).iter().any(|line| file.has(line))
+    }
+
+    /// After an `unban` that has exited with 0. The line of an earlier machine with that name may be left.
+    fn note_unban(&mut self, name: Name, by: By) {
+        if by == By::Identity {
+            return;
+        }
+        checks::can_write_again(self, name);
+        if !self.has_ban_line(&self.read_cluster_file().unwrap(), name) {
+            self.model.set_standing(name, Standing::Free);
+            self.watch.expect(name, Some(Writes::Accepted));
         }
     }
 
@@ -84,13 +126,13 @@ impl World {
     }
 
     fn prepare(&self, command: Command) -> (Option<Order>, std::process::Command) {
-        // With a server that cannot take the file, the command would only wait for as long as it is told to.
-        let timeout = if self.servers_are_healthy() { "--timeout=90s" } else { "--timeout=1s" };
+        // With a server that is down, `install` would only wait for as long as it is told to.
+        let timeout = if self.servers_are_healthy() { "--timeout=90s" } else { "--timeout=0s" };
         let (order, arguments) = match command {
             Command::Ban(name, by) => {
                 (Some(self.order_to_ban(name, self.target(name, by))), vec!["ban", self.target(name, by)])
             }
-            Command::Unban(name, by) => (Some(self.order_to_lift(name)), vec!["unban", timeout, self.target(name, by)]),
+            Command::Unban(name, by) => (Some(self.order_to_lift(name)), vec!["unban", self.target(name, by)]),
             Command::Install { folder, edit } => {
                 let folder = &self.folders[folder];
                 folder.last_commit().become_copy_of(folder);
@@ -109,22 +151,29 @@ impl World {
     }
 
     fn order_to_lift(&self, name: Name) -> Order {
-        Order { name, kind: OrderKind::Lift, adds: None, removes: self.all_ban_lines(name) }
+        Order { name, kind: OrderKind::Unban, adds: None, removes: self.all_ban_lines(name) }
     }
 
     /// `None` if the file says so already. Such a run asks for nothing, and may take the cluster's file instead.
     fn edit(&self, folder: &Folder, name: Name, edit: Edit) -> Option<Order> {
         let before = folder.file();
+        let ban_line_for = |target: &str| Order { kind: OrderKind::BanLine, ..self.order_to_ban(name, target) };
         let order = match edit {
             Edit::Enrol { rack } => Order {
                 name,
-                kind: OrderKind::Enrol,
+                kind: OrderKind::Edit,
                 adds: Some(enrolment_line(&self.machine(name).identity, name, rack)),
                 removes: before.enrolment_line_of(name).map(str::to_owned).into_iter().collect(),
             },
-            Edit::AddBan(By::Name) => self.order_to_ban(name, name),
-            Edit::AddBan(By::Identity) => self.order_to_ban(name, &before.enrolment_of(name)?.identity),
-            Edit::RemoveBans => self.order_to_lift(name),
+            Edit::AddBan(By::Name) => ban_line_for(name),
+            Edit::AddBan(By::Identity) => ban_line_for(&before.enrolment_of(name)?.identity),
+            Edit::RemoveBans => {
+                let mut lines = self.all_ban_lines(name);
+                folder.write(&lines.iter().fold(before, |file, line| file.without(line)));
+                // Every line that the cluster still has must come back.
+                lines.retain(|line| !self.model.cluster_file().has(line));
+                return Some(Order { name, kind: OrderKind::Edit, adds: None, removes: lines });
+            }
         };
         let after = order.removes.iter().fold(before.clone(), |file, line| file.without(line));
         let after = order.adds.iter().fold(after, |file, line| file.with(line));
@@ -147,18 +196,23 @@ impl World {
             self.model.note(order, outcome);
             self.watch.expect(order.name, self.model.standing(order.name).writes());
         }
-        if let (Command::Unban(name, By::Name), Outcome::Done) = (running.command, outcome) {
-            checks::can_write_again(self, name);
-        }
         outcome
     }
 
     /// After a failure the administrator gives the edit up, as by `git checkout`.
-    fn commit_or_revert(&self, folder: &Folder, outcome: Outcome) {
-        match outcome {
-            Outcome::Done => checks::the_folder_has_lost_nothing(self, &folder.last_commit().file(), &folder.file()),
-            _ => folder.become_copy_of(&folder.last_commit()),
+    fn commit_or_revert(&mut self, number: usize, outcome: Outcome) {
+        let folder = &self.folders[number];
+        if outcome != Outcome::Done {
+            return folder.become_copy_of(&folder.last_commit());
         }
+        checks::the_folder_has_lost_nothing(self, number);
+        let (own, in_cluster) = (folder.file(), self.read_cluster_file().unwrap());
+        self.model.note_install(number, &own);
+        // Exit status 0 says that each ban in the folder holds, unless an `unban` beside it has taken the line out.
+        for name in NAMES.into_iter().filter(|name| own.shuts_out(name) && in_cluster.shuts_out(name)) {
+            self.model.set_standing(name, Standing::Banned);
+        }
+        self.expect_what_the_model_says();
     }
 
     /// The folder is made from the cluster, because those of the history may be old. Returns the new file.
@@ -181,5 +235,6 @@ impl World {
         let mut running =
             Running { command: Command::Unban(name, By::Name), order: Some(order), process: unban.start() };
         assert_eq!(self.conclude(&mut running, journal), Outcome::Done, "unban {name} failed with no fault");
+        self.note_unban(name, By::Name);
     }
 }

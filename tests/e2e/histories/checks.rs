@@ -7,7 +7,7 @@ use node_authorizer::base::text::from_base64;
 use super::Journal;
 use super::file::{File, RACK_LABEL};
 use super::model::{Outcome, Standing};
-use super::steps::{By, Command, NAMES, Name, Step};
+use super::steps::{By, Command, Edit, NAMES, Name, Step};
 use super::world::World;
 use crate::support::*;
 
@@ -45,34 +45,43 @@ pub fn runs_as_it_should(world: &World, machine: &SimulatedNode, writes: Option<
     }
 }
 
-/// `ban` needs no server, `unban` needs them healthy, and neither may fail because another command runs too.
+/// After a certificate was issued. A server that cannot know the current file decides nothing from an old one.
+pub fn is_admitted_by_the_current_file(world: &World, machine: &SimulatedNode) {
+    let SimulatedNode { name, identity, .. } = machine;
+    let is_admitted = world.read_cluster_file().is_none_or(|file| file.admits(identity, name));
+    assert!(is_admitted, "{identity} got a certificate for {name}, which the cluster's file does not allow");
+}
+
+pub fn has_no_token(machine: &SimulatedNode) {
+    assert!(!machine.on_disk("bootstrap.kubeconfig").exists(), "{} got a token beside its Ready Node", machine.name);
+}
+
+/// No command needs a server, and none may fail because another command runs too.
 pub fn gets_its_way(world: &World, command: Command, outcome: Outcome, file_before: &File) {
-    match command {
-        Command::Ban(name, By::Name) if file_before.enrolment_of(name).is_some() => {
-            assert_eq!(outcome, Outcome::Done, "{command:?}");
+    let may_be_refused = match command {
+        Command::Ban(name, By::Name) => file_before.enrolment_of(name).is_none(),
+        Command::Ban(_, By::Identity) | Command::Unban(..) => true,
+        // After a restore, what the folder puts back may meet a change that was made since.
+        Command::Install { folder, .. } if world.model.folders[folder].may_be_ahead => true,
+        Command::Install { folder, edit: Some((name, Edit::Enrol { .. })) } => {
+            world.folders[folder].last_commit().file().enrolment_line_of(name) != file_before.enrolment_line_of(name)
         }
-        Command::Ban(..) => assert_ne!(outcome, Outcome::Unknown, "{command:?}"),
-        Command::Unban(..) if world.servers_are_healthy() => assert_ne!(outcome, Outcome::Unknown, "{command:?}"),
-        _ => {}
-    }
+        Command::Install { .. } => false,
+    };
+    assert!(outcome == Outcome::Done || (may_be_refused && outcome == Outcome::Refused), "{command:?}: {outcome:?}");
 }
 
 /// After an `install` that has exited with 0.
-pub fn the_folder_has_lost_nothing(world: &World, before: &File, after: &File) {
-    for statement in before.statements().filter(|statement| world.model.is_promised(statement)) {
-        assert!(after.has(statement), "install exited with 0, and the folder's file has lost: {statement}");
+pub fn the_folder_has_lost_nothing(world: &World, folder: usize) {
+    let file = world.folders[folder].file();
+    for statement in &world.model.folders[folder].must_keep {
+        assert!(file.has(statement), "install exited with 0, and the folder's file has lost: {statement}");
     }
 }
 
 /// After an `unban` that has exited with 0.
 pub fn can_write_again(world: &World, name: Name) {
     assert_ne!(world.watch.now(name), Some(Writes::ShutOut), "unban exited with 0 for {name}");
-}
-
-/// After a restore of etcd, for a ban that a running server has.
-pub fn is_soon_shut_out_again(world: &World, name: Name) {
-    let is_shut_out = happens_within(SOON, || world.watch.now(name) == Some(Writes::ShutOut));
-    assert!(is_shut_out, "{name} can write after the restore, though a running server has its ban");
 }
 
 pub fn once_faults_stop(world: &mut World, journal: &mut Journal) {
@@ -83,7 +92,7 @@ pub fn once_faults_stop(world: &mut World, journal: &mut Journal) {
         match world.model.standing(name) {
             Standing::Banned => continue,
             Standing::Unsure => world.unban_fully(name, journal),
-            Standing::NeverBanned => {}
+            Standing::Free => {}
         }
         let machine = world.machines.iter().find(|machine| machine.identity == line.identity).unwrap();
         until(&format!("{name} has joined"), || world.boot(machine, SOON, journal) == Some(Writes::Accepted));

@@ -42,6 +42,11 @@ impl File {
         self.has(&ban_line(name)) || self.enrolment_of(name).is_some_and(|it| self.has(&ban_line(&it.identity)))
     }
 
+    pub fn admits(&self, identity: &str, name: &str) -> bool {
+        let is_banned = self.has(&ban_line(name)) || self.has(&ban_line(identity));
+        !is_banned && self.enrolment_of(name).is_none_or(|line| line.identity == identity)
+    }
+
     pub fn with(&self, statement: &str) -> Self {
         if self.has(statement) { self.clone() } else { Self(format!("{}{statement}\n", self.0)) }
     }

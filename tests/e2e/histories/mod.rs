@@ -21,7 +21,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::time::Instant;
 
-use self::steps::History;
+use self::steps::{FIXED_SEEDS, History};
 use self::world::World;
 use crate::support::*;
 
@@ -30,8 +30,7 @@ type Seeds = Box<dyn Iterator<Item = u64> + Send>;
 #[test]
 #[ignore = "needs tests/run"]
 fn the_promises_hold() {
-    // Between them, these have every kind of step, and a restore right after a ban.
-    play_all(chosen_seeds().unwrap_or(Box::new([32, 43, 47, 817].into_iter())));
+    play_all(chosen_seeds().unwrap_or(Box::new(FIXED_SEEDS.into_iter())));
 }
 
 #[test]

@@ -3,22 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::file::File;
-use super::steps::{NAMES, Name};
+use super::steps::{FOLDERS, NAMES, Name};
 use crate::support::Writes;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Standing {
-    NeverBanned,
-    /// A command that bans it has exited with 0, and none that may have lifted the ban has run since.
+    /// It was never banned, or `unban` has removed all its lines. No server may shut it out, however old its file is.
+    Free,
+    /// A command that bans it has exited with 0, and no `unban` has run since.
     Banned,
-    /// Nothing is promised: a command has failed halfway, or a server with an old file may bring a lifted ban back.
+    /// Nothing is promised, as after a command that has failed halfway.
     Unsure,
 }
 
 impl Standing {
     pub fn writes(self) -> Option<Writes> {
         match self {
-            Self::NeverBanned => Some(Writes::Accepted),
+            Self::Free => Some(Writes::Accepted),
             Self::Banned => Some(Writes::ShutOut),
             Self::Unsure => None,
         }
@@ -36,9 +37,12 @@ pub struct Order {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum OrderKind {
-    Enrol,
+    /// It bans nobody and lifts nothing.
+    Edit,
     Ban,
-    Lift,
+    /// A `ban` line in a folder. One for an identity may reach no name, so only the resulting file tells.
+    BanLine,
+    Unban,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,36 +57,49 @@ pub enum Outcome {
 #[derive(Clone)]
 struct State {
     standings: BTreeMap<Name, Standing>,
-    /// Statements that a command has stored with exit status 0, and that nobody has asked to remove since.
-    promised: BTreeSet<String>,
-    /// Those of them that a restore of etcd has not taken out of the cluster's file.
+    /// The promised statements that the cluster's file must have now.
     in_cluster: BTreeSet<String>,
+}
+
+#[derive(Clone)]
+pub struct FolderModel {
+    /// The promised statements that the folder had after its last run.
+    pub must_keep: BTreeSet<String>,
+    /// The cluster may have lost lines since then, which the folder's next run puts back.
+    pub may_be_ahead: bool,
 }
 
 pub struct Model {
     now: State,
     at_snapshot: State,
+    /// Statements that a command has stored with exit status 0, and that nobody has asked to remove since.
+    promised: BTreeSet<String>,
+    pub folders: [FolderModel; FOLDERS],
     /// The cluster's file, each time that it has changed.
     versions: Vec<File>,
-    cut_files: Vec<File>,
 }
 
 impl Model {
     pub fn new(first_file: &File) -> Self {
         let promised: BTreeSet<_> = first_file.statements().map(str::to_owned).collect();
-        let standings = NAMES.map(|name| (name, Standing::NeverBanned)).into();
-        let now = State { standings, in_cluster: promised.clone(), promised };
-        Self { at_snapshot: now.clone(), now, versions: vec![first_file.clone()], cut_files: Vec::new() }
+        let now = State { standings: NAMES.map(|name| (name, Standing::Free)).into(), in_cluster: promised.clone() };
+        let folders = std::array::from_fn(|_| FolderModel { must_keep: promised.clone(), may_be_ahead: false });
+        Self { at_snapshot: now.clone(), now, promised, folders, versions: vec![first_file.clone()] }
     }
 
     pub fn standing(&self, name: &str) -> Standing {
         self.now.standings[name]
     }
 
+    pub fn set_standing(&mut self, name: Name, standing: Standing) {
+        self.now.standings.insert(name, standing);
+    }
+
     /// While the command for this order runs, and after it has failed halfway.
     pub fn standing_during(&self, order: &Order) -> Standing {
         match (order.kind, self.standing(order.name)) {
-            (OrderKind::Ban, Standing::NeverBanned) | (OrderKind::Lift, Standing::Banned) => Standing::Unsure,
+            (OrderKind::Ban | OrderKind::BanLine, Standing::Free) => Standing::Unsure,
+            (OrderKind::Unban, Standing::Banned) => Standing::Unsure,
             (_, unchanged) => unchanged,
         }
     }
@@ -92,30 +109,48 @@ impl Model {
             return;
         }
         let is_banned = outcome == Outcome::Done && order.kind == OrderKind::Ban;
-        let standing = if is_banned { Standing::Banned } else { self.standing_during(order) };
-        self.now.standings.insert(order.name, standing);
-        for statements in [&mut self.now.promised, &mut self.now.in_cluster] {
+        self.set_standing(order.name, if is_banned { Standing::Banned } else { self.standing_during(order) });
+        for statements in [&mut self.promised, &mut self.now.in_cluster] {
             statements.retain(|statement| !order.removes.contains(statement));
             statements.extend(order.adds.clone().filter(|_| outcome == Outcome::Done));
         }
+        for folder in &mut self.folders {
+            folder.must_keep.retain(|statement| !order.removes.contains(statement));
+        }
+    }
+
+    /// After an `install` that has exited with 0, the cluster has all that the folder has.
+    pub fn note_install(&mut self, folder: usize, file: &File) {
+        let must_keep: BTreeSet<_> = self.promised.iter().filter(|statement| file.has(statement)).cloned().collect();
+        self.now.in_cluster.extend(must_keep.clone());
+        self.folders[folder] = FolderModel { must_keep, may_be_ahead: false };
+    }
+
+    /// The shut-outs stay.
+    pub fn note_lines_edited_out(&mut self, lines: &[String]) {
+        self.now.in_cluster.retain(|statement| !lines.contains(statement));
+        self.note_that_folders_may_be_ahead();
     }
 
     pub fn note_snapshot(&mut self) {
         self.at_snapshot = self.now.clone();
     }
 
-    /// A ban that is newer than the snapshot is gone, until [`Self::note_shut_out_again`].
-    pub fn note_restore(&mut self) {
-        for (name, standing) in &mut self.now.standings {
-            if *standing != self.at_snapshot.standings[name] {
-                *standing = Standing::Unsure;
-            }
-        }
-        self.now.in_cluster = &self.now.promised & &self.at_snapshot.in_cluster;
+    pub fn standing_at_snapshot(&self, name: &str) -> Standing {
+        self.at_snapshot.standings[name]
     }
 
-    pub fn note_shut_out_again(&mut self, name: Name) {
-        self.now.standings.insert(name, Standing::Banned);
+    /// Bans go back with the rest. No server brings a newer one back, but `install` does.
+    pub fn note_restore(&mut self) {
+        self.now.standings = self.at_snapshot.standings.clone();
+        self.now.in_cluster = &self.promised & &self.at_snapshot.in_cluster;
+        self.note_that_folders_may_be_ahead();
+    }
+
+    fn note_that_folders_may_be_ahead(&mut self) {
+        for folder in &mut self.folders {
+            folder.may_be_ahead = true;
+        }
     }
 
     pub fn note_cluster_file(&mut self, file: File) {
@@ -124,29 +159,16 @@ impl Model {
         }
     }
 
-    pub fn note_cut_file(&mut self, file: File) {
-        self.cut_files.push(file);
-    }
-
     pub fn cluster_file(&self) -> &File {
-        self.old_file(0)
-    }
-
-    pub fn old_file(&self, age: usize) -> &File {
-        &self.versions[self.versions.len().saturating_sub(age + 1)]
-    }
-
-    pub fn is_promised(&self, statement: &str) -> bool {
-        self.now.promised.contains(statement)
+        self.versions.last().unwrap()
     }
 
     pub fn promised_in_cluster(&self) -> &BTreeSet<String> {
         &self.now.in_cluster
     }
 
-    /// False if every file that a server has ever had gives the name to another machine.
+    /// False if every file that the cluster has ever had keeps the machine from that name.
     pub fn may_have_been_admitted(&self, identity: &str, name: &str) -> bool {
-        let admits = |file: &File| file.enrolment_of(name).is_none_or(|line| line.identity == identity);
-        self.versions.iter().chain(&self.cut_files).any(admits)
+        self.versions.iter().any(|file| file.admits(identity, name))
     }
 }

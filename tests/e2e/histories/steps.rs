@@ -4,11 +4,15 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-/// Few, so that steps meet on one name. None begins with another, so a line that is cut off bans none of them.
+/// Few, so that steps meet on one name.
 pub const NAMES: [Name; 4] = ["ash", "birch", "cedar", "elm"];
 /// Two administrators, each with a copy of the folder.
 pub const FOLDERS: usize = 2;
 const STEPS: usize = 30;
+
+/// Every run of the tests plays these. The first has a ban, a restore and an `install`. The second has an `unban` while
+/// the only server is cut off. The third removes a ban's lines from a folder.
+pub const FIXED_SEEDS: [u64; 3] = [1873, 10522, 2311];
 
 pub type Name = &'static str;
 
@@ -23,6 +27,8 @@ pub enum Step {
     /// The client runs, and then kubelet: it joins if it has to, and writes.
     Boot(Name),
     LoseDisk(Name),
+    /// It asks at once, while its Node is Ready and its Lease has lapsed, as a silent kubelet's would have.
+    LoseDiskUnnoticed(Name),
     CloneDisk {
         from: Name,
         to: Name,
@@ -45,6 +51,8 @@ pub enum Step {
     CopyOtherFolder {
         to: usize,
     },
+    /// Somebody takes the name's `ban` lines out of the ConfigMap, as with `kubectl edit`.
+    EditOutBans(Name),
 
     Server(usize, Fault),
     MendServers,
@@ -75,6 +83,7 @@ pub enum Edit {
         rack: u32,
     },
     AddBan(By),
+    /// As when an editor saves an old buffer. It lifts nothing.
     RemoveBans,
 }
 
@@ -83,13 +92,8 @@ pub enum Fault {
     Kill,
     Restart,
     Freeze,
-    /// So many versions back. It keeps the file until it is mended.
-    OldFile {
-        age: usize,
-    },
-    CutFile {
-        percent: usize,
-    },
+    /// From the API server, until it is mended.
+    CutOff,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -155,7 +159,8 @@ impl Dice {
             }
             62..65 => Step::Interrupt(self.command(), Duration::from_millis(self.rng.u64(20..500))),
             65..69 => Step::CopyOtherFolder { to: self.rng.usize(..FOLDERS) },
-            69..82 => self.server_fault(),
+            69..71 => Step::EditOutBans(self.name()),
+            71..82 => self.server_fault(),
             82..91 => Step::MendServers,
             91..93 => Step::StopApi,
             93..96 => Step::SnapshotEtcd,
@@ -169,7 +174,8 @@ impl Dice {
         let [name, other, ..] = names;
         match self.rng.u32(..14) {
             ..4 => Step::Boot(name),
-            4..6 => Step::LoseDisk(name),
+            4 => Step::LoseDisk(name),
+            5 => Step::LoseDiskUnnoticed(name),
             6..8 => Step::CloneDisk { from: other, to: name },
             8..10 => Step::Replace(name),
             10 => Step::AskForAnothersName { machine: name, other },
@@ -198,12 +204,8 @@ impl Dice {
     }
 
     fn server_fault(&mut self) -> Step {
-        let (old, cut) =
-            (Fault::OldFile { age: self.rng.usize(1..4) }, Fault::CutFile { percent: self.rng.usize(..100) });
-        Step::Server(
-            self.rng.usize(..self.servers),
-            self.one_of([Fault::Kill, Fault::Restart, Fault::Freeze, old, old, cut]),
-        )
+        let fault = self.one_of([Fault::Kill, Fault::Restart, Fault::Freeze, Fault::CutOff, Fault::CutOff]);
+        Step::Server(self.rng.usize(..self.servers), fault)
     }
 
     fn name(&mut self) -> Name {
@@ -219,4 +221,15 @@ impl Dice {
 fn a_seed_always_gives_the_same_steps() {
     assert_eq!(History::of(7).steps, History::of(7).steps);
     assert_ne!(History::of(7).steps, History::of(8).steps);
+}
+
+#[test]
+fn the_fixed_seeds_have_every_kind_of_step() {
+    let kinds = "Boot LoseDisk( LoseDiskUnnoticed CloneDisk Replace AskForAnothersName WriteToOwnNode DeleteNode RunBoth \
+                 Interrupt CopyOtherFolder EditOutBans Kill Restart Freeze CutOff MendServers StopApi RestoreEtcd \
+                 Enrol AddBan RemoveBans Run(Ban Run(Unban";
+    let steps = format!("{:?}", FIXED_SEEDS.map(|seed| History::of(seed).steps));
+    for kind in kinds.split_whitespace() {
+        assert!(steps.contains(kind), "{kind}");
+    }
 }

@@ -4,13 +4,14 @@ use std::time::{Duration, SystemTime};
 
 use super::administrator::Folder;
 use super::file::{File, enrolment_line};
-use super::model::{Model, Standing};
+use super::model::Model;
 use super::servers::Replica;
 use super::steps::{FOLDERS, Fault, NAMES, Name, Step};
 use super::{Journal, checks, mischief};
 use crate::support::*;
 
 const MACHINES_FILE: &str = "/api/v1/namespaces/kube-system/configmaps/node-authorizer-machines";
+const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 /// Short, because the end of each history waits for the unused tokens to go.
 const TOKEN_TTL: &str = "--set=TOKEN_TTL=10s";
 /// A join that takes longer is left unfinished, which is one more thing that can happen.
@@ -81,6 +82,11 @@ impl World {
                 self.machine(name).lose_disk();
                 self.boot_briefly(name, journal);
             }
+            Step::LoseDiskUnnoticed(name) => {
+                self.machine(name).lose_disk();
+                self.ask_beside_a_ready_node(name, journal);
+                self.boot_briefly(name, journal);
+            }
             Step::CloneDisk { from, to } => {
                 self.machine(to).take_copy_of_disk(self.machine(from));
                 self.boot_briefly(to, journal);
@@ -93,6 +99,7 @@ impl World {
                 let machine = self.machine(machine);
                 machine.lose_disk();
                 // With both gone, only the token's own name stands in the way.
+                self.report_gone(&machine.name);
                 self.report_gone(other);
                 self.run_client(machine, BRIEFLY, journal);
                 machine.ask_for_certificate(other, BRIEFLY);
@@ -108,7 +115,17 @@ impl World {
             Step::Run(command) => self.run(&[command], None, journal),
             Step::RunBoth(first, second) => self.run(&[first, second], None, journal),
             Step::Interrupt(command, delay) => self.run(&[command], Some(delay), journal),
-            Step::CopyOtherFolder { to } => self.folders[to].become_copy_of(&self.folders[(to + 1) % FOLDERS]),
+            Step::CopyOtherFolder { to } => {
+                let from = (to + 1) % FOLDERS;
+                self.folders[to].become_copy_of(&self.folders[from]);
+                self.model.folders[to] = self.model.folders[from].clone();
+            }
+            Step::EditOutBans(name) => {
+                let lines = self.all_ban_lines(name);
+                let file = lines.iter().fold(self.model.cluster_file().clone(), |file, line| file.without(line));
+                self.cluster.must("PATCH", MACHINES_FILE, json!({"data": {"machines": file.0}}));
+                self.model.note_lines_edited_out(&lines);
+            }
             Step::Server(number, fault) => self.harm(number, fault),
             Step::MendServers => self.replicas.iter_mut().for_each(|replica| replica.mend(&self.lab)),
             Step::StopApi => self.cluster.control("stop-api"),
@@ -117,7 +134,7 @@ impl World {
                 self.cluster.control("snapshot");
                 self.model.note_snapshot();
             }
-            Step::RestoreEtcd => self.restore_etcd(journal),
+            Step::RestoreEtcd => self.restore_etcd(),
         }
         self.note_cluster_file();
     }
@@ -147,7 +164,7 @@ impl World {
         }
     }
 
-    fn expect_what_the_model_says(&self) {
+    pub fn expect_what_the_model_says(&self) {
         NAMES.iter().for_each(|name| self.watch.expect(name, self.model.standing(name).writes()));
     }
 
@@ -157,8 +174,20 @@ impl World {
         self.api.call("PATCH", &format!("/api/v1/nodes/{name}/status"), unknown);
     }
 
+    /// Only Kubernetes' own verdict frees a name, so the machine must get no token.
+    fn ask_beside_a_ready_node(&self, name: Name, journal: &mut Journal) {
+        let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+        if self.api.call("PATCH", &format!("/api/v1/nodes/{name}/status"), ready).is_none() {
+            return;
+        }
+        let spec =
+            json!({"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": "2020-01-01T00:00:00.000000Z"});
+        self.api.call("POST", LEASES, json!({"metadata": {"name": name}, "spec": spec}));
+        self.run_client(self.machine(name), BRIEFLY, journal);
+        checks::has_no_token(self.machine(name));
+    }
+
     fn run_client(&self, machine: &SimulatedNode, patience: Duration, journal: &mut Journal) {
-        self.report_gone(&machine.name);
         let urls = self.replicas.iter().map(|replica| replica.pod.url.as_str()).collect::<Vec<_>>().join(",");
         let client = machine.client(&self.lab, &urls).env("TIMEOUT", format!("{}s", patience.as_secs())).finish();
         journal.note(client.stderr.lines().last().unwrap_or_default());
@@ -170,10 +199,12 @@ impl World {
 
     /// Kubelet starts whether the client has succeeded or not.
     pub fn boot(&self, machine: &SimulatedNode, patience: Duration, journal: &mut Journal) -> Option<Writes> {
+        self.report_gone(&machine.name);
         self.run_client(machine, patience, journal);
         if machine.certified_name().is_none()
             && let Some(credential) = machine.ask_for_certificate(&machine.name, patience)
         {
+            checks::is_admitted_by_the_current_file(self, machine);
             machine.store(&credential);
         }
         let writes = machine.register();
@@ -188,35 +219,21 @@ impl World {
             Fault::Kill => replica.kill(),
             Fault::Restart => replica.restart(),
             Fault::Freeze => replica.freeze(),
-            Fault::OldFile { age } => replica.give(self.model.old_file(age), &self.lab),
-            Fault::CutFile { percent } => {
-                let whole = &self.model.cluster_file().0;
-                let cut = File(whole[..whole.len() * percent / 100].to_owned());
-                replica.give(&cut, &self.lab);
-                self.model.note_cut_file(cut);
-            }
+            Fault::CutOff => replica.cut_off(),
         }
         if matches!(fault, Fault::Kill | Fault::Restart) {
             self.tokens_orphaned_at = SystemTime::now();
         }
     }
 
-    fn restore_etcd(&mut self, journal: &mut Journal) {
-        let files: Vec<_> = self.replicas.iter().filter_map(|replica| replica.pin_file(&self.lab)).collect();
-        let comes_back = |name: &Name| {
-            self.model.standing(name) == Standing::Banned && files.iter().any(|file| file.shuts_out(name))
-        };
-        let coming_back: Vec<_> = NAMES.into_iter().filter(comes_back).collect();
-        journal.note(&format!("running servers have the bans of {coming_back:?}"));
-        self.model.note_restore();
-        self.expect_what_the_model_says();
-        self.cluster.control("restore");
-        self.replicas.iter().for_each(Replica::release_file);
-        self.tokens_orphaned_at = SystemTime::now();
-        for name in coming_back {
-            checks::is_soon_shut_out_again(self, name);
-            self.model.note_shut_out_again(name);
+    fn restore_etcd(&mut self) {
+        for name in NAMES.into_iter().filter(|name| self.model.standing(name) != self.model.standing_at_snapshot(name))
+        {
+            self.watch.expect(name, None);
         }
+        self.cluster.control("restore");
+        self.tokens_orphaned_at = SystemTime::now();
+        self.model.note_restore();
         self.expect_what_the_model_says();
     }
 }
