@@ -1,5 +1,7 @@
 //! Several administrators, each with a copy of the folder.
 
+use node_authorizer::admin::certs::CA_LIFETIME;
+
 use super::*;
 
 #[test]
@@ -75,6 +77,16 @@ fn a_clone_needs_no_key_and_follows_edits_by_hand() {
     site.install("clone", &[]).succeeds();
     assert_has(&site.lab.read("clone/settings.json"), "ours:4");
     assert_eq!(site.cluster.get(role).unwrap()["rules"], rules);
+
+    // An old copy takes the renewed certificate of our CA, and does not put its own back.
+    let issued = pem::read_certificates(site.lab.file("a/pki/ca.pem").as_ref()).unwrap()[0].not_after() - CA_LIFETIME;
+    until("a certificate's times can differ", || issued.elapsed().is_ok_and(|age| age.as_secs() >= 1));
+    std::fs::remove_file(site.lab.file("a/pki/ca.pem")).unwrap();
+    binary(&["certs", "--dir", &site.lab.file("a/pki")]).finish().succeeds();
+    site.install("a", &[]).succeeds();
+    assert_ne!(site.lab.read("clone/pki/ca.pem"), site.lab.read("a/pki/ca.pem"));
+    site.install("clone", &[]).succeeds();
+    assert_eq!(site.lab.read("clone/node/ca.pem"), site.lab.read("a/pki/ca.pem"));
 
     // A new key for the server, as after a theft of the Secret.
     site.copy("a", "old-key");

@@ -107,7 +107,7 @@ pub fn files_to_take(folder: &Contents, found: &Found, cluster_cas: &[CaPin]) ->
     let own = folder.certificates.server.as_ref().filter(|own| own.pin() == running.pin());
     let takes_certificate = own.map_or(is_lost, |own| own.not_before() < running.not_before());
     let mut files = Vec::new();
-    if is_lost {
+    if is_lost || is_renewal_of(&found.certificates.authorities, &folder.certificates.authorities) {
         files.push("ca.pem");
     }
     if takes_certificate {
@@ -121,4 +121,11 @@ pub fn files_to_take(folder: &Contents, found: &Found, cluster_cas: &[CaPin]) ->
         files.push("server-key.pem");
     }
     files
+}
+
+/// Whether both lists have the same CAs, and a certificate in `new` lasts longer than any in `old` for its key.
+fn is_renewal_of(new: &[Certificate], old: &[Certificate]) -> bool {
+    let pins = |list: &[Certificate]| list.iter().map(Certificate::pin).collect::<BTreeSet<_>>();
+    let outlasts_old = |ca: &Certificate| old.iter().all(|it| it.pin() != ca.pin() || it.not_after() < ca.not_after());
+    pins(new) == pins(old) && new.iter().any(outlasts_old)
 }
