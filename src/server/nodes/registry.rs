@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use log::{debug, warn};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::index::{Index, LabelState};
 use super::patch::{self, Patch};
@@ -120,7 +120,7 @@ impl Nodes {
 
     fn update_or_retry(self: &Arc<Self>, name: &NodeName, failures: u32) {
         // Another replica may have been first.
-        let outcome = if self.needs_update(name) { self.update(name) } else { Ok(()) };
+        let outcome = if self.needs_update(name) { self.update(name, failures > 0) } else { Ok(()) };
         let mut out_of_line = lock(&self.out_of_line);
         if let Err(error) = outcome {
             if out_of_line.insert(name.clone()) {
@@ -137,7 +137,7 @@ impl Nodes {
         self.metrics.nodes_out_of_line.set(out_of_line.len() as u64);
     }
 
-    fn update(self: &Arc<Self>, name: &NodeName) -> Result<()> {
+    fn update(self: &Arc<Self>, name: &NodeName, has_failed_before: bool) -> Result<()> {
         let (api, path, deadline) = (self.api.get(), format!("{NODES}/{name}"), Deadline::for_one_call());
         let Some((node, _)) = api.read::<Node>(&path, Part::Metadata, deadline)? else { return Ok(()) };
         let inventory = self.machines.current(deadline)?;
@@ -148,14 +148,19 @@ impl Nodes {
         }
         let Patch { labels, annotations } = patch::for_node(&node, &wanted, &unmarked);
         if !labels.is_empty() {
-            let reply =
-                api.patch(&path, &json!({"metadata": {"labels": labels, "annotations": annotations}}), deadline)?;
+            // The API server's time for a write grows with the square of the Node's labels, and it drops a write whose
+            // caller hangs up. So a stuffed Node would never be marked if every attempt were brief.
+            let send = |patch: Value| match has_failed_before {
+                false => api.patch(&path, &patch, deadline),
+                true => api.patch_patiently(&path, &patch),
+            };
+            let reply = send(json!({"metadata": {"labels": labels, "annotations": annotations}}))?;
             if let Err(error) = accepted(reply) {
                 if !error.is::<Rejected>() {
                     return Err(error);
                 }
                 // A kubelet can leave no room for annotations. They are only for people and for kubeadm.
-                accepted(api.patch(&path, &json!({"metadata": {"labels": labels}}), deadline)?)?;
+                accepted(send(json!({"metadata": {"labels": labels}}))?)?;
                 warn!("the Node {name} has its marks and labels, but cannot take their annotations: {error:#}");
             }
             debug!("updated the Node {name}");

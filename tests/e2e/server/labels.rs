@@ -105,3 +105,27 @@ fn labels_that_version_0_2_has_set_are_still_ours_to_remove() {
     until("it follows the file", || metadata()["labels"] == expected);
     assert!(metadata()["annotations"].is_null());
 }
+
+#[test]
+#[ignore = "needs tests/run"]
+fn slow_a_node_is_labelled_although_each_write_to_it_outlasts_an_ordinary_call() {
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
+    cluster.add_node("stuffed", "True", json!({}));
+    let proxy = ApiProxy::to(&cluster);
+    let is_a_write = |call: &ApiCall| call.method == "PATCH" && call.path == "/api/v1/nodes/stuffed";
+    proxy.fail_when(is_a_write);
+    let machines = lab.write("machines.txt", "node stuffed site=Lyon\n");
+    let flags = ["--verbose", "--machines", &machines, "--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)];
+    let server = lab.server(&cluster, "x509", &flags);
+    server.logs("cannot give the Node stuffed");
+
+    proxy.answer_with(move |call| {
+        if is_a_write(call) {
+            std::thread::sleep(Duration::from_secs(20));
+        }
+        None
+    });
+    // Unlike the API server, the proxy finishes a write whose caller has hung up. Only the log shows that it waited.
+    server.logs("updated the Node stuffed");
+    assert_eq!(cluster.node("stuffed").unwrap()["metadata"]["labels"]["site"], "Lyon");
+}
