@@ -12,7 +12,7 @@ use crate::kube::objects::NODES;
 use crate::kube::shut_out::{self, ShutOut, ShutOutList};
 use crate::kube::{Api, Part};
 use crate::protocol::binding::Holder;
-use crate::protocol::{Ban, IdentityKey, NodeName};
+use crate::protocol::{Ban, Identity, IdentityKey, NodeName};
 
 pub struct Roster {
     pub enrolments: Vec<Enrolment>,
@@ -60,6 +60,13 @@ impl Roster {
         let newest: Vec<_> = marks.iter().filter(|mark| marks.iter().all(|other| other.since <= mark.since)).collect();
         let is_newest = |holder: &Holder| newest.is_empty() || newest.iter().any(|mark| mark.holder.key == holder.key);
         enrolled.filter(is_newest).or(if let [only] = newest[..] { Some(only.holder.clone()) } else { None })
+    }
+
+    /// The shut-out list has only a machine's hash. An enrolment or a mark may tell which machine that is.
+    pub fn identity_of(&self, machine: IdentityKey) -> Option<&Identity> {
+        let enrolled = self.enrolments.iter().map(|line| &line.identity);
+        let marked = self.nodes.iter().flat_map(|node| &node.marks).filter_map(|mark| mark.holder.identity.as_ref());
+        enrolled.chain(marked).find(|identity| identity.key() == machine)
     }
 
     /// A ban that matches nothing may be mistyped.

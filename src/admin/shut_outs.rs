@@ -99,29 +99,18 @@ fn caused_by_the_clusters_file(api: &Api) -> Result<impl Fn(&ShutOut) -> bool + 
     Ok(caused_by(&lines::bans(&file.text)))
 }
 
-/// Takes out these entries, but none whose ban is in the cluster's file. Gives the names that are now off the list.
-pub fn lift(api: &Api, is_lifted: &dyn Fn(&ShutOut) -> bool, say: Say) -> Result<Vec<NodeName>> {
-    let (mut list, mut names) = (ShutOutList::default(), Vec::new());
+/// Takes out these entries, but none whose ban is in the cluster's file.
+pub fn lift(api: &Api, is_lifted: &dyn Fn(&ShutOut) -> bool) -> Result<()> {
     calls::until_stored(TITLE, &mut || {
-        list = read(api)?;
+        let mut list = read(api)?;
         let has_line = caused_by_the_clusters_file(api)?;
-        names = list.remove(&|entry| is_lifted(entry) && !has_line(entry)).into_iter().map(|it| it.name).collect();
-        Ok(names.is_empty() || list.store(api, calls::deadline())?)
-    })?;
-    names.dedup();
-    for name in names.extract_if(.., |name| list.has(name)) {
-        say(&format!("{name} stays shut out by another ban"));
-    }
-    Ok(names)
-}
-
-/// Fails unless each of these names stays off the list, and can write.
-pub fn confirm_lifted(api: &Api, names: &[NodeName], say: Say) -> Result<()> {
-    confirm_lifted_within(api, names, TIME_TO_TAKE_EFFECT, say)
+        let lifted = list.remove(&|entry| is_lifted(entry) && !has_line(entry));
+        Ok(lifted.is_empty() || list.store(api, calls::deadline())?)
+    })
 }
 
 /// Fails unless each of these names stays off the list, and can write within `timeout`.
-pub fn confirm_lifted_within(api: &Api, names: &[NodeName], timeout: Duration, say: Say) -> Result<()> {
+pub fn confirm_lifted(api: &Api, names: &[NodeName], timeout: Duration, say: Say) -> Result<()> {
     if !names.is_empty() {
         sleep(TIME_TO_PUT_BACK);
     }

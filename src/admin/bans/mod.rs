@@ -98,8 +98,8 @@ impl Bans {
         // A server may be about to add what the earlier file bans, even a name that the plan does not know.
         shut_outs::fence_off_earlier_readers(api)?;
         let has_lost_its_line = shut_outs::caused_by(&change.lines);
-        shut_outs::lift(api, &|entry| change.entries.contains(entry) || has_lost_its_line(entry), say)?;
-        shut_outs::confirm_lifted_within(api, &change.names, timeout, say)
+        shut_outs::lift(api, &|entry| change.entries.contains(entry) || has_lost_its_line(entry))?;
+        shut_outs::confirm_lifted(api, &change.names, timeout, say)
     }
 
     fn say_lines(&self, change: &Change, [done, to_do]: [&str; 2], say: Say) {

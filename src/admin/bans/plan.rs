@@ -102,6 +102,12 @@ pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<Change
                 "{name} is also shut out for a machine that has no line; `unban {name}` lets both in"
             );
             behind.into_iter().chain([Ban::Name(name.clone())]).for_each(|ban| add_once(&mut change.lines, ban));
+            // A line that the cluster's file has lost may still be in a folder, and `install` would put it back.
+            for machine in roster.list.causes_of(&name).filter_map(Cause::machine) {
+                if let Some(identity) = roster.identity_of(machine) {
+                    add_once(&mut change.lines, Ban::Machine(identity.clone()));
+                }
+            }
             add_once(&mut change.names, name);
         }
     }
@@ -184,6 +190,7 @@ mod tests {
             ("t:new", "reused is also shut out for t:old;"),
             ("t:new t:old", "t:new t:old reused: 2"),
             ("t:x", "undated is also shut out for a machine that has no line"),
+            ("undated", "undated t:x t:y: 2"),
             ("e22", "e22 is not banned"),
         ] {
             let shown = shown(unban(&roster, &in_file, &targets(target)));
