@@ -10,6 +10,7 @@ pub mod manifest;
 pub mod node;
 pub mod objects;
 pub mod records;
+pub mod refused_list;
 mod repeating;
 pub mod shut_out;
 mod status;

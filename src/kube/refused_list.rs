@@ -1,0 +1,273 @@
+//! The refused list: the machines that have proved who they are, and have not joined.
+//!
+//! It is one ConfigMap that the servers write and no node can. Its key `machines` has a line for each machine, with
+//! these fields between tabs: identity, status, address, first seen, last seen, node name, serial number, hostname,
+//! client version and obstacle. Times are in seconds since 1970.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::records::MANAGED_BY;
+use super::status::found;
+use super::{Api, Part, accepted};
+use crate::base::time::{Deadline, parse_http_date, unix_seconds};
+use crate::protocol::{Claims, Identity, NodeName, Reason};
+
+pub const NAME: &str = "node-authorizer-refused";
+pub const PATH: &str = "/api/v1/namespaces/kube-system/configmaps/node-authorizer-refused";
+
+/// Kubernetes allows a ConfigMap 1 MiB.
+pub const MAX_BYTES: usize = 1_000_000;
+/// An obstacle is cut so that its line is no longer than this, which leaves room for 2,000 machines.
+const MAX_LINE_BYTES: usize = 500;
+/// The API server writes some characters, such as `<`, as six bytes.
+const MAX_REPLY_BYTES: u64 = 8 << 20;
+
+/// A refused machine asks again every few minutes, so after this many seconds it has gone.
+const SILENCE_OF_A_GONE_MACHINE: u64 = 3600;
+/// A machine that has its certificate has no cause to ask again.
+const KEEP_A_MACHINE_WITHOUT_A_NODE: u64 = 7 * 24 * 3600;
+/// The list counts as full for this many seconds after a machine found no room.
+pub const FULL_FOR: u64 = 600;
+
+#[derive(Clone, Default, PartialEq)]
+pub struct RefusedList {
+    pub entries: BTreeMap<Identity, Refused>,
+    /// When a machine last found no room, or zero.
+    pub last_overflow: u64,
+    /// Empty if the ConfigMap does not exist yet.
+    pub resource_version: String,
+    /// By the API server's clock.
+    read_at: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refused {
+    /// The machine has proved this.
+    pub machine: Identity,
+    pub status: Status,
+    pub address: IpAddr,
+    /// Both are in seconds since 1970. To spare writes, `last_seen` may be a quarter of an hour behind.
+    pub first_seen: u64,
+    pub last_seen: u64,
+    /// The name that its proof gives. A machine that needs an enrolment has none until then.
+    pub name: Option<NodeName>,
+    /// The machine's own word.
+    pub claims: Claims,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Status {
+    Refused(Reason),
+    /// The server would admit it, but it has reported an obstacle of its own.
+    Obstructed,
+    /// It got a certificate, and its kubelet has not registered a Node.
+    NoNode,
+}
+
+#[derive(Deserialize)]
+struct ConfigMap {
+    metadata: super::objects::Metadata,
+    #[serde(default)]
+    data: Data,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct Data {
+    machines: String,
+    last_overflow: String,
+}
+
+impl RefusedList {
+    /// For a command. It leaves out the machines that have long been silent, in case no server has removed them.
+    /// `None` means that no server has had anything to list, or that none may.
+    pub fn read(api: &Api, deadline: Deadline) -> Result<Option<Self>> {
+        let mut stored = Self::read_as_stored(api, deadline)?;
+        if let Some(list) = &mut stored {
+            list.remove_expired(list.read_at);
+        }
+        Ok(stored)
+    }
+
+    pub fn read_as_stored(api: &Api, deadline: Deadline) -> Result<Option<Self>> {
+        let read = || {
+            let reply = api.fetch(&api.call("GET", PATH).limit(MAX_REPLY_BYTES), deadline)?;
+            let Some(reply) = found(reply, PATH)? else { return anyhow::Ok(None) };
+            let ConfigMap { metadata, data } = reply.json()?;
+            let entries = data.machines.lines().filter_map(Refused::from_line);
+            let date = reply.header("Date").and_then(parse_http_date);
+            Ok(Some(Self {
+                entries: entries.map(|entry| (entry.machine.clone(), entry)).collect(),
+                last_overflow: data.last_overflow.parse().unwrap_or(0),
+                resource_version: metadata.resource_version,
+                read_at: unix_seconds(date.unwrap_or_else(SystemTime::now)),
+            }))
+        };
+        read().context("cannot read the list of refused machines")
+    }
+
+    /// Whether this is still what the cluster stores. It costs less than reading the list.
+    pub fn is_current(&self, api: &Api, deadline: Deadline) -> Result<bool> {
+        let stored = api.read::<ConfigMap>(PATH, Part::Metadata, deadline)?;
+        let version = stored.map(|(config_map, _)| config_map.metadata.resource_version);
+        Ok(version.unwrap_or_default() == self.resource_version)
+    }
+
+    /// Creates the empty ConfigMap, and leaves one that exists as it is. RBAC can confine a create to one name only if
+    /// the name is in the path, as it is in an apply.
+    pub fn create(api: &Api, deadline: Deadline) -> Result<()> {
+        let metadata = json!({"name": NAME, "labels": {MANAGED_BY.0: MANAGED_BY.1}});
+        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
+        let path = format!("{PATH}?fieldManager={NAME}");
+        accepted(api.send("PATCH", &path, "application/apply-patch+yaml", &object, deadline)?).map(drop)
+    }
+
+    /// Returns false if somebody else has changed the list since it was read.
+    pub fn store(&self, api: &Api, deadline: Deadline) -> Result<bool> {
+        let machines = self.entries.values().map(Refused::to_line).collect();
+        let data = Data { machines, last_overflow: self.last_overflow.to_string() };
+        let patch = json!({"metadata": {"resourceVersion": self.resource_version}, "data": data});
+        let reply = api.patch(PATH, &patch, deadline)?;
+        if reply.status == 409 { Ok(false) } else { accepted(reply).map(|_| true) }
+    }
+
+    /// Whether a machine that is asking may be missing for want of room.
+    pub fn is_full(&self) -> bool {
+        self.last_overflow != 0 && self.read_at < self.last_overflow.saturating_add(FULL_FOR)
+    }
+
+    pub fn remove_expired(&mut self, now: u64) {
+        self.entries.retain(|_, entry| !entry.has_expired(now));
+    }
+}
+
+impl Refused {
+    pub fn has_expired(&self, now: u64) -> bool {
+        let lifetime = match self.status {
+            Status::NoNode => KEEP_A_MACHINE_WITHOUT_A_NODE,
+            Status::Refused(_) | Status::Obstructed => SILENCE_OF_A_GONE_MACHINE,
+        };
+        now > self.last_seen.saturating_add(lifetime)
+    }
+
+    /// With its line break.
+    pub fn to_line(&self) -> String {
+        let Self { machine, status, address, first_seen, last_seen, name, claims } = self;
+        let (status, name) = (status.code(), name.as_ref().map_or("", NodeName::as_str));
+        let [serial, hostname, version, obstacle] =
+            [&claims.serial, &claims.hostname, &claims.version, &claims.obstacle].map(as_field);
+        let mut line = format!(
+            "{machine}\t{status}\t{address}\t{first_seen}\t{last_seen}\t{name}\t{serial}\t{hostname}\t{version}\t"
+        );
+        for character in obstacle.chars() {
+            if line.len() + character.len_utf8() >= MAX_LINE_BYTES {
+                break;
+            }
+            line.push(character);
+        }
+        line.push('\n');
+        line
+    }
+
+    /// A later release may add fields at the end.
+    pub fn from_line(line: &str) -> Option<Self> {
+        let fields: Vec<_> = line.trim_end_matches('\n').split('\t').collect();
+        let [machine, status, address, first_seen, last_seen, name, serial, hostname, version, obstacle, ..] =
+            fields[..]
+        else {
+            return None;
+        };
+        let claim = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+        Some(Self {
+            machine: machine.parse().ok()?,
+            status: Status::from_code(status)?,
+            address: address.parse().ok()?,
+            first_seen: first_seen.parse().ok()?,
+            last_seen: last_seen.parse().ok()?,
+            name: name.parse().ok(),
+            claims: Claims {
+                serial: claim(serial),
+                hostname: claim(hostname),
+                version: claim(version),
+                obstacle: claim(obstacle),
+            },
+        })
+    }
+}
+
+/// A tab or a line break in a claim must not begin another field, or another machine's line.
+fn as_field(claim: &Option<String>) -> String {
+    claim.as_deref().unwrap_or_default().replace(char::is_control, "?")
+}
+
+impl Status {
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Refused(reason) => reason.code(),
+            Self::Obstructed => "obstructed",
+            Self::NoNode => "no-node",
+        }
+    }
+
+    fn from_code(code: &str) -> Option<Self> {
+        let other = [Self::Obstructed, Self::NoNode].into_iter().find(|status| status.code() == code);
+        other.or_else(|| Reason::from_code(code).map(Self::Refused))
+    }
+}
+
+#[cfg(test)]
+impl Refused {
+    pub fn for_test(machine: &str, status: Status, seen: u64) -> Self {
+        Self {
+            machine: machine.parse().unwrap(),
+            status,
+            address: [192, 0, 2, 7].into(),
+            first_seen: seen,
+            last_seen: seen,
+            name: None,
+            claims: Claims::default(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_cannot_forge_a_field_or_a_line() {
+        let forged = Refused::for_test("key:2", Status::Refused(Reason::NotEnrolled), 1).to_line();
+        let mut entry = Refused::for_test("key:1", Status::Obstructed, 1);
+        entry.claims.serial = Some("a\tb".to_owned());
+        entry.claims.obstacle = Some(format!("\r\n{forged}"));
+        let text = entry.to_line();
+        let read: Vec<_> = text.lines().filter_map(Refused::from_line).collect();
+        assert_eq!(read.len(), 1);
+        assert_eq!((&read[0].machine, read[0].claims.serial.as_deref()), (&entry.machine, Some("a?b")));
+    }
+
+    #[test]
+    fn two_thousand_machines_fit_however_much_they_claim() {
+        let mut entry =
+            Refused::for_test(&format!("key:{:064}", 1), Status::Refused(Reason::ControlPlaneName), 1 << 31);
+        entry.address = "2001:db8:1111:2222:3333:4444:5555:6666".parse().unwrap();
+        entry.name = "n".repeat(63).parse().ok();
+        let [serial, hostname, version, obstacle] = [64, 64, 16, 200].map(|bytes| Some("é".repeat(bytes / 2)));
+        entry.claims = Claims { serial, hostname, version, obstacle };
+        assert!(2000 * entry.to_line().len() <= MAX_BYTES);
+        assert_eq!(Refused::from_line(&entry.to_line()).unwrap().claims.serial, entry.claims.serial);
+    }
+
+    #[test]
+    fn the_list_is_full_only_for_a_while() {
+        for (last_overflow, read_at, expected) in [(0, 10, false), (1000, 1599, true), (1000, 1600, false)] {
+            assert_eq!(RefusedList { last_overflow, read_at, ..RefusedList::default() }.is_full(), expected);
+        }
+    }
+}
