@@ -17,10 +17,12 @@ configMapGenerator:
     literals:
       - AUTHORIZER=x509
       - CLUSTER_NAME=example
+      # Where the Service's address does not exist yet, a server uses the API server of its own master.
+      # If that one does not listen on 127.0.0.1:6443, add KUBEAPI_FALLBACK=https://HOST:PORT.
       # With a proxy, name the API server's service address in no_proxy.
       - https_proxy=
       - no_proxy=
-  # The server re-reads this one while it runs.
+  # The server watches this ConfigMap, by its name, and needs no restart.
   - name: node-authorizer-machines
     files:
       - machines

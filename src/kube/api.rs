@@ -30,6 +30,7 @@ pub struct Api {
     authorization: Option<Secret>,
     headers: Vec<(String, String)>,
     server: BaseUrl,
+    fallback: Option<BaseUrl>,
     server_name: Option<String>,
     proxy: Option<Secret>,
     pub(super) persistence: Persistence,
@@ -69,7 +70,7 @@ impl Api {
                 base.host = name;
                 Route::Host(&access.server)
             }
-            (None, None) => Route::Environment,
+            (None, None) => access.fallback.as_ref().map_or(Route::Environment, Route::EnvironmentOr),
         };
         let trust = Trust { roots: access.roots.as_deref(), credential: access.credential.as_ref() };
         Ok(Self {
@@ -79,6 +80,7 @@ impl Api {
             headers: Vec::new(),
             files: access.files,
             server: access.server,
+            fallback: access.fallback,
             server_name: access.server_name,
             proxy: access.proxy,
             persistence: Persistence::BRIEF,
@@ -104,6 +106,7 @@ impl Api {
     pub fn with_token(&self, token: &Secret) -> Result<Self> {
         let api = Self::new(Access {
             server: self.server.clone(),
+            fallback: self.fallback.clone(),
             server_name: self.server_name.clone(),
             proxy: self.proxy.clone(),
             roots: Some(self.roots.clone()).filter(|roots| !roots.is_empty()),

@@ -19,9 +19,13 @@ const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// Names the address at which a pod reaches the API server while the Service's address leads nowhere.
 pub const FALLBACK_VARIABLE: &str = "KUBEAPI_FALLBACK";
+/// The DaemonSet's pods share their master's network, where kubeadm's API server listens on this port.
+const DEFAULT_FALLBACK: &str = "https://127.0.0.1:6443";
 
 pub struct Access {
     pub server: BaseUrl,
+    /// Where to connect if `server` does not answer. The certificate there must still be valid for `server`.
+    pub fallback: Option<BaseUrl>,
     /// The name in the server's certificate, if it is not the URL's.
     pub server_name: Option<String>,
     pub proxy: Option<Secret>,
@@ -36,15 +40,19 @@ pub struct Access {
 }
 
 impl Access {
+    /// The Service's address exists only once kube-proxy or a network add-on runs, so a pod also gets a fallback.
     pub fn in_pod() -> Result<Self> {
         let (Ok(host), Ok(port)) = (std::env::var("KUBERNETES_SERVICE_HOST"), std::env::var("KUBERNETES_SERVICE_PORT"))
         else {
             bail!("this is not a pod (KUBERNETES_SERVICE_HOST is not set), so give --kubeconfig");
         };
         let host = if host.contains(':') { format!("[{host}]") } else { host };
+        let fallback = std::env::var(FALLBACK_VARIABLE).ok().filter(|url| !url.trim().is_empty());
+        let fallback = parse_fallback(fallback.as_deref().unwrap_or(DEFAULT_FALLBACK))?;
         let [ca, token] = ["ca.crt", "token"].map(|name| Path::new(SERVICE_ACCOUNT).join(name));
         Ok(Self {
             server: format!("https://{host}:{port}").parse()?,
+            fallback: Some(fallback),
             server_name: None,
             proxy: None,
             roots: Some(pem::read_certificates(&ca)?),
@@ -107,6 +115,7 @@ impl Access {
         ];
         Ok(Self {
             server: cluster.server.as_ref().context("the cluster has no server")?.parse()?,
+            fallback: None,
             server_name: cluster.tls_server_name.clone(),
             proxy: cluster.proxy_url.clone(),
             roots: roots.map(Content::certificates).transpose()?,
@@ -141,4 +150,20 @@ impl Content {
 /// Where a path that is written in a kubeconfig leads.
 pub fn beside(kubeconfig: &Path, path: &str) -> PathBuf {
     kubeconfig.parent().unwrap_or(Path::new("")).join(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fallback_is_a_host_and_a_port_over_tls() {
+        for url in [DEFAULT_FALLBACK, "https://[::1]:8443", "https://masters.example"] {
+            assert_eq!(parse_fallback(&format!(" {url}/\r\n")).unwrap().to_string(), url);
+        }
+        for wrong in ["127.0.0.1:6443", "http://127.0.0.1:6443", "https://masters.example/api", "6443"] {
+            let error = parse_fallback(wrong).unwrap_err();
+            assert!(error.to_string().contains(FALLBACK_VARIABLE), "{error}");
+        }
+    }
 }
