@@ -25,10 +25,11 @@ pub const SETUP_ANNOTATION: &str = "node-authorizer/setup";
 pub const SECRET_FILES: [&str; 3] = ["ca.pem", "server.pem", "server-key.pem"];
 
 /// What the DaemonSet's own arguments and variables give the server.
-pub const FIXED_VARIABLES: [(&str, &str); 4] = [
+pub const FIXED_VARIABLES: [(&str, &str); 5] = [
     ("TLS_CERT", "/certs/server.pem"),
     ("TLS_PRIVATE_KEY", "/certs/server-key.pem"),
     ("TLS_CLIENT_CA", "/certs/ca.pem"),
+    ("MACHINES_FROM_CLUSTER", "true"),
     ("MACHINES", "/machines/machines"),
 ];
 
@@ -151,10 +152,6 @@ impl DaemonSet {
     /// The server's image. `None` if there is no DaemonSet.
     pub fn image(&self) -> Option<&str> {
         self.server_container().map(|server| server.image.as_str())
-    }
-
-    pub fn server(&self) -> Option<Value> {
-        self.image().map(|image| json!({"image": image}))
     }
 
     /// The ConfigMaps that hold the server's settings. The kustomization adds a hash to the name.

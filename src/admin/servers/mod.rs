@@ -4,13 +4,10 @@
 
 mod pod;
 mod rollout;
-mod volume;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-
-pub use volume::{nudge, obstacles_to_file};
 
 use self::rollout::Rollout;
 use super::workload::{DaemonSet, NAME};
@@ -120,26 +117,4 @@ fn reasons(api: &Api, rollout: &Rollout) -> Vec<String> {
         }
     }
     reasons
-}
-
-/// Looks until no obstacle is left, and shows each new one.
-pub fn wait(deadline: Deadline, say: Say, look: &mut dyn FnMut() -> Result<Vec<String>>) -> Result<()> {
-    let mut shown = Vec::new();
-    loop {
-        let obstacles = look()?;
-        if obstacles.is_empty() {
-            return Ok(());
-        }
-        show_news(&obstacles, &shown, say);
-        anyhow::ensure!(deadline.pause(POLL_INTERVAL), "{}", obstacles.join("; "));
-        shown = obstacles;
-    }
-}
-
-/// What keeps the DaemonSet from being rolled out: a summary, and then the reasons.
-pub fn obstacles_to_rollout(api: &Api) -> Result<Vec<String>> {
-    match look(api)? {
-        Progress::Done { .. } => Ok(Vec::new()),
-        Progress::Waiting(obstacles) => Ok(obstacles),
-    }
 }

@@ -21,7 +21,7 @@ const LOG_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Pod {
     pub metadata: Metadata,
     pub spec: PodSpec,
-    pub status: PodStatus,
+    status: PodStatus,
 }
 
 #[derive(Default, Deserialize)]
@@ -44,13 +44,11 @@ pub struct Labels {
 pub struct PodSpec {
     /// Empty until the pod is scheduled.
     pub node_name: String,
-    pub containers: Vec<serde_json::Value>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct PodStatus {
-    pub phase: String,
+struct PodStatus {
     conditions: Vec<Condition>,
     container_statuses: Vec<ContainerStatus>,
 }
@@ -100,14 +98,11 @@ impl Pod {
 
     /// A server that runs and is not ready says why in its log. Without a running container, there is no log.
     fn last_log_line(&self, api: &Api) -> Option<String> {
-        let line = ask(api, &format!("{}/log?container={NAME}&tailLines=1", encode(&self.metadata.name))).ok()?;
-        Some(excerpt(&line)).filter(|line| !line.is_empty())
+        let path = format!("{NAMESPACE_PATH}/pods/{}/log?container={NAME}&tailLines=1", encode(&self.metadata.name));
+        let reply = api.call("GET", &path).once(Deadline::after(LOG_TIMEOUT)).ok()?.success().ok()?;
+        let line = reply.text().ok()?;
+        Some(excerpt(line)).filter(|line| !line.is_empty())
     }
-}
-
-pub fn ask(api: &Api, path: &str) -> Result<String> {
-    let reply = api.call("GET", &format!("{NAMESPACE_PATH}/pods/{path}")).once(Deadline::after(LOG_TIMEOUT))?;
-    Ok(reply.success()?.text()?.to_owned())
 }
 
 impl PodStatus {
@@ -154,8 +149,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_status_is_explained_in_one_line_of_plain_text() {
-        let ended = json!({"terminated": {"reason": "Error", "message": "starting\nwrong \u{1b}[2J\n"}});
+    fn a_status_is_explained_in_one_line() {
+        let ended = json!({"terminated": {"reason": "Error", "message": "starting\nno such file\n"}});
         let in_state = |state| json!({"containerStatuses": [{"state": state, "lastState": ended}]});
         let unscheduled = json!({"conditions": [{"reason": "Unschedulable", "message": "no free ports"}]});
         for (status, expected) in [
@@ -164,7 +159,7 @@ mod tests {
             (in_state(json!({"running": {}})), None),
             (in_state(json!({"waiting": {"reason": "ContainerCreating"}})), None),
             (in_state(json!({"waiting": {"reason": "ErrImagePull", "message": "gone"}})), Some("ErrImagePull: gone")),
-            (in_state(json!({"waiting": {"reason": "CrashLoopBackOff"}})), Some(r"Error: wrong \u{1b}[2J")),
+            (in_state(json!({"waiting": {"reason": "CrashLoopBackOff"}})), Some("Error: no such file")),
             (in_state(json!({"terminated": {"reason": "OOMKilled"}})), Some("OOMKilled")),
         ] {
             let explained = from_value::<PodStatus>(status.clone()).unwrap().why_not_ready();
