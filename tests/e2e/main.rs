@@ -13,6 +13,7 @@ mod gcp;
 mod histories;
 mod install;
 mod kubeadm;
+mod masters;
 mod node;
 mod server;
 mod tpm;

@@ -60,19 +60,26 @@ impl Cluster {
     }
 
     pub fn bare_with(api_server_flags: &str) -> Result<Self, String> {
+        // With no token cleaner, a token that is gone was deleted by us.
+        let controllers = "csrsigning,csrapproving,serviceaccount";
+        Self::started_by(
+            "tests/lab/control-plane",
+            &[("APISERVER_ARGS", api_server_flags), ("CONTROLLERS", controllers)],
+        )
+    }
+
+    /// `script` has the verbs `up` and `down`, and fills its folder as `tests/lab/control-plane` does.
+    pub fn started_by(script: &str, variables: &[(&str, &str)]) -> Result<Self, String> {
         Self::available()?;
         let folder = tempfile::tempdir().unwrap().keep();
         let janitor = tool("sh", &["-c", r#"cat; "$0" down "$1"; rm -rf "$1""#])
-            .args([&project("tests/lab/control-plane"), &folder])
+            .args([&project(script), &folder])
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()
             .unwrap();
-        // With no token cleaner, a token that is gone was deleted by us.
-        let mut start = tool(project("tests/lab/control-plane"), &["up"]);
-        start.env("APISERVER_ARGS", api_server_flags);
-        start.arg(&folder).env("CONTROLLERS", "csrsigning,csrapproving,serviceaccount").finish().succeeds();
+        tool(project(script), &["up"]).arg(&folder).envs(variables.iter().copied()).finish().succeeds();
         let access = Access::read(&folder.join("admin.kubeconfig")).unwrap();
         Ok(Self { url: access.server.to_string(), admin: Api::new(access).unwrap(), folder, janitor })
     }
