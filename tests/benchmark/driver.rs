@@ -5,6 +5,7 @@
 mod support;
 
 mod bans;
+mod check_in;
 mod clouds;
 mod commands;
 mod faults;
@@ -23,6 +24,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("sources", clouds::run),
     ("kubeadm", kubeadm::run),
     ("links", kubeadm::over_links),
+    ("check-in", check_in::run),
     ("commands", commands::others),
     ("load", load::tokens),
     ("afar", load::tokens_from_afar),

@@ -8,7 +8,7 @@ use node_authorizer::base::time::Deadline;
 
 use crate::measure::{Cost, median};
 use crate::support::*;
-use rig::{KubeadmCluster, Machine};
+use rig::{Door, KubeadmCluster, Machine};
 
 #[allow(dead_code)]
 #[path = "../e2e/kubeadm/rig.rs"]
@@ -100,6 +100,7 @@ pub fn over_links() {
         }
     }
     traffic_of_a_refused_machine(&cluster);
+    traffic_of_a_check_in(&cluster, &door);
 }
 
 /// The machine's `systemctl` is wrapped in one that pauses before it starts kubelet, so that the traffic up to that
@@ -146,6 +147,12 @@ fn traffic_of_a_refused_machine(cluster: &KubeadmCluster) {
     let bytes = link.traffic().bytes;
     let first_day = (bytes * ROUNDS_IN_THE_FIRST_DAY) as f64 / 1e6;
     println!("a refused machine: {bytes} bytes a round, at most {first_day:.1} MB in its first day");
+}
+
+fn traffic_of_a_check_in(cluster: &KubeadmCluster, door: &Door) {
+    let link = Link::up(&[]).unwrap();
+    let machine = door.enrol_behind(cluster, Some(&link));
+    println!("a check-in with nothing to do: {} bytes", door.traffic_of_an_idle_check_in(&machine, &link).bytes);
 }
 
 /// The machine ends here, so that its kubelet cannot answer the health check of the next `kubeadm join`.

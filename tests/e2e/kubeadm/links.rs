@@ -47,6 +47,16 @@ fn a_node_joins_at_two_seconds_a_round_trip_past_two_dead_servers_in_the_default
     assert!(!log.contains("will retry"), "{log}");
 }
 
+#[test]
+#[ignore = "needs tests/run"]
+fn a_check_in_with_nothing_to_do_costs_under_15_kilobytes() {
+    let (cluster, link) = (need!(KubeadmCluster::shared()), need!(Link::up(&[])));
+    let door = cluster.door();
+    let machine = door.enrol_behind(cluster, Some(&link));
+    let traffic = door.traffic_of_an_idle_check_in(&machine, &link);
+    assert!(traffic.connections == 2 && traffic.bytes < 15_000, "{traffic:?}");
+}
+
 fn joins_over(flag: &str) {
     let (cluster, link) = (need!(KubeadmCluster::shared()), need!(Link::up(&[flag, "--round-trip=0.05"])));
     let door = cluster.door();
@@ -117,10 +127,11 @@ fn a_round_of_a_refused_machine_is_cheap(bans_it: bool, reason: &str) {
         let write = ["-c", r#"printf %s "$0" >/run/node-authorizer/waiting.json"#, &pace.to_string()];
         machine.run(&mut tool("sh", &write)).finish().succeeds();
     };
-    let on_the_disk = || machine.shell("find /etc/kubernetes /var/lib -not -path '/var/lib/containerd*' 2>&1 || :");
-    let before = on_the_disk();
+    let on_the_disk =
+        || machine.shell("find /etc/kubernetes /var/lib -not -path '*containerd*' -printf '%p %C@ ' 2>&1 || :");
 
     assert_has(&machine.run(&mut run("--timeout=5s")).finish().stderr, reason);
+    let before = on_the_disk();
     its_turn_has_come();
     link.traffic();
     assert_has(&machine.run(&mut run("--timeout=5s")).finish().stderr, reason);

@@ -211,6 +211,18 @@ impl Door {
         machine.run(&mut self.client_for(machine, arguments)).finish()
     }
 
+    /// Joins the machine first.
+    pub fn traffic_of_an_idle_check_in(&self, machine: &Machine, link: &Link) -> Traffic {
+        let check_in = || self.run_client(machine, &["--check-in", "--runtime-dir=/run/node-authorizer"]).succeeds();
+        self.restart_kubelet(machine, "authorized as");
+        check_in();
+        // Kubelet's own traffic would be counted too.
+        machine.stop_kubelet();
+        link.traffic();
+        assert_eq!(check_in().stderr, "");
+        link.traffic()
+    }
+
     /// What systemd does at a restart of kubelet. The client's last line must have `outcome`.
     #[track_caller]
     pub fn restart_kubelet(&self, machine: &Machine, outcome: &str) -> Finished {

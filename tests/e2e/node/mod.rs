@@ -1,6 +1,7 @@
 //! The client, and the kubelet that it prepares.
 
 mod bad_input;
+mod check_in;
 mod client;
 mod clones;
 mod dry_run;
@@ -8,6 +9,7 @@ mod faults_node;
 mod following;
 mod healing;
 mod kubelet;
+mod own_key;
 pub mod rig;
 mod staying;
 mod stepping_aside;

@@ -37,6 +37,8 @@ pub trait Run {
     fn start(&mut self) -> Background;
     /// Runs this command as the last arguments of another, such as `strace` or `prlimit`.
     fn under(&mut self, wrapper: &[&str]) -> Command;
+    /// Among processes of its own. A check-in would otherwise step aside for the kubeadm of another test.
+    fn alone(&mut self) -> Command;
     /// The same arguments and environment for another program.
     fn with_program(&self, program: impl AsRef<OsStr>) -> Command;
 }
@@ -61,6 +63,10 @@ impl Run for Command {
         let mut command = continue_with(command, self);
         command.env("PATH", std::env::var_os("PATH").unwrap());
         command
+    }
+
+    fn alone(&mut self) -> Command {
+        self.under(&["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"])
     }
 
     fn with_program(&self, program: impl AsRef<OsStr>) -> Command {

@@ -179,10 +179,14 @@ fn callers_who_are_not_enrolled_cost_no_api_call() {
     };
     let before = calls_for_joins();
     for _ in 0..20 {
-        challenge(&site, &unknown).1.is_refused(409, "not-enrolled");
+        // It does not learn whether a key is enrolled until it has proved that it holds the key.
+        authorize(&mut challenge(&site, &unknown).0, &proof(b"")).is_refused(403, "bad-signature");
         authorize(&mut site.lab.connect(&site.server, None), &proof(b"")).is_refused(409, "stale-proof");
         authorize(&mut challenge(&site, &borrowed).0, &proof(b"")).is_refused(403, "bad-signature");
     }
+    let mut not_enrolled = site.lab.client(cluster, &site.server.url, "tpm", &["--tpm", &stranger.socket]);
+    stranger.tool("flushcontext -t").finish().succeeds();
+    not_enrolled.start().logs("not-enrolled");
     assert_eq!(calls_for_joins(), before);
     site.joins();
     assert!(calls_for_joins() > before);
