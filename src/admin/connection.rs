@@ -34,6 +34,11 @@ impl Kubeconfig {
         Ok(Connection { api, server, user })
     }
 
+    /// Whether the administrator has named a kubeconfig, or has one in the usual place.
+    pub fn is_present(&self) -> bool {
+        self.context.is_some() || !self.paths().is_ok_and(|paths| paths.is_empty())
+    }
+
     fn open(&self) -> Result<(Api, BaseUrl)> {
         let paths = self.paths()?;
         if paths.is_empty() {

@@ -5,6 +5,7 @@ mod calls;
 pub mod certs;
 mod cluster_file;
 mod connection;
+pub mod enrol;
 mod exec_plugin;
 pub mod grant;
 pub mod install;

@@ -6,6 +6,7 @@ mod certs;
 mod client;
 mod client_env;
 mod describe;
+mod enrol;
 mod grant;
 mod identity;
 mod install;
@@ -54,6 +55,7 @@ enum Command {
     Server(server::Flags),
     Install(install::Flags),
     Uninstall(uninstall::Flags),
+    Enrol(enrol::Flags),
     Ban(ban::BanFlags),
     Unban(ban::UnbanFlags),
     Grant(grant::Flags),
@@ -102,6 +104,7 @@ fn run() -> Result<ExitCode, Failure> {
         Command::Server(flags) => flags.run(),
         Command::Install(flags) => flags.run(),
         Command::Uninstall(flags) => flags.run(),
+        Command::Enrol(flags) => flags.run(),
         Command::Ban(flags) => flags.run(),
         Command::Unban(flags) => flags.run(),
         Command::Grant(flags) => flags.run(),

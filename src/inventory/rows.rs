@@ -5,7 +5,7 @@
 
 /// Words by which a header row is known.
 const COLUMN_NAMES: &str = "identity id tpm ek endorsement public key hash fingerprint machine instance vm device \
-    hardware type kind node name nodename host hostname address addresses ip label labels taint taints";
+    hardware type kind node name nodename host hostname address addresses ip label labels taint taints serial number";
 
 /// A line that has at least one word.
 #[derive(Clone, Copy)]
@@ -13,7 +13,8 @@ pub struct Row<'a> {
     pub line: u32,
     /// The line without its remark.
     pub content: &'a str,
-    has_remark: bool,
+    /// What follows the first `#`.
+    pub remark: Option<&'a str>,
 }
 
 /// The rows that must each be a statement.
@@ -37,18 +38,17 @@ fn all_rows(text: &str) -> impl Iterator<Item = Row<'_>> {
 
 impl<'a> Row<'a> {
     pub fn new(text: &'a str, line: u32) -> Self {
-        let content = text.split('#').next().unwrap_or_default();
-        Self { line, content: content.trim_start_matches('\u{feff}'), has_remark: content.len() < text.len() }
+        let (content, remark) = text.split_once('#').map_or((text, None), |(content, remark)| (content, Some(remark)));
+        Self { line, content: content.trim_start_matches('\u{feff}'), remark }
     }
 
     pub fn words(&self) -> impl Iterator<Item = &'a str> + use<'a> {
-        let is_separator = |character: char| character.is_whitespace() || matches!(character, ',' | ';' | '"');
         self.content.split(is_separator).filter(|word| !word.is_empty())
     }
 
     /// A remark may hold the closing quote, so a row with a remark is not judged.
     pub fn has_unclosed_quote(&self) -> bool {
-        !self.has_remark && self.content.matches('"').count() % 2 == 1
+        self.remark.is_none() && self.content.matches('"').count() % 2 == 1
     }
 
     /// It starts with a column's name, and has another.
@@ -68,6 +68,10 @@ impl<'a> Row<'a> {
             || self.words().skip(1).any(is_label)
             || self.words().any(|word| is_like_identity_or_taint(word) || is_numbered_name(word) || is_key_hash(word))
     }
+}
+
+pub fn is_separator(character: char) -> bool {
+    character.is_whitespace() || matches!(character, ',' | ';' | '"')
 }
 
 /// A time of day and a URL have a colon too, but are neither.

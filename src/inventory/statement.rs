@@ -83,7 +83,7 @@ fn parse_identity(text: &str, check: IdentityCheck) -> Result<Identity> {
 }
 
 /// The words after the name, which may come in any order.
-fn parse_details<'a>(words: impl Iterator<Item = &'a str>) -> Result<(Vec<IpAddr>, Vec<Property<'a>>)> {
+pub fn parse_details<'a>(words: impl Iterator<Item = &'a str>) -> Result<(Vec<IpAddr>, Vec<Property<'a>>)> {
     let (mut addresses, mut properties) = (Vec::new(), Vec::new());
     for word in words {
         match word.parse::<IpAddr>() {

@@ -1,0 +1,259 @@
+//! What becomes of each request, and of the machines file. Nothing here does I/O.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::waiting::WaitingMachines;
+use crate::admin::roster::Roster;
+use crate::identity::check_identity;
+use crate::inventory::{Editor, EnrolmentLine, MachineQuery, Machines, Request};
+use crate::kube::refused_list::{Refused, Status};
+use crate::kube::shut_out::ShutOutList;
+use crate::protocol::{Ban, Identity, NodeName, Reason};
+
+pub struct ClusterFacts {
+    pub roster: Roster,
+    /// Those of the cluster's machines file, which may be newer than a file on the disk.
+    pub bans: Vec<Ban>,
+    pub refused: Vec<Refused>,
+    pub is_refused_list_full: bool,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// The machines file, with every change that could be made.
+    pub text: String,
+    /// In the order of the requests.
+    pub results: Vec<(NodeName, Outcome)>,
+}
+
+pub enum Outcome {
+    Enrolled(Box<Enrolled>),
+    /// No machine has asked yet that this could mean.
+    NotWaiting(MachineQuery),
+    /// With the cause and the remedy.
+    Refused(String),
+}
+
+pub struct Enrolled {
+    pub identity: Identity,
+    pub change: Change,
+    /// What the servers know of the machine, if it is on the refused list.
+    pub entry: Option<Refused>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Change {
+    /// The file says so already.
+    None,
+    NewLine,
+    /// The same machine gets other labels, taints or addresses.
+    NewDetails,
+    /// The name is taken from this machine.
+    Replaces(Identity),
+}
+
+impl ClusterFacts {
+    /// For a run that asks no cluster.
+    pub fn none() -> Self {
+        let roster = Roster::new(Vec::new(), Vec::new(), ShutOutList::default());
+        Self { roster, bans: Vec::new(), refused: Vec::new(), is_refused_list_full: false }
+    }
+}
+
+/// A request that is refused does not hold up the others. It fails if the file has an error, because the servers would
+/// then take none of its new lines.
+pub fn decide(requests: &[Request], may_replace: bool, text: &str, cluster: &ClusterFacts) -> Result<Plan> {
+    let machines = Machines::parse(text, check_identity)?;
+    let mut planner = Planner {
+        file: Editor::new(text, check_identity),
+        bans: machines.bans().chain(cluster.bans.iter().cloned()).collect(),
+        waiting: WaitingMachines::new(&cluster.refused),
+        cluster,
+        may_replace,
+    };
+    let mut results = Vec::new();
+    for request in requests {
+        let outcome = planner.enrol(request).unwrap_or_else(|error| Outcome::Refused(format!("{error:#}")));
+        results.push((request.name.clone(), outcome));
+    }
+    let text = planner.file.text();
+    Machines::parse(&text, check_identity).context("the change would leave an error")?;
+    Ok(Plan { text, results })
+}
+
+struct Planner<'a> {
+    /// With the lines of the requests so far.
+    file: Editor,
+    bans: BTreeSet<Ban>,
+    waiting: WaitingMachines<'a>,
+    cluster: &'a ClusterFacts,
+    may_replace: bool,
+}
+
+impl Planner<'_> {
+    fn enrol(&mut self, request: &Request) -> Result<Outcome> {
+        let present = self.file.enrolment_of(&request.name).cloned();
+        let present = present.as_ref();
+        self.check_name(&request.name, present)?;
+        let entry = self.waiting.find(&request.machine)?;
+        let Some(identity) = self.identify(request, entry, present)? else {
+            return Ok(Outcome::NotWaiting(request.machine.clone()));
+        };
+        ensure!(!self.is_banned(&identity), "{identity} is banned; only `node-authorizer unban` lets it in again");
+        if let Some(other) = self.file.name_of(&identity).filter(|name| **name != request.name) {
+            bail!("{identity} is enrolled as {other}; to rename it, edit that line of the machines file");
+        }
+        // A machine that needs its enrolment to have a name is listed without one. The others have it from their proof.
+        let unenrolled = entry.filter(|entry| entry.status == Status::Refused(Reason::NotEnrolled));
+        if let Some(own) = unenrolled.and_then(|entry| entry.name.as_ref()).filter(|own| **own != request.name) {
+            bail!("the proof of {identity} names it {own}, and it can join under no other name");
+        }
+
+        let change = self.change(request, &identity, present)?;
+        let line = updated_line(request, &identity, present);
+        let warnings = self.warnings(&line, entry, &change);
+        if change != Change::None {
+            self.file.put(line);
+        }
+        Ok(Outcome::Enrolled(Box::new(Enrolled { identity, change, entry: entry.cloned(), warnings })))
+    }
+
+    fn check_name(&self, name: &NodeName, present: Option<&EnrolmentLine>) -> Result<()> {
+        let roster = &self.cluster.roster;
+        ensure!(!roster.is_master(name), "this is the name of a master; choose another");
+        let is_banned = self.bans.contains(&Ban::Name(name.clone()))
+            || roster.list.has(name)
+            || present.is_some_and(|line| self.is_banned(&line.identity));
+        ensure!(!is_banned, "this name is banned, or the machine that held it is; choose another name");
+        Ok(())
+    }
+
+    fn is_banned(&self, identity: &Identity) -> bool {
+        self.bans.contains(&Ban::Machine(identity.clone())) || self.cluster.roster.list.has_machine(identity.key())
+    }
+
+    /// The machine that the request means. `None` if it has not asked yet.
+    fn identify(
+        &self,
+        request: &Request,
+        entry: Option<&Refused>,
+        present: Option<&EnrolmentLine>,
+    ) -> Result<Option<Identity>> {
+        let query = &request.machine;
+        if let MachineQuery::Identity(identity) = query {
+            return Ok(Some(identity.clone()));
+        }
+        if let Some(line) = present {
+            // A machine that has joined is on the list no more, and then only its line can tell.
+            let is_meant = entry.map_or_else(|| matches_line(query, line), |entry| entry.machine == line.identity);
+            if is_meant {
+                return Ok(Some(line.identity.clone()));
+            }
+            ensure!(self.may_replace, name_is_taken(&line.identity));
+        }
+        self.check_serial_is_new(request)?;
+        ensure!(
+            !self.cluster.is_refused_list_full,
+            "the list of refused machines is full, and may hide one that matches {query}; give the whole identity, \
+             which `node-authorizer identity` prints on the machine"
+        );
+        let Some(Refused { machine, status, address, .. }) = entry else { return Ok(None) };
+        let is_waiting = *status == Status::Refused(Reason::NotEnrolled);
+        // The checks that follow have more exact words for a machine that is banned or has another name.
+        let is_known = self.is_banned(machine) || self.file.name_of(machine).is_some();
+        ensure!(
+            is_waiting || is_known,
+            "{query} matches {machine} at {address}, which is listed as {}, and does not wait to be enrolled",
+            status.code()
+        );
+        Ok(Some(machine.clone()))
+    }
+
+    /// A board whose card is written again has a new key. Its serial number is then all that shows which board it is.
+    fn check_serial_is_new(&self, request: &Request) -> Result<()> {
+        let MachineQuery::Serial(serial) = &request.machine else { return Ok(()) };
+        let under_another_name = self.file.enrolment_with_serial(serial).filter(|line| line.name != request.name);
+        let Some(line) = under_another_name else { return Ok(()) };
+        let is_banned = self.is_banned(&line.identity) || self.bans.contains(&Ban::Name(line.name.clone()));
+        let state = if is_banned { ", which is banned" } else { "" };
+        bail!("{serial} was enrolled as {}{state}; to enrol a new key of that machine, give its identity", line.name)
+    }
+
+    /// Fails if the change needs `--replace`, and does not have it.
+    fn change(&self, request: &Request, identity: &Identity, present: Option<&EnrolmentLine>) -> Result<Change> {
+        let Some(line) = present else {
+            let node = self.cluster.roster.node(&request.name);
+            let is_free = node.is_none_or(|node| node.may_be_of(identity.key()));
+            ensure!(is_free || self.may_replace, "another machine has a Node of this name; --replace takes the name");
+            return Ok(Change::NewLine);
+        };
+        if line.identity != *identity {
+            ensure!(self.may_replace, name_is_taken(&line.identity));
+            return Ok(Change::Replaces(line.identity.clone()));
+        }
+        if line.details.includes(&request.details) {
+            return Ok(Change::None);
+        }
+        ensure!(self.may_replace, "it is enrolled with other labels, taints or addresses; --replace changes `{line}`");
+        Ok(Change::NewDetails)
+    }
+
+    fn warnings(&self, line: &EnrolmentLine, entry: Option<&Refused>, change: &Change) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let addresses = &line.details.addresses;
+        if let Some(entry) = entry.filter(|entry| !addresses.is_empty() && !addresses.contains(&entry.address)) {
+            warnings.push(format!("its line lacks the address {}, so verify-ip will refuse it", entry.address));
+        }
+        let name = &line.name;
+        let Some(node) = self.cluster.roster.node(name) else { return warnings };
+        let is_its_own = node.marks.iter().any(|mark| mark.holder.key == line.identity.key());
+        match change {
+            Change::NewDetails => warnings.push(format!(
+                "its Node takes new labels, but no new taints; set those with `kubectl taint node {name}`"
+            )),
+            Change::NewLine | Change::Replaces(_) if !is_its_own => warnings.push(format!(
+                "the Node {name} exists, and can be taken over only once its kubelet has stopped; a machine that has \
+                 joined keeps its certificate, so ban one that is lost or stolen, and use another name"
+            )),
+            _ => {}
+        }
+        warnings
+    }
+}
+
+fn name_is_taken(holder: &Identity) -> String {
+    format!("this name is enrolled to {holder}; if you mean another machine, --replace gives it the name")
+}
+
+fn matches_line(query: &MachineQuery, line: &EnrolmentLine) -> bool {
+    match query {
+        MachineQuery::Identity(identity) => line.identity == *identity,
+        MachineQuery::Prefix(prefix) => line.identity.as_str().starts_with(prefix),
+        MachineQuery::Serial(serial) => line.serial.as_ref() == Some(serial),
+    }
+}
+
+/// What the request does not mention stays as the operator has written it.
+fn updated_line(request: &Request, identity: &Identity, present: Option<&EnrolmentLine>) -> EnrolmentLine {
+    let serial = match &request.machine {
+        MachineQuery::Serial(serial) => Some(serial.clone()),
+        _ => present.filter(|line| line.identity == *identity).and_then(|line| line.serial.clone()),
+    };
+    let mut line = EnrolmentLine {
+        identity: identity.clone(),
+        name: request.name.clone(),
+        details: present.map_or_else(|| request.details.clone(), |line| line.details.updated_by(&request.details)),
+        serial,
+        remarks: present.map(|line| line.remarks.clone()).unwrap_or_default(),
+    };
+    if let Some(remark) = &request.remark {
+        line.add_remark(remark);
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,86 @@
+//! Telling the administrator what has become of each request, and choosing the exit status.
+
+use anyhow::anyhow;
+
+use super::plan::{Change, Enrolled, Outcome};
+use crate::admin::Say;
+use crate::base::failure::{Failure, FailureKind};
+use crate::kube::refused_list::Refused;
+use crate::protocol::NodeName;
+
+/// It succeeds only if every request is met. `file` is what the machines file is called in a message.
+pub fn show(results: &[(NodeName, Outcome)], file: &str, is_dry_run: bool, say: Say) -> Result<(), Failure> {
+    let (mut changed, mut unchanged) = (0, 0);
+    let (mut not_waiting, mut refused) = (Vec::new(), Vec::new());
+    for (name, outcome) in results {
+        match outcome {
+            Outcome::Enrolled(enrolled) => {
+                say(&format!("{name}: {}", describe(enrolled, is_dry_run)));
+                for warning in &enrolled.warnings {
+                    say(&format!("{name}: warning: {warning}"));
+                }
+                if enrolled.change == Change::None {
+                    unchanged += 1;
+                } else {
+                    changed += 1;
+                }
+            }
+            Outcome::NotWaiting(query) => not_waiting.push(format!("{name}: {query} is not waiting yet")),
+            Outcome::Refused(why) => refused.push(format!("{name}: not enrolled: {why}")),
+        }
+    }
+    // These come last, so that hundreds of other lines do not hide them.
+    for line in not_waiting.iter().chain(&refused) {
+        say(line);
+    }
+    let enrolled = if is_dry_run { "would be enrolled" } else { "enrolled" };
+    say(&format!(
+        "{file}: {changed} {enrolled}, {unchanged} already enrolled, {} not waiting yet, {} refused",
+        not_waiting.len(),
+        refused.len()
+    ));
+
+    if !refused.is_empty() {
+        return Err(FailureKind::WrongConfiguration.because(anyhow!(first_of(&refused))));
+    }
+    if !not_waiting.is_empty() {
+        let remedy = "run the same command again later; `node-authorizer machines` shows the machines that are waiting";
+        return Err(FailureKind::GaveUp.because(anyhow!("{}; {remedy}", first_of(&not_waiting))));
+    }
+    Ok(())
+}
+
+fn first_of(lines: &[String]) -> String {
+    match lines {
+        [first, _, ..] => format!("{first} (and {} more, listed above)", lines.len() - 1),
+        _ => lines.concat(),
+    }
+}
+
+fn describe(Enrolled { identity, change, entry, .. }: &Enrolled, is_dry_run: bool) -> String {
+    let (enrolled, changed) = if is_dry_run { ("would enrol", "would change") } else { ("enrolled", "changed") };
+    let action = match change {
+        Change::None => format!("already enrolled to {identity}"),
+        Change::NewLine => format!("{enrolled} {identity}"),
+        Change::NewDetails => format!("{changed} the line of {identity}"),
+        Change::Replaces(old) => format!("{enrolled} {identity} in place of {old}"),
+    };
+    match entry {
+        Some(entry) => format!("{action}; {}", origin(entry)),
+        None => action,
+    }
+}
+
+/// The address comes before the claims, which are quoted, so that no claim can pass for it.
+fn origin(entry: &Refused) -> String {
+    let mut claims = Vec::new();
+    for (what, claim) in [("the serial number", &entry.claims.serial), ("the hostname", &entry.claims.hostname)] {
+        if let Some(claim) = claim {
+            claims.push(format!("{what} {claim:?}"));
+        }
+    }
+    if claims.is_empty() {
+        return format!("it asked from {}", entry.address);
+    }
+    format!("it asked from {}, and claims {}", entry.address, claims.join(" and "))
+}
