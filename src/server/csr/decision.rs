@@ -10,7 +10,7 @@ use crate::base::text::{excerpt, from_base64};
 use crate::base::time::Deadline;
 use crate::kube::objects::{CSRS, Csr, CsrSpec};
 use crate::kube::watch::Watch;
-use crate::kube::{Api, Part, is_not_found};
+use crate::kube::{Api, Part, accepted, is_not_found};
 use crate::net::encode;
 use crate::pki::CertificateRequest;
 use crate::protocol::{NodeName, Refusal};
@@ -64,7 +64,7 @@ pub fn store(api: &Api, csr: &str, version: &str, verdict: &Verdict, deadline: D
     });
     let reply = api.patch(&format!("{CSRS}/{}/approval", encode(csr)), &patch, deadline)?;
     if reply.status != 409 {
-        return if is_not_found(&reply, csr) { Ok(false) } else { reply.success().map(|_| true) };
+        return if is_not_found(&reply, csr) { Ok(false) } else { accepted(reply).map(|_| true) };
     }
     // The conflict may be with our own first try, whose answer was lost.
     let mut is_ours = false;

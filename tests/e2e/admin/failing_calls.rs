@@ -21,7 +21,9 @@ fn every_command_comes_through_when_a_tenth_of_its_calls_fail() {
     run(&mut binary(&["grant"]));
     run(install(&cluster, &lab, &FIRST_RUN).arg("--authorizer=alwaysallow"));
     assert!(cluster.get(DAEMON_SET).is_some());
-    run(&mut binary(&["machines"]));
+    run(&mut binary(&["ban", "--force", "stolen"]));
+    assert_has(&run(&mut binary(&["machines"])).stdout, "stolen");
+    run(&mut binary(&["unban", "stolen"]));
     run(&mut binary(&["uninstall"]));
     assert!(cluster.get(DAEMON_SET).is_none());
     assert_eq!(cluster.token_count(), 0);
