@@ -7,6 +7,7 @@ mod cluster_file;
 mod connection;
 pub mod enrol;
 mod exec_plugin;
+mod expiry;
 pub mod grant;
 pub mod install;
 mod lines;
@@ -16,6 +17,7 @@ mod prerequisites;
 mod roster;
 mod servers;
 mod shut_outs;
+mod unapplied;
 pub mod uninstall;
 mod workload;
 

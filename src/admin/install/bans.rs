@@ -1,27 +1,13 @@
 //! Bringing the shut-out list in line with the machines file.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::admin::calls::FailedCall;
 use crate::admin::cluster_file::ClusterFile;
 use crate::admin::roster::Roster;
 use crate::admin::{Say, lines, shut_outs};
 use crate::kube::shut_out::Cause;
 use crate::kube::{Api, Part};
 use crate::protocol::Ban;
-
-pub fn warn_of_unmatched(old: &str, new: &str, api: &Api, say: Say) -> Result<()> {
-    let (old, mut added) = (lines::bans(old), lines::bans(new));
-    added.retain(|ban| !old.contains(ban));
-    if !added.is_empty() {
-        let roster =
-            Roster::read(api, new, Part::Metadata).context(FailedCall("cannot check the new bans".to_owned()))?;
-        for ban in added.iter().filter(|ban| !roster.matches(ban)) {
-            say(&format!("warning: the ban on {ban} matches no Node and no enrolment; is it mistyped?"));
-        }
-    }
-    Ok(())
-}
 
 /// Shuts out what the cluster's file bans, and needs no server for that. It takes nothing off the list.
 pub fn enforce(api: &Api, say: Say) -> Result<()> {

@@ -10,6 +10,7 @@ use super::client_env::{self, CLIENT_FILES, ClientCertificate, NodeImage};
 use super::seen::Seen;
 use super::settings::Settings;
 use super::state::Certificates;
+use super::warnings::{CertificateHolder, End};
 use crate::admin::workload::{self, SECRET_FILES};
 use crate::admin::{Say, machines};
 use crate::base::files::{self, PRIVATE, PUBLIC};
@@ -142,6 +143,25 @@ impl<'a> Folder<'a> {
     pub fn read_certificates(&self) -> Result<Certificates> {
         let server = self.read_chain("server.pem")?.into_iter().next();
         Ok(Certificates { authorities: self.read_chain("ca.pem")?, server })
+    }
+
+    /// When each certificate in `pki/` ends. A file that holds none, such as a key, is passed over.
+    pub fn read_ends(&self) -> Vec<End> {
+        let mut files = vec![
+            (self.pki().join("ca.pem"), CertificateHolder::Authority),
+            (self.pki().join("server.pem"), CertificateHolder::Server),
+            (self.pki().join("client.pem"), CertificateHolder::AllNodes),
+        ];
+        if let Ok(machines) = self.pki().join("machines").read_dir() {
+            files.extend(machines.flatten().map(|entry| (entry.path(), CertificateHolder::OneMachine)));
+        }
+        let mut ends = Vec::new();
+        for (path, holder) in files {
+            for certificate in pem::read_certificates(&path).unwrap_or_default() {
+                ends.push(End { path: path.clone(), holder, not_after: certificate.not_after() });
+            }
+        }
+        ends
     }
 
     /// The certificates of a file in `pki/`, or none if it does not exist yet.

@@ -18,12 +18,13 @@ mod plan;
 mod seen;
 mod settings;
 mod state;
+mod warnings;
 mod write;
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 
 pub use settings::{Changes, ServerCheck};
 
@@ -31,15 +32,18 @@ use self::client_env::{ClientCertificate, ON_NODE};
 use self::folder::{Contents, Folder};
 use self::found::Found;
 use self::plan::Plan;
+use self::state::has_same_lines;
 use super::calls::{self, FailedCall, nothing_applied};
 use super::cluster_file::{ClusterFile, TITLE};
 use super::connection::Connection;
+use super::roster::Roster;
 use super::workload::{NAME, SECRET_FILES};
 use super::{Kubeconfig, Say, grant, prerequisites, servers};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::Deadline;
-use crate::kube::Api;
+use crate::identity::Naming;
 use crate::kube::manifest::{self, Object};
+use crate::kube::{Api, Part};
 
 /// How often a run starts, if somebody else keeps changing the cluster's machines file.
 const MAX_ATTEMPTS: u32 = 5;
@@ -64,6 +68,7 @@ impl Install {
         let (decision, outdated) = self.decide_and_record(&folder, &connection, say).map_err(nothing_applied)?;
         let api = &mut connection.api;
         carry_out(&decision, &outdated, &folder, api, say).or_give_up()?;
+        warn_of_expiry(&folder, say);
         if !timeout.is_zero() {
             servers::wait_for_rollout(api, kubeconfig, Deadline::after(timeout), say).or_give_up()?;
         }
@@ -78,6 +83,7 @@ impl Install {
         let (folder, connection) = self.open(kubeconfig, say)?;
         let decision = self.look_and_decide(&folder, &connection, say).map_err(nothing_applied)?;
         check_cluster(&decision, &connection.api, say).map_err(nothing_applied)?;
+        warn_of_expiry(&folder, say);
         say("this was a dry run, and nothing was changed");
         Ok(())
     }
@@ -90,6 +96,7 @@ impl Install {
         plan.notes.iter().for_each(|note| say(note));
         write::make_certificates(&mut plan, &self.changes.machines, &folder, say)?;
         write::fill_folder(&plan, &contents, &folder, say)?;
+        warn_of_expiry(&folder, say);
 
         let file = ClusterFile {
             text: plan.state.machines.clone(),
@@ -159,6 +166,9 @@ impl Install {
             say(&format!("Give them to that machine as client.pem and client-key.pem in {ON_NODE}."));
         }
         say("`node-authorizer machines` shows who has joined and who is waiting.");
+        if matches!(plan.node_image.source.naming, Naming::Server) && !plan.node_image.source.is_cloud {
+            say("`node-authorizer enrol NAME IDENTITY` gives a waiting machine its name, and lets it join.");
+        }
         say(&format!("To enrol or label a machine, edit {} and run `{again}`.", folder.machines().display()));
     }
 }
@@ -166,7 +176,23 @@ impl Install {
 /// One check creates a token and deletes it again. So this needs a decision, which shows that the cluster is ours.
 fn check_cluster(decision: &Decision, api: &Api, say: Say) -> Result<()> {
     prerequisites::check(api, say)?;
-    bans::warn_of_unmatched(&decision.found.file.text, &decision.plan.state.machines, api, say)
+    let (old, new) = (&decision.found.file.text, &decision.plan.state.machines);
+    if !has_same_lines(old, new) {
+        let roster = Roster::read(api, new, Part::Metadata);
+        let roster = roster.context(FailedCall("cannot compare the machines file with the Nodes".to_owned()))?;
+        warn(warnings::about_edit(old, new, roster), say);
+    }
+    Ok(())
+}
+
+fn warn_of_expiry(folder: &Folder, say: Say) {
+    warn(warnings::about_expiry(&folder.read_ends(), SystemTime::now()), say);
+}
+
+fn warn(warnings: Vec<String>, say: Say) {
+    for warning in warnings {
+        say(&format!("warning: {warning}"));
+    }
 }
 
 /// Gives the objects that are to be applied, once the API server has accepted each in a dry run.

@@ -10,6 +10,7 @@ mod printed;
 mod races;
 mod team;
 mod upgrade;
+mod warnings;
 
 use std::process::Command;
 use std::sync::{Mutex, mpsc};

@@ -1,0 +1,78 @@
+//! What will not work as the administrator may expect, although the run succeeds. Nothing here does I/O.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use crate::admin::roster::Roster;
+use crate::admin::unapplied::{self, OtherTaints};
+use crate::admin::{expiry, lines};
+use crate::identity::check_identity;
+use crate::inventory::{Machines, enrolments};
+use crate::protocol::NodeName;
+
+/// When a certificate in the folder ends.
+pub struct End {
+    pub path: PathBuf,
+    pub holder: CertificateHolder,
+    pub not_after: SystemTime,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum CertificateHolder {
+    Authority,
+    Server,
+    AllNodes,
+    OneMachine,
+}
+
+/// For replacing the cluster's machines file with a new one, from which the `roster` was made.
+pub fn about_edit(old: &str, new: &str, mut roster: Roster) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let old_bans = lines::bans(old);
+    for ban in lines::bans(new).iter().filter(|ban| !old_bans.contains(ban) && !roster.matches(ban)) {
+        warnings.push(format!("the ban on {ban} matches no Node and no enrolment; is it mistyped?"));
+    }
+
+    if let [Ok(old), Ok(new)] = [old, new].map(|text| Machines::parse(text, check_identity)) {
+        let workers = roster.nodes.iter().filter(|node| !node.is_control_plane);
+        for name in workers.filter_map(|node| node.name.parse::<NodeName>().ok()) {
+            let change = OtherTaints::between(&name, &old.taints_for(&name), &new.taints_for(&name));
+            warnings.extend(change.as_ref().map(OtherTaints::to_string));
+        }
+    }
+
+    let renamed = unapplied::renamed(&roster);
+    roster.enrolments = enrolments(old, check_identity).collect();
+    let renamed_earlier = unapplied::renamed(&roster);
+    warnings.extend(renamed.iter().filter(|node| !renamed_earlier.contains(node)).map(ToString::to_string));
+    warnings
+}
+
+/// One for each kind of certificate, because a fleet's certificates all end with their CA.
+pub fn about_expiry(ends: &[End], now: SystemTime) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (holder, remedy) in [
+        (
+            CertificateHolder::Authority,
+            "if that CA is still in use, delete the file, run `node-authorizer certs` on its folder, and then renew the \
+             other certificates",
+        ),
+        (CertificateHolder::Server, "delete it, and run install again"),
+        (CertificateHolder::AllNodes, "delete it, run install again, and give the new one to every node and image"),
+        (
+            CertificateHolder::OneMachine,
+            "delete it, run install with --machine NAME, and give the new one to that machine",
+        ),
+    ] {
+        let near: Vec<_> =
+            ends.iter().filter(|end| end.holder == holder && expiry::is_near(end.not_after, now)).collect();
+        let Some(first) = near.iter().min_by_key(|end| (end.not_after, &end.path)) else { continue };
+        let others = near.iter().filter(|end| end.path != first.path).count();
+        let warning = expiry::warning(&first.path.display().to_string(), first.not_after, now);
+        warnings.extend(warning.map(|warning| match others {
+            0 => format!("{warning}; {remedy}"),
+            _ => format!("{warning}; {remedy}. Do the same for {others} more in that folder"),
+        }));
+    }
+    warnings
+}
