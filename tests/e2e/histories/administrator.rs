@@ -1,4 +1,4 @@
-//! Running `ban`, `unban` and `install`, and telling the model what each has asked for and answered.
+//! Running `ban`, `unban`, `enrol` and `install`, and telling the model what each has asked for and answered.
 
 use std::fs;
 use std::time::Duration;
@@ -128,11 +128,17 @@ impl World {
     fn prepare(&self, command: Command) -> (Option<Order>, std::process::Command) {
         // With a server that is down, `install` would only wait for as long as it is told to.
         let timeout = if self.servers_are_healthy() { "--timeout=90s" } else { "--timeout=0s" };
+        let label;
         let (order, arguments) = match command {
             Command::Ban(name, by) => {
                 (Some(self.order_to_ban(name, self.target(name, by))), vec!["ban", self.target(name, by)])
             }
             Command::Unban(name, by) => (Some(self.order_to_lift(name)), vec!["unban", self.target(name, by)]),
+            Command::Enrol { name, rack } => {
+                label = format!("{RACK_LABEL}={rack}");
+                let order = self.order_to_enrol(name, rack, self.model.cluster_file());
+                (Some(order), vec!["enrol", "--replace", name, &self.machine(name).identity, &label])
+            }
             Command::Install { folder, edit } => {
                 let folder = &self.folders[folder];
                 folder.last_commit().become_copy_of(folder);
@@ -144,6 +150,15 @@ impl World {
             self.watch.expect(order.name, self.model.standing_during(order).writes());
         }
         (order, self.command(&arguments))
+    }
+
+    fn order_to_enrol(&self, name: Name, rack: u32, file: &File) -> Order {
+        Order {
+            name,
+            kind: OrderKind::Edit,
+            adds: Some(enrolment_line(&self.machine(name).identity, name, rack)),
+            removes: file.enrolment_line_of(name).map(str::to_owned).into_iter().collect(),
+        }
     }
 
     fn order_to_ban(&self, name: Name, target: &str) -> Order {
@@ -159,12 +174,7 @@ impl World {
         let before = folder.file();
         let ban_line_for = |target: &str| Order { kind: OrderKind::BanLine, ..self.order_to_ban(name, target) };
         let order = match edit {
-            Edit::Enrol { rack } => Order {
-                name,
-                kind: OrderKind::Edit,
-                adds: Some(enrolment_line(&self.machine(name).identity, name, rack)),
-                removes: before.enrolment_line_of(name).map(str::to_owned).into_iter().collect(),
-            },
+            Edit::Enrol { rack } => self.order_to_enrol(name, rack, &before),
             Edit::AddBan(By::Name) => ban_line_for(name),
             Edit::AddBan(By::Identity) => ban_line_for(&before.enrolment_of(name)?.identity),
             Edit::RemoveBans => {

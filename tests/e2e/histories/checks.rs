@@ -52,6 +52,12 @@ pub fn is_admitted_by_the_current_file(world: &World, machine: &SimulatedNode) {
     assert!(is_admitted, "{identity} got a certificate for {name}, which the cluster's file does not allow");
 }
 
+/// The cluster of a history never changes, so a check-in has no reason to disturb a kubelet that has its certificate.
+pub fn does_no_harm(name: Name, check_in: &Finished, before: &[Vec<u8>], after: &[Vec<u8>]) {
+    assert!(matches!(check_in.code, Some(0 | 1)), "the check-in of {name} exited with {:?}", check_in.code);
+    assert!(before == after, "the check-in of {name} has changed kubelet's files");
+}
+
 pub fn has_no_token(machine: &SimulatedNode) {
     assert!(!machine.on_disk("bootstrap.kubeconfig").exists(), "{} got a token beside its Ready Node", machine.name);
 }
@@ -61,6 +67,7 @@ pub fn gets_its_way(world: &World, command: Command, outcome: Outcome, file_befo
     let may_be_refused = match command {
         Command::Ban(name, By::Name) => file_before.enrolment_of(name).is_none(),
         Command::Ban(_, By::Identity) | Command::Unban(..) => true,
+        Command::Enrol { name, .. } => world.model.standing(name) != Standing::Free,
         // After a restore, what the folder puts back may meet a change that was made since.
         Command::Install { folder, .. } if world.model.folders[folder].may_be_ahead => true,
         Command::Install { folder, edit: Some((name, Edit::Enrol { .. })) } => {

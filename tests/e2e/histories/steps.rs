@@ -12,7 +12,7 @@ const STEPS: usize = 30;
 
 /// Every run of the tests plays these. The first has a ban, a restore and an `install`. The second has an `unban` while
 /// the only server is cut off. The third removes a ban's lines from a folder.
-pub const FIXED_SEEDS: [u64; 3] = [1873, 10522, 2311];
+pub const FIXED_SEEDS: [u64; 3] = [6137, 67408, 58651];
 
 pub type Name = &'static str;
 
@@ -26,6 +26,8 @@ pub struct History {
 pub enum Step {
     /// The client runs, and then kubelet: it joins if it has to, and writes.
     Boot(Name),
+    /// Beside a kubelet that runs.
+    CheckIn(Name),
     LoseDisk(Name),
     /// It asks at once, while its Node is Ready and its Lease has lapsed, as a silent kubelet's would have.
     LoseDiskUnnoticed(Name),
@@ -66,7 +68,15 @@ pub enum Step {
 pub enum Command {
     Ban(Name, By),
     Unban(Name, By),
-    Install { folder: usize, edit: Option<(Name, Edit)> },
+    /// With `--replace`, and with this label.
+    Enrol {
+        name: Name,
+        rack: u32,
+    },
+    Install {
+        folder: usize,
+        edit: Option<(Name, Edit)>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -109,7 +119,7 @@ pub enum Mischief {
 impl Command {
     pub fn name(self) -> Option<Name> {
         match self {
-            Self::Ban(name, _) | Self::Unban(name, _) => Some(name),
+            Self::Ban(name, _) | Self::Unban(name, _) | Self::Enrol { name, .. } => Some(name),
             Self::Install { edit, .. } => edit.map(|(name, _)| name),
         }
     }
@@ -172,13 +182,14 @@ impl Dice {
         let mut names = NAMES;
         self.rng.shuffle(&mut names);
         let [name, other, ..] = names;
-        match self.rng.u32(..14) {
+        match self.rng.u32(..17) {
             ..4 => Step::Boot(name),
             4 => Step::LoseDisk(name),
             5 => Step::LoseDiskUnnoticed(name),
             6..8 => Step::CloneDisk { from: other, to: name },
             8..10 => Step::Replace(name),
-            10 => Step::AskForAnothersName { machine: name, other },
+            10..13 => Step::CheckIn(name),
+            13 => Step::AskForAnothersName { machine: name, other },
             _ => {
                 use Mischief::*;
                 Step::WriteToOwnNode(
@@ -193,13 +204,14 @@ impl Dice {
         let (name, by) = (self.name(), self.one_of([By::Name, By::Name, By::Identity]));
         let (folder, rack) = (self.rng.usize(..FOLDERS), self.rng.u32(..));
         let install = |edit| Command::Install { folder, edit: Some((name, edit)) };
-        match self.rng.u32(..14) {
+        match self.rng.u32(..16) {
             ..3 => Command::Ban(name, by),
             3..6 => Command::Unban(name, by),
             6..9 => Command::Install { folder, edit: None },
             9..12 => install(Edit::Enrol { rack }),
             12 => install(Edit::AddBan(by)),
-            _ => install(Edit::RemoveBans),
+            13 => install(Edit::RemoveBans),
+            _ => Command::Enrol { name, rack },
         }
     }
 
@@ -227,7 +239,7 @@ fn a_seed_always_gives_the_same_steps() {
 fn the_fixed_seeds_have_every_kind_of_step() {
     let kinds = "Boot LoseDisk( LoseDiskUnnoticed CloneDisk Replace AskForAnothersName WriteToOwnNode DeleteNode RunBoth \
                  Interrupt CopyOtherFolder EditOutBans Kill Restart Freeze CutOff MendServers StopApi RestoreEtcd \
-                 Enrol AddBan RemoveBans Run(Ban Run(Unban";
+                 CheckIn AddBan RemoveBans Run(Ban Run(Unban Run(Enrol";
     let steps = format!("{:?}", FIXED_SEEDS.map(|seed| History::of(seed).steps));
     for kind in kinds.split_whitespace() {
         assert!(steps.contains(kind), "{kind}");

@@ -12,6 +12,7 @@ use crate::support::*;
 
 const MACHINES_FILE: &str = "/api/v1/namespaces/kube-system/configmaps/node-authorizer-machines";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+const RESTART_KUBELET: i32 = 4;
 /// Short, because the end of each history waits for the unused tokens to go.
 const TOKEN_TTL: &str = "--set=TOKEN_TTL=10s";
 /// A join that takes longer is left unfinished, which is one more thing that can happen.
@@ -78,6 +79,7 @@ impl World {
     pub fn play(&mut self, step: &Step, journal: &mut Journal) {
         match *step {
             Step::Boot(name) => self.boot_briefly(name, journal),
+            Step::CheckIn(name) => self.check_in(name, journal),
             Step::LoseDisk(name) => {
                 self.machine(name).lose_disk();
                 self.boot_briefly(name, journal);
@@ -187,10 +189,33 @@ impl World {
         checks::has_no_token(self.machine(name));
     }
 
-    fn run_client(&self, machine: &SimulatedNode, patience: Duration, journal: &mut Journal) {
+    fn client(&self, machine: &SimulatedNode, patience: Duration) -> std::process::Command {
         let urls = self.replicas.iter().map(|replica| replica.pod.url.as_str()).collect::<Vec<_>>().join(",");
-        let client = machine.client(&self.lab, &urls).env("TIMEOUT", format!("{}s", patience.as_secs())).finish();
-        journal.note(client.stderr.lines().last().unwrap_or_default());
+        let mut client = machine.client(&self.lab, &urls);
+        client.env("TIMEOUT", format!("{}s", patience.as_secs()));
+        client
+    }
+
+    fn run_client(&self, machine: &SimulatedNode, patience: Duration, journal: &mut Journal) {
+        journal.note(self.client(machine, patience).finish().stderr.lines().last().unwrap_or_default());
+    }
+
+    /// It restarts kubelet if the check-in asks for that, as the package's unit does.
+    fn check_in(&self, name: Name, journal: &mut Journal) {
+        let machine = self.machine(name);
+        let kubelets_files = || {
+            let files = ["kubelet.kubeconfig", "pki/kubelet-client-current.pem"];
+            files.map(|file| std::fs::read(machine.on_disk(file)).unwrap_or_default())
+        };
+        let has_certificate = machine.certified_name().is_some();
+        let before = kubelets_files();
+        let check_in = self.client(machine, BRIEFLY).arg("--check-in").alone().finish();
+        journal.note(&format!("exit status {:?}\n{}", check_in.code, check_in.stderr));
+        if has_certificate {
+            checks::does_no_harm(name, &check_in, &before, &kubelets_files());
+        } else if check_in.code == Some(RESTART_KUBELET) {
+            self.boot_briefly(name, journal);
+        }
     }
 
     fn boot_briefly(&self, name: Name, journal: &mut Journal) {

@@ -12,13 +12,13 @@ fn a_certificate_that_ends_within_90_days_is_named() {
         let said = print.args(FIRST_RUN).finish().succeeds().stderr;
         said.lines().filter(|line| line.contains("warning: ")).map(str::to_owned).collect::<Vec<_>>()
     };
-    certs(&["--lifetime=91d", "--san=127.0.0.1", "--machine=later"]);
+    certs(&["--lifetime=2184h", "--san=127.0.0.1", "--machine=later"]);
     assert_eq!(warnings(), [""; 0]);
 
     for file in ["server.pem", "client.pem"] {
         std::fs::remove_file(lab.file(&format!("a/pki/{file}"))).unwrap();
     }
-    certs(&["--lifetime=89d 1h", "--san=127.0.0.1", "--machine=m1,m2,m3"]);
+    certs(&["--lifetime=2137h", "--san=127.0.0.1", "--machine=m1,m2,m3"]);
     let ca_key = lab.file("a/pki/ca-key.pem");
     lab.openssl(&format!("req -x509 -subj /CN=old -key {ca_key} -days 30 -out soon.pem"));
     lab.write("a/pki/ca.pem", lab.read("a/pki/ca.pem") + &lab.read("soon.pem"));
@@ -41,7 +41,8 @@ fn one_image_joins_by_key_and_an_edit_that_does_not_reach_its_node_has_a_remedy(
     let pod = Pod::start(&site.cluster);
     let board = SimulatedNode::new(&site.lab, "board");
     let client = || {
-        let mut client = board.client(&site.lab, &pod.url);
+        let mut client = binary(&["client"]);
+        client.envs(board.client(&site.lab, &pod.url).get_envs().filter_map(|(name, value)| Some((name, value?))));
         client.envs(settings.lines().filter_map(|line| line.split_once('='))).env_remove("KUBEADM");
         client.env("NODE_AUTHORIZER_URL", &pod.url).arg("--state-dir").arg(board.on_disk("state"));
         client
