@@ -2,9 +2,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use log::{error, info};
+use ring::digest::{SHA256, digest};
 
 use crate::base::sync::{Current, lock};
 use crate::base::time::Deadline;
@@ -16,6 +18,9 @@ use crate::server::inventory::Inventory;
 use crate::server::ops::{Metrics, Reloaded};
 
 const CANNOT_READ: &str = "cannot read the cluster's machines file";
+/// A restore of etcd gives versions out again, for other content. So an unchanged version proves an unchanged file only
+/// while we keep looking, with no gap in which a restore could fit.
+const LONGEST_GAP: Duration = Duration::from_secs(2);
 
 pub struct FileInCluster {
     api: Current<Api>,
@@ -31,6 +36,8 @@ struct Loaded {
     version: Option<Version>,
     /// What is wrong with that version.
     error: Option<String>,
+    /// When we last found this version.
+    seen_at: Option<Instant>,
 }
 
 pub enum Reading {
@@ -63,11 +70,13 @@ impl FileInCluster {
 
         let mut loaded = lock(&self.loaded);
         let mut reading = Reading::Unchanged;
-        if loaded.version.as_ref() != Some(&version) {
+        let has_kept_looking = loaded.seen_at.is_some_and(|time| time.elapsed() < LONGEST_GAP);
+        if !has_kept_looking || loaded.version.as_ref() != Some(&version) {
             let config_map = ConfigMap::read(&api, deadline).context(CANNOT_READ)?.ok_or_else(missing)?;
             before_loading();
             reading = self.load(&config_map, &mut loaded);
         }
+        loaded.seen_at = Some(Instant::now());
         match &loaded.error {
             Some(error) if !self.inventory.get().has_a_file() => Err(Rejected(error.clone()).into()),
             _ => Ok(reading),
@@ -76,11 +85,13 @@ impl FileInCluster {
 
     fn load(&self, config_map: &ConfigMap, loaded: &mut Loaded) -> Reading {
         let before = self.inventory.get();
-        let parsed = config_map.text().and_then(|text| Machines::parse(text, check_identity));
         loaded.version = Some(config_map.version.clone());
-        match parsed {
-            // Only the ConfigMap's annotations have changed.
-            Ok(machines) if before.is_settled() && machines.digest() == before.newest.digest() => Reading::Unchanged,
+        let text = config_map.text();
+        let is_loaded = |text: &&str| digest(&SHA256, text.as_bytes()).as_ref() == before.newest.digest();
+        if before.is_settled() && text.as_ref().is_ok_and(is_loaded) {
+            return Reading::Unchanged;
+        }
+        match text.and_then(|text| Machines::parse(text, check_identity)) {
             Ok(machines) => {
                 info!("the cluster's machines file: {}", machines.summary());
                 self.inventory.set(Inventory::whole(machines));
@@ -92,6 +103,9 @@ impl FileInCluster {
             }
             Err(error) => {
                 let error = format!("the machines file in the ConfigMap kube-system/{NAME}: {error:#}");
+                if loaded.error.as_ref() == Some(&error) {
+                    return Reading::Unchanged;
+                }
                 if before.has_a_file() {
                     error!("keeping the last good machines configuration: {error}");
                     self.inventory.set(before.superseded());

@@ -5,6 +5,8 @@ use std::sync::{Arc, RwLock};
 use std::thread::sleep;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
+
 use super::alone::{Alone, LIST};
 use super::bans::is_shut_out;
 use crate::admin::setup::admin;
@@ -175,4 +177,40 @@ fn a_shut_out_that_is_on_its_way_during_an_unban_is_not_stored() {
     set_machines_file(&cluster, "ban later\n");
     until("the server adds again", || is_shut_out(&cluster, "later"));
     assert!(!is_shut_out(&cluster, "edge"));
+}
+
+fn version_of(object: &Value) -> u64 {
+    object["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()
+}
+
+/// Returns false if one of the cluster's own writes has taken that version.
+fn set_machines_file_at_version(cluster: &Cluster, text: &str, version: u64) -> bool {
+    let filler = || cluster.must("POST", CONFIG_MAPS, json!({"metadata": {"generateName": "filler-"}}));
+    while version_of(&filler()) < version - 1 {}
+    let stored = cluster.must("PATCH", &format!("{CONFIG_MAPS}/{NAME}"), json!({"data": {"machines": text}}));
+    version_of(&stored) == version
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_version_that_is_given_out_again_after_a_restore_of_etcd_is_not_taken_for_the_old_file() {
+    let (cluster, lab) = (need!(Cluster::own()), Lab::new());
+    set_machines_file(&cluster, NOBODY);
+    cluster.control("snapshot");
+    let server = lab.server(&cluster, "alwaysallow", &["--machines-from-cluster"]);
+    // A restart of the API server uses up some versions.
+    let now = version_of(&cluster.get(CONFIG_MAPS).unwrap());
+    set_machines_file_at_version(&cluster, "ban taken-back\n", now + 100);
+    let version = version_of(&cluster.get(&format!("{CONFIG_MAPS}/{NAME}")).unwrap());
+    until("the server has that file", || is_shut_out(&cluster, "taken-back"));
+
+    server.signal(Signal::SIGSTOP);
+    until("another file has the same version", || {
+        cluster.control("restore");
+        set_machines_file_at_version(&cluster, "ban later\n", version)
+    });
+    sleep(TIME_TO_TAKE_EFFECT);
+    server.signal(Signal::SIGCONT);
+    until("the server has the new file", || is_shut_out(&cluster, "later"));
+    assert!(!is_shut_out(&cluster, "taken-back"));
 }
