@@ -7,11 +7,17 @@ use super::{Kubeconfig, Say, calls, old_list};
 use crate::base::failure::{Failure, OrFail};
 use crate::kube::Api;
 use crate::kube::grant::Grant;
+use crate::kube::manifest::ADMISSION;
 use crate::kube::shut_out;
 use crate::kube::token_auth::{TokenAuthOff, Trials};
 
-/// Version 0.3 let the server read kubelets' Leases with a RoleBinding and a Role here.
-const LEASE_NAMESPACE: &str = "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-node-lease";
+/// What only the grant of version 0.3 has: the right to read kubelets' Leases, and a policy for the server's Events.
+const RETIRED: [(&str, &str); 4] = [
+    ("rbac.authorization.k8s.io/v1", "namespaces/kube-node-lease/rolebindings/node-authorizer"),
+    ("rbac.authorization.k8s.io/v1", "namespaces/kube-node-lease/roles/node-authorizer"),
+    (ADMISSION, "validatingadmissionpolicybindings/node-authorizer-events"),
+    (ADMISSION, "validatingadmissionpolicies/node-authorizer-events"),
+];
 
 /// `users` are those that the grant was extended to.
 pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
@@ -49,11 +55,11 @@ pub fn finish_upgrade(api: &Api, say: Say) -> Result<()> {
     remove_retired(api, say)
 }
 
-/// Removes the rights that the last release had, and that no server needs now.
+/// Removes what only the last release's grant has. Call it once the servers have lost that grant's other rights.
 pub fn remove_retired(api: &Api, say: Say) -> Result<()> {
-    for resource in ["rolebindings", "roles"] {
-        if calls::delete(api, &format!("{LEASE_NAMESPACE}/{resource}/node-authorizer"))? {
-            say(&format!("removed {resource}/node-authorizer in kube-node-lease, of version 0.3"));
+    for (group, object) in RETIRED {
+        if calls::delete(api, &format!("/apis/{group}/{object}"))? {
+            say(&format!("removed {object}, of version 0.3"));
         }
     }
     Ok(())

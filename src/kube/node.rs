@@ -32,10 +32,11 @@ pub const CRI_SOCKET_ANNOTATION: &str = "kubeadm.alpha.kubernetes.io/cri-socket"
 /// With more labels than this, we do not notice that somebody has edited one of ours.
 const MAX_COMPARED_LABELS: usize = 4096;
 const MAX_ADDRESSES: usize = 64;
+const MAX_TAINTS: usize = 256;
 
 pub type Labels = BTreeMap<String, String>;
 
-/// The last three fields are empty if only the metadata was asked for.
+/// The last four fields are empty if only the metadata was asked for.
 #[derive(Default, Deserialize)]
 #[serde(from = "Stored")]
 pub struct Node {
@@ -51,6 +52,8 @@ pub struct Node {
     pub has_edited_labels: bool,
     pub has_old_record: bool,
     pub provider_id: String,
+    /// Each as `KEY[=VALUE]:EFFECT`.
+    pub taints: Vec<String>,
     pub ready: Option<Condition>,
     pub addresses: Vec<Address>,
 }
@@ -165,6 +168,8 @@ struct Metadata {
 struct Spec {
     #[serde(rename = "providerID")]
     provider_id: String,
+    #[serde(deserialize_with = "first_taints")]
+    taints: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -213,6 +218,7 @@ impl From<Stored> for Node {
             recorded_labels: labels.recorded,
             has_old_record: annotations.old_record.is_some(),
             provider_id: spec.provider_id,
+            taints: spec.taints,
             ready: status.ready,
             addresses: status.addresses,
         }
@@ -259,6 +265,25 @@ fn ready_condition<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Conditio
         }
     })?;
     Ok(ready)
+}
+
+fn first_taints<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Taint {
+        key: String,
+        value: String,
+        effect: String,
+    }
+
+    let mut taints = Vec::new();
+    each_item(from, &mut |Taint { key, value, effect }| {
+        if taints.len() < MAX_TAINTS {
+            let equals = if value.is_empty() { "" } else { "=" };
+            taints.push(format!("{key}{equals}{value}:{effect}"));
+        }
+    })?;
+    Ok(taints)
 }
 
 fn first_addresses<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Address>, D::Error> {

@@ -9,7 +9,7 @@
 //!    name that it may have. `admission` checks that against the bans, the machines file (`inventory`), and any
 //!    Node of that name.
 //! 4. `tokens` creates a bootstrap token whose groups carry the name and the machine. `join::outcome` writes the
-//!    audit line and the answer.
+//!    audit line and the answer, and gives a refused machine to `refusals`, which lists it in the cluster.
 //! 5. Kubelet asks Kubernetes for a certificate with that token. Every replica sees the request in `csr`, and one of
 //!    them approves it if it is for the token's name and `admission` still agrees. Kubernetes signs it.
 //! 6. Kubelet registers its Node. `nodes` marks it with the machine and gives it its labels. If the machine is
@@ -28,6 +28,7 @@ mod join;
 mod machines;
 mod nodes;
 mod ops;
+mod refusals;
 mod sources;
 mod tls;
 mod tokens;
@@ -54,7 +55,8 @@ use files::KubernetesFiles;
 use join::{ClusterInfoSource, Gate, Reporter, Routes};
 use machines::MachinesSource;
 use nodes::{Nodes, ShutOuts};
-use ops::{Checker, Events, Metrics, Readiness, Reloaded, WatchedFiles, supervisor};
+use ops::{Checker, Metrics, Readiness, Reloaded, WatchedFiles, supervisor};
+use refusals::Refusals;
 use sources::Sources;
 use tls::Tls;
 use tokens::Tokens;
@@ -147,8 +149,8 @@ fn serve(
     )?;
     let shut_outs = ShutOuts::start(api.clone(), machines.clone(), nodes.clone(), metrics.clone())?;
     let cluster = Arc::new(Cluster { api: api.clone(), machines, inventory, nodes, shut_outs, readiness, features });
-    let events = Arc::new(Events::new(api.clone()));
-    let tokens = Arc::new(Tokens::new(api.clone(), metrics.clone(), events.clone(), config.token_ttl, binds_names));
+    let refusals = Refusals::start(api.clone(), cluster.nodes.clone())?;
+    let tokens = Arc::new(Tokens::new(api.clone(), metrics.clone(), refusals.clone(), config.token_ttl, binds_names));
     let client_csrs =
         binds_names.then(|| ClientCsrs::start(cluster.clone(), tokens.clone(), metrics.clone())).transpose()?;
     let serving_csrs = features
@@ -158,7 +160,7 @@ fn serve(
 
     // Answering nodes' requests.
     let cluster_info = ClusterInfoSource::start(api.clone(), config.api_url.clone());
-    let (reporter, timeout) = (Reporter { metrics, events }, config.authorization_timeout);
+    let (reporter, timeout) = (Reporter { metrics, refusals }, config.authorization_timeout);
     let routes = Routes {
         gate: Arc::new(Gate { cluster: cluster.clone(), tokens: tokens.clone(), reporter, timeout }),
         workers: Agenda::new("worker", sources.joins_at_once()),

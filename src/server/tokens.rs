@@ -7,21 +7,22 @@
 //! - the server stops, unless a kubelet is about to use it.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use log::{debug, warn};
 
-use super::ops::{Events, Metrics};
+use super::ops::Metrics;
+use super::refusals::{Applicant, Refusals};
 use crate::base::agenda::Agenda;
 use crate::base::sync::{Current, lock};
 use crate::base::time::Deadline;
 use crate::identity::Machine;
+use crate::kube::refused_list::Status;
 use crate::kube::{Api, Rejected, token};
 use crate::protocol::binding::{Binding, Holder};
-use crate::protocol::{Identity, NodeName, Reason, Refusal, Token, TokenId};
+use crate::protocol::{NodeName, Reason, Refusal, Token, TokenId};
 
 const MAX_PER_MACHINE: usize = 3;
 /// How long kubelet may still need a token: to send its CSR, or to fetch the certificate after its watch broke.
@@ -32,7 +33,7 @@ const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(5);
 pub struct Tokens {
     api: Current<Api>,
     metrics: Arc<Metrics>,
-    events: Arc<Events>,
+    refusals: Arc<Refusals>,
     lifetime: Duration,
     /// Without name binding we watch no CSRs, so we cannot tell which tokens were used.
     binds_names: bool,
@@ -45,8 +46,7 @@ pub struct Tokens {
 #[derive(Clone)]
 struct Issued {
     id: TokenId,
-    machine: Identity,
-    peer: IpAddr,
+    applicant: Applicant,
     at: Instant,
     progress: Progress,
 }
@@ -63,18 +63,18 @@ impl Tokens {
     pub fn new(
         api: Current<Api>,
         metrics: Arc<Metrics>,
-        events: Arc<Events>,
+        refusals: Arc<Refusals>,
         lifetime: Duration,
         binds_names: bool,
     ) -> Self {
         let (issued, deletions) = (Mutex::default(), Agenda::new("token-cleaner", 4));
-        Self { api, metrics, events, lifetime, binds_names, issued, deletions }
+        Self { api, metrics, refusals, lifetime, binds_names, issued, deletions }
     }
 
     pub fn issue(
         self: &Arc<Self>,
         machine: &Machine,
-        peer: IpAddr,
+        applicant: Applicant,
         cri_socket: Option<&str>,
         deadline: Deadline,
     ) -> Result<Token, Refusal> {
@@ -84,11 +84,11 @@ impl Tokens {
             .context("cannot create the token")?;
         self.metrics.token_latency.observe(started.elapsed());
 
-        let new =
-            Issued { id: token.id, machine: machine.identity().clone(), peer, at: started, progress: Progress::Unused };
+        self.refusals.unlist(machine.identity());
+        let new = Issued { id: token.id, applicant, at: started, progress: Progress::Unused };
         let earlier = add(lock(&self.issued).entry(name.clone()).or_insert_with(|| Vec::with_capacity(1)), new);
         if let Some(last) = earlier.last() {
-            self.report_if_unused(last, name);
+            self.report_if_unused(last);
         }
         // The client waits for this, so that one in a crash loop cannot outrun us.
         earlier.iter().rev().skip(MAX_PER_MACHINE - 1).for_each(|replaced| self.delete(replaced.id, name, deadline));
@@ -113,7 +113,14 @@ impl Tokens {
     pub fn note_certificate(self: &Arc<Self>, spent: TokenId, Binding { name, holder, .. }: &Binding) {
         let mut needless = vec![spent];
         let mut issued = lock(&self.issued);
-        for token in issued.get_mut(name).into_iter().flatten().filter(|token| token.machine.key() == holder.key) {
+        if let Some(machine) = holder.identity.as_ref().filter(|_| !issued.contains_key(name)) {
+            self.refusals.unlist(machine);
+        }
+        let own = issued.get_mut(name).into_iter().flatten();
+        for token in own.filter(|token| token.applicant.machine.key() == holder.key) {
+            if token.progress != Progress::Spent {
+                self.refusals.expect_node(name, token.applicant.clone());
+            }
             token.progress = Progress::Spent;
             needless.push(token.id);
         }
@@ -142,11 +149,10 @@ impl Tokens {
     }
 
     /// Call this when the token ends, or its machine asks for the next. Returns whether it was unused.
-    fn report_if_unused(&self, token: &Issued, name: &NodeName) -> bool {
+    fn report_if_unused(&self, token: &Issued) -> bool {
         let is_unused = self.binds_names && token.progress == Progress::Unused;
         if is_unused {
-            let refusal = Reason::TokenUnused.because("kubelet did not use the last token");
-            self.events.publish(&token.machine, Some(name.clone()), token.peer, &refusal, true);
+            self.refusals.list(token.applicant.clone(), Status::Refused(Reason::TokenUnused));
         }
         is_unused
     }
@@ -160,7 +166,7 @@ impl Tokens {
     fn delete(self: &Arc<Self>, id: TokenId, name: &NodeName, deadline: Deadline) {
         self.deletions.cancel(&id.to_string());
         let forgotten = self.forget(id, name);
-        if forgotten.as_ref().is_some_and(|token| self.report_if_unused(token, name)) {
+        if forgotten.as_ref().is_some_and(|token| self.report_if_unused(token)) {
             self.metrics.unused_tokens.add_one();
         }
         match token::delete(&self.api.get(), id, deadline) {
@@ -189,7 +195,7 @@ impl Tokens {
 
 /// Returns the tokens that the same machine had before.
 fn add(tokens: &mut Vec<Issued>, new: Issued) -> Vec<Issued> {
-    let earlier = tokens.iter().filter(|token| token.machine == new.machine).cloned().collect();
+    let earlier = tokens.iter().filter(|token| token.applicant.machine == new.applicant.machine).cloned().collect();
     tokens.push(new);
     earlier
 }
@@ -205,10 +211,11 @@ mod tests {
 
     #[test]
     fn only_the_same_machines_tokens_count_towards_the_cap() {
-        let (mut tokens, peer) = (Vec::new(), [192, 0, 2, 1].into());
+        let (mut tokens, address) = (Vec::new(), [192, 0, 2, 1].into());
         let earlier = ["aws:i-1", "aws:i-2", "aws:i-1", "aws:i-1"].map(|machine| {
             let (id, machine) = (Token::generate().unwrap().id, machine.parse().unwrap());
-            add(&mut tokens, Issued { id, machine, peer, at: Instant::now(), progress: Unused }).len()
+            let applicant = Applicant { machine, name: None, address, claims: Default::default() };
+            add(&mut tokens, Issued { id, applicant, at: Instant::now(), progress: Unused }).len()
         });
         assert_eq!(earlier, [0, 0, 1, 2]);
     }

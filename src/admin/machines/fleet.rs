@@ -1,11 +1,12 @@
 //! The state of each machine, from the file and from what the cluster shows. There is no I/O here.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 
 use crate::admin::roster::Roster;
+use crate::admin::unapplied::{self, OtherTaints};
 use crate::inventory::Machines;
-use crate::kube::records::Refused;
+use crate::kube::node::Node;
+use crate::kube::refused_list::{Refused, RefusedList, Status};
 use crate::kube::shut_out::Cause;
 use crate::protocol::{Ban, Identity, NodeName, Reason};
 
@@ -16,6 +17,10 @@ pub enum State {
     NeverCame,
     /// It got a token, and its kubelet did not use it.
     TokenUnused,
+    /// The server would admit it, but it has reported an obstacle of its own.
+    Obstructed,
+    /// It got a certificate, and its kubelet has not registered.
+    NoNode,
     Banned,
     /// A ban that matches nothing, and so may be mistyped.
     UnmatchedBan,
@@ -37,8 +42,10 @@ pub struct Row {
     /// Whether its Node has the file's labels. `None` if it has no Node.
     pub has_labels: Option<bool>,
     pub is_shut_out: bool,
-    /// Why it was last refused, and where it asked from. Only a machine without a Node has this.
-    pub refusal: Option<(Reason, IpAddr)>,
+    /// Its entry in the list of refused machines, unless the file or its Node shows that to be out of date.
+    pub refused: Option<Refused>,
+    /// What the file asks for and no server can do to a Node that has joined, each with the remedy.
+    pub unapplied: Vec<String>,
     /// The line that would enrol a waiting machine.
     pub line: Option<String>,
 }
@@ -46,15 +53,26 @@ pub struct Row {
 impl Row {
     fn new(name: Option<&NodeName>, machine: Option<&Identity>, state: State) -> Self {
         let (name, machine) = (name.cloned(), machine.cloned());
-        Self { name, machine, state, is_ready: None, has_labels: None, is_shut_out: false, refusal: None, line: None }
+        Self {
+            name,
+            machine,
+            state,
+            is_ready: None,
+            has_labels: None,
+            is_shut_out: false,
+            refused: None,
+            unapplied: Vec::new(),
+            line: None,
+        }
     }
 }
 
 /// The rows come in the order of their names, and then those without a name.
-pub fn rows(machines: &Machines, roster: &Roster, refusals: &[Refused]) -> Vec<Row> {
+pub fn rows(machines: &Machines, roster: &Roster, refused: &RefusedList) -> Vec<Row> {
     let mut rows = named_rows(machines, roster);
     add_bans(&mut rows, machines, roster);
-    add_refusals(&mut rows, machines, refusals);
+    add_refusals(&mut rows, machines, refused);
+    add_renames(&mut rows, roster);
     rows.sort_unstable_by(|one, other| {
         (one.name.is_none(), &one.name, &one.machine).cmp(&(other.name.is_none(), &other.name, &other.machine))
     });
@@ -83,13 +101,31 @@ fn named_rows(machines: &Machines, roster: &Roster) -> Vec<Row> {
         let machine = banned.and_then(|it| it.identity.as_ref()).or(enrolled.as_ref());
         let machine = machine.or(holders.next_back().and_then(|it| it.identity.as_ref()));
         let (row, has_labels) = (Row::new(Some(&name), machine, state), node.has_labels(&machines.labels_for(&name)));
-        rows.push(Row { is_ready: Some(node.is_ready()), has_labels: Some(has_labels), ..row });
+        let unapplied = missing_taints(&name, node, machines).iter().map(ToString::to_string).collect();
+        rows.push(Row { is_ready: Some(node.is_ready()), has_labels: Some(has_labels), unapplied, ..row });
     }
     for (name, identity) in &absent {
         let state = if machines.bans_name(name) { State::Banned } else { State::NeverCame };
         rows.push(Row::new(Some(name), Some(identity), state));
     }
     rows
+}
+
+/// Others set taints too, so a taint that the file has dropped cannot be told from theirs.
+fn missing_taints(name: &NodeName, node: &Node, machines: &Machines) -> Option<OtherTaints> {
+    // Kubernetes stores `KEY=:EFFECT` as `KEY:EFFECT`.
+    let wanted: Vec<_> = machines.taints_for(name).iter().map(|taint| taint.replace("=:", ":")).collect();
+    let present: Vec<_> = node.taints.iter().filter(|taint| wanted.contains(taint)).cloned().collect();
+    OtherTaints::between(name, &present, &wanted)
+}
+
+fn add_renames(rows: &mut [Row], roster: &Roster) {
+    for renamed in unapplied::renamed(roster) {
+        let is_its_node = |row: &&mut Row| row.is_ready.is_some() && row.name.as_ref() == Some(&renamed.node);
+        if let Some(row) = rows.iter_mut().find(is_its_node) {
+            row.unapplied.push(renamed.to_string());
+        }
+    }
 }
 
 /// Adds the shut-outs and the bans that have no row yet. A shut-out remembers its machine after the Node has gone.
@@ -129,36 +165,54 @@ fn add_bans(rows: &mut Vec<Row>, machines: &Machines, roster: &Roster) {
     }
 }
 
-fn add_refusals(rows: &mut Vec<Row>, machines: &Machines, refusals: &[Refused]) {
-    let mut latest: BTreeMap<&Identity, &Refused> = BTreeMap::new();
-    for refused in refusals {
-        if latest.get(&refused.machine).is_none_or(|other| other.time <= refused.time) {
-            latest.insert(&refused.machine, refused);
-        }
-    }
+fn add_refusals(rows: &mut Vec<Row>, machines: &Machines, list: &RefusedList) {
+    let mut without_a_row: BTreeMap<&Identity, &Refused> = list.entries.iter().collect();
     let mut taken_names = BTreeSet::new();
     for row in rows.iter_mut() {
         taken_names.extend(row.name.clone());
-        // An Event stays for an hour after its machine has joined, and then means nothing.
-        let refused = row.machine.as_ref().and_then(|machine| latest.remove(machine));
-        row.refusal = refused.filter(|_| row.is_ready.is_none()).map(|refused| (refused.reason, refused.address));
-        if row.state == State::NeverCame && matches!(row.refusal, Some((Reason::TokenUnused, _))) {
-            row.state = State::TokenUnused;
+        let Some(refused) = row.machine.as_ref().and_then(|machine| without_a_row.remove(machine)) else { continue };
+        if is_out_of_date(refused, row, machines) {
+            continue;
         }
+        if row.state == State::NeverCame {
+            row.state = state_after_admission(refused.status).unwrap_or(State::NeverCame);
+        }
+        row.refused = Some(refused.clone());
     }
-    for refused in latest.into_values().filter(|refused| machines.enrolled(&refused.machine).is_none()) {
-        let state = match refused.reason {
-            Reason::NotEnrolled => State::Waiting,
-            Reason::TokenUnused => State::TokenUnused,
-            _ => State::Refused,
+    for refused in without_a_row.into_values().filter(|refused| machines.enrolled(&refused.machine).is_none()) {
+        let state = match refused.status {
+            Status::Refused(Reason::NotEnrolled) => State::Waiting,
+            status => state_after_admission(status).unwrap_or(State::Refused),
         };
         let name = refused.name.clone().or_else(|| format!("node-{:.8}", refused.machine.id()).parse().ok());
         // A line for a name that is taken would make the file invalid, or hand over another machine's Node.
         let free_name = name.filter(|name| state == State::Waiting && taken_names.insert(name.clone()));
         rows.push(Row {
-            refusal: Some((refused.reason, refused.address)),
+            refused: Some(refused.clone()),
             line: free_name.map(|name| format!("{} {name}", refused.machine)),
             ..Row::new(refused.name.as_ref(), Some(&refused.machine), state)
         });
+    }
+}
+
+/// `None` for a machine that the server has refused.
+fn state_after_admission(status: Status) -> Option<State> {
+    match status {
+        Status::Refused(Reason::TokenUnused) => Some(State::TokenUnused),
+        Status::Obstructed => Some(State::Obstructed),
+        Status::NoNode => Some(State::NoNode),
+        Status::Refused(_) => None,
+    }
+}
+
+fn is_out_of_date(refused: &Refused, row: &Row, machines: &Machines) -> bool {
+    match refused.status {
+        _ if row.is_ready == Some(true) => true,
+        Status::NoNode => row.is_ready.is_some(),
+        // It has been enrolled since, and has not asked again yet.
+        Status::Refused(Reason::NotEnrolled) => {
+            refused.name.is_none() && refused.claims.obstacle.is_none() && machines.enrolled(&refused.machine).is_some()
+        }
+        Status::Refused(_) | Status::Obstructed => false,
     }
 }

@@ -3,7 +3,6 @@
 mod fleet;
 pub mod output;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,12 +11,12 @@ use log::warn;
 use self::fleet::Row;
 use super::cluster_file::ClusterFile;
 use super::roster::Roster;
-use super::{Kubeconfig, Say};
+use super::{Kubeconfig, Say, calls};
 use crate::base::failure::{Failure, OrFail};
 use crate::identity::check_identity;
 use crate::inventory::Machines;
-use crate::kube::records::{EVENT_PERIOD, EVENTS, MAX_EVENTS_PER_PERIOD, REFUSALS_QUERY, Refused};
-use crate::kube::{Api, Part};
+use crate::kube::Part;
+use crate::kube::refused_list::RefusedList;
 
 /// Parses the text as the server would, and shows every bad line, or else every skipped one.
 pub fn check(text: &str, path: &Path, say: Say) -> Result<Machines> {
@@ -42,21 +41,9 @@ pub fn compare(file: Option<(String, Machines)>, kubeconfig: &Kubeconfig) -> Res
         }
     };
     let roster = Roster::read(api, &text, Part::Whole).or_give_up()?;
-    Ok(fleet::rows(&machines, &roster, &read_refusals(api).or_give_up()?))
-}
-
-fn read_refusals(api: &Api) -> Result<Vec<Refused>> {
-    let mut refusals = Vec::new();
-    api.list(&format!("{EVENTS}?{REFUSALS_QUERY}"), Part::Whole, &mut |event| {
-        refusals.extend(Refused::from_event(event).filter(|refused| check_identity(&refused.machine).is_ok()));
-    })?;
-    let mut reported = BTreeSet::new();
-    reported.extend(refusals.iter().map(|refused| &refused.machine));
-    if reported.len() >= MAX_EVENTS_PER_PERIOD {
-        let minutes = EVENT_PERIOD.as_secs() / 60;
-        warn!(
-            "there may be more waiting: a server reports at most {MAX_EVENTS_PER_PERIOD} machines in {minutes} minutes"
-        );
+    let refused = RefusedList::read(api, calls::deadline()).or_give_up()?.unwrap_or_default();
+    if refused.is_full() {
+        warn!("the list of refused machines is full, so more may be waiting; the servers' audit log has them all");
     }
-    Ok(refusals)
+    Ok(fleet::rows(&machines, &roster, &refused))
 }

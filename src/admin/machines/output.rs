@@ -1,14 +1,18 @@
 //! The fleet as a table and as JSON.
 //!
-//! Anybody who reaches the server can cause an Event, and any node can write one. So no free text of an Event is
-//! shown: only values that have been parsed as a name, an identity, an address or a reason.
+//! A machine's claims are any text that it likes. The table shows them in quotes, with escapes.
 
 use std::fmt::Write;
 
 use serde_json::{Value, json};
 
 use super::fleet::{Row, State};
+use crate::base::time::{from_unix_seconds, rfc3339};
+use crate::kube::refused_list::{Refused, Status};
 use crate::protocol::{Identity, NodeName};
+
+const HOW_TO_ENROL: &str = "A serial number or a hostname is only what the machine says. Once you are sure that a \
+                            waiting machine is yours, run:\n  node-authorizer enrol NAME IDENTITY";
 
 pub fn table(rows: &[Row]) -> String {
     let width =
@@ -19,18 +23,20 @@ pub fn table(rows: &[Row]) -> String {
     let mut lines = vec![line("NAME", "MACHINE", "STATE")];
     lines.extend(rows.iter().map(|row| line(name_cell(row), machine_cell(row), &state_cell(row))));
 
-    let to_paste = |row: &Row| Some(format!("{}  # asked from {}", row.line.as_ref()?, row.refusal?.1));
-    if rows.iter().any(|row| row.line.is_some()) {
-        let advice =
-            "Anybody can claim an identity. Check that a waiting machine is yours, then add its line to the file:";
-        lines.push(format!("\n{advice}"));
-        lines.extend(rows.iter().filter_map(to_paste));
+    for unapplied in rows.iter().flat_map(|row| &row.unapplied) {
+        lines.push(format!("\nwarning: {unapplied}"));
+    }
+    if rows.iter().any(|row| row.state == State::Waiting) {
+        lines.push(format!("\n{HOW_TO_ENROL}"));
     }
     lines.join("\n")
 }
 
 pub fn json(rows: &[Row]) -> String {
     let object = |row: &Row| {
+        let refused = row.refused.as_ref();
+        let claims = refused.map(|refused| &refused.claims);
+        let time = |seconds| rfc3339(from_unix_seconds(seconds));
         json!({
             "name": row.name.as_ref().map(NodeName::as_str),
             "machine": row.machine.as_ref().map(Identity::as_str),
@@ -39,12 +45,28 @@ pub fn json(rows: &[Row]) -> String {
             "hasLabels": row.has_labels,
             // A mistyped name is shut out too, and must not look like success.
             "shutOut": (row.state != State::UnmatchedBan).then_some(row.is_shut_out),
-            "reason": row.refusal.map(|(reason, _)| reason.code()),
-            "address": row.refusal.map(|(_, address)| address.to_string()),
+            "reason": refused.and_then(reason_code),
+            "address": refused.map(|refused| refused.address.to_string()),
+            "firstSeen": refused.map(|refused| time(refused.first_seen)),
+            "lastSeen": refused.map(|refused| time(refused.last_seen)),
+            "claims": claims.map(|claims| json!({
+                "serial": claims.serial,
+                "hostname": claims.hostname,
+                "version": claims.version,
+                "obstacle": claims.obstacle,
+            })),
+            "unapplied": row.unapplied,
             "line": row.line,
         })
     };
     format!("{:#}", Value::Array(rows.iter().map(object).collect()))
+}
+
+fn reason_code(refused: &Refused) -> Option<&'static str> {
+    match refused.status {
+        Status::Refused(reason) => Some(reason.code()),
+        Status::Obstructed | Status::NoNode => None,
+    }
 }
 
 /// A state's name in JSON, and in the table.
@@ -54,6 +76,8 @@ fn words(state: State) -> (&'static str, &'static str) {
         State::NotReady => ("not-ready", "not ready"),
         State::NeverCame => ("never-came", "never came"),
         State::TokenUnused => ("token-unused", "kubelet did not use its token"),
+        State::Obstructed => ("obstructed", "cannot go on"),
+        State::NoNode => ("no-node", "has a certificate and no Node"),
         State::Banned => ("banned", "banned"),
         State::UnmatchedBan => ("unmatched-ban", "its ban matches no Node and no enrolment"),
         State::ShutOut => ("shut-out", "shut out with no ban line, until `unban`"),
@@ -82,8 +106,23 @@ fn state_cell(row: &Row) -> String {
     if row.has_labels == Some(false) {
         text.push_str("; its labels differ from the file");
     }
-    if let Some((reason, address)) = row.refusal {
-        let _ = write!(text, "; {} at {address}", reason.code());
+    if !row.unapplied.is_empty() {
+        text.push_str("; its name or taints differ from the file");
+    }
+    if let Some(refused) = &row.refused {
+        text.push_str(&describe(refused));
+    }
+    text
+}
+
+fn describe(refused: &Refused) -> String {
+    let Refused { address, claims, .. } = refused;
+    let mut text = format!("; {} at {address}", reason_code(refused).unwrap_or("seen"));
+    for (title, claim) in [("serial", &claims.serial), ("hostname", &claims.hostname), ("says", &claims.obstacle)] {
+        if let Some(claim) = claim {
+            // This form escapes quotes, and whatever could end a line, move the cursor or reorder text.
+            let _ = write!(text, ", {title} {claim:?}");
+        }
     }
     text
 }
@@ -95,7 +134,7 @@ mod tests {
     use crate::admin::roster::Roster;
     use crate::inventory::{Machines, enrolments};
     use crate::kube::node::{Mark, Node};
-    use crate::kube::records::Refused;
+    use crate::kube::refused_list::RefusedList;
     use crate::kube::shut_out::ShutOutList;
     use crate::protocol::binding::Holder;
     use crate::protocol::{Identity, Reason};
@@ -112,9 +151,50 @@ mod tests {
         node
     }
 
-    fn refused(machine: &str, name: &str, reason: Reason, time: &str) -> Refused {
-        let (machine, name, address) = (machine.parse().unwrap(), name.parse().ok(), [192, 0, 2, 7].into());
-        Refused { machine, name, address, reason, message: "\u{1b}[2J".into(), time: time.into() }
+    fn refused(machine: &str, name: &str, status: Status) -> Refused {
+        Refused { name: name.parse().ok(), ..Refused::for_test(machine, status, 1) }
+    }
+
+    fn shown(file: &str, nodes: Vec<Node>, list: ShutOutList, entries: &[Refused]) -> String {
+        let mut refused = RefusedList::default();
+        refused.entries.extend(entries.iter().map(|entry| (entry.machine.clone(), entry.clone())));
+        let roster = Roster::new(enrolments(file, |_| Ok(())).collect(), nodes, list);
+        table(&rows(&Machines::parse(file, |_| Ok(())).unwrap(), &roster, &refused))
+    }
+
+    #[test]
+    fn a_machine_that_the_server_would_admit_shows_how_far_it_came() {
+        let mut obstructed = refused("t:1", "a", Status::Obstructed);
+        obstructed.claims.serial = Some("\u{1b}[2J\", says \"\u{202e}".into());
+        obstructed.claims.obstacle = Some("port 6443 is blocked".into());
+        let entries = [
+            obstructed,
+            refused("t:2", "b", Status::NoNode),
+            refused("t:3", "c", Status::NoNode),
+            refused("t:4", "", Status::Refused(Reason::NotEnrolled)),
+            refused("t:5", "e", Status::NoNode),
+        ];
+        let expected = r#"NAME  MACHINE  STATE
+a     t:1      cannot go on; seen at 192.0.2.7, serial "\u{1b}[2J\", says \"\u{202e}", says "port 6443 is blocked"
+b     t:2      has a certificate and no Node; seen at 192.0.2.7
+c     t:3      not ready
+d     t:4      never came
+e     t:5      has a certificate and no Node; seen at 192.0.2.7"#;
+        let nodes = vec![node("c", false, &["t:3"])];
+        assert_eq!(shown("t:1 a\nt:2 b\nt:3 c\nt:4 d", nodes, ShutOutList::default(), &entries), expected);
+    }
+
+    #[test]
+    fn a_rename_and_a_missing_taint_come_with_their_remedies() {
+        let mut nodes = vec![node("old", true, &["t:1"]), node("b", true, &["t:2"]), node("c", true, &["t:3"])];
+        nodes[1].taints = vec!["gpu=old:NoSchedule".into()];
+        nodes[2].taints = vec!["slow:NoSchedule".into(), "theirs:NoExecute".into()];
+        let file = "t:1 new\nt:2 b gpu=new:NoSchedule\nt:3 c slow=:NoSchedule";
+        let table = shown(file, nodes, ShutOutList::default(), &[]);
+        let warnings: Vec<_> = table.lines().filter(|line| line.starts_with("warning")).collect();
+        assert_eq!(warnings.len(), 2, "{table}");
+        assert!(warnings[0].contains("kubectl taint node b --overwrite gpu=new:NoSchedule`"), "{table}");
+        assert!(warnings[1].contains("kubectl delete node old"), "{table}");
     }
 
     #[test]
@@ -132,16 +212,13 @@ mod tests {
         ];
         let list = ShutOutList::of(&format!("g i ({}) k z (name)", Identity::new("t", "8").key()));
         let refusals = [
-            refused("t:1", "", Reason::NotEnrolled, "1"),
-            refused("t:6", "f", Reason::AddressMismatch, "2"),
-            refused("t:6", "", Reason::NotEnrolled, "1"),
-            refused("t:0123456789", "", Reason::NotEnrolled, "1"),
-            refused("t:impostor", "a", Reason::NotEnrolled, "1"),
-            refused("t:foreign", "y", Reason::ForeignMachine, "1"),
-            refused("t:10", "j", Reason::TokenUnused, "1"),
+            refused("t:1", "", Status::Refused(Reason::NotEnrolled)),
+            refused("t:6", "f", Status::Refused(Reason::AddressMismatch)),
+            refused("t:0123456789", "", Status::Refused(Reason::NotEnrolled)),
+            refused("t:impostor", "a", Status::Refused(Reason::NotEnrolled)),
+            refused("t:foreign", "y", Status::Refused(Reason::ForeignMachine)),
+            refused("t:10", "j", Status::Refused(Reason::TokenUnused)),
         ];
-        let roster = Roster::new(enrolments(file, |_| Ok(())).collect(), nodes, list);
-        let rows = rows(&Machines::parse(file, |_| Ok(())).unwrap(), &roster, &refusals);
         let expected = "\
 NAME  MACHINE       STATE
 a     t:1           joined
@@ -160,10 +237,7 @@ k     -             shut out with no ban line, until `unban`
 y     t:foreign     refused; foreign-machine at 192.0.2.7
 z     -             its ban matches no Node and no enrolment
 -     t:0123456789  waiting; not-enrolled at 192.0.2.7
--     t:9           its ban matches no Node and no enrolment
-
-Anybody can claim an identity. Check that a waiting machine is yours, then add its line to the file:
-t:0123456789 node-01234567  # asked from 192.0.2.7";
-        assert_eq!(table(&rows), expected);
+-     t:9           its ban matches no Node and no enrolment";
+        assert_eq!(shown(file, nodes, list, &refusals), format!("{expected}\n\n{HOW_TO_ENROL}"));
     }
 }

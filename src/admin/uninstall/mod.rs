@@ -22,7 +22,7 @@ use crate::base::text::excerpt;
 use crate::kube::grant::{Grant, Options, SERVICE_ACCOUNT_USER};
 use crate::kube::manifest::Object;
 use crate::kube::objects::{CSRS, SERVING_SIGNER};
-use crate::kube::records::{EVENTS, REFUSALS_QUERY};
+use crate::kube::refused_list;
 use crate::kube::{Api, Part};
 use crate::net::encode;
 use crate::protocol::NodeName;
@@ -125,6 +125,7 @@ fn remove_all(api: &Api, say: Say) -> Result<Vec<String>> {
         remove(api, &object.path, &object.title, say)?;
     }
     remove_retired(api, say)?;
+    remove(api, refused_list::PATH, &format!("ConfigMap kube-system/{}", refused_list::NAME), say)?;
 
     let mut has_policy = false;
     for policy in &policies {
@@ -145,10 +146,6 @@ fn remove_all(api: &Api, say: Say) -> Result<Vec<String>> {
     old_list::remove(api, say)?;
     for policy in policies.iter().rev() {
         remove(api, &policy.path, &policy.title, say)?;
-    }
-    // Any node can write Events with our label, so no trouble with them may stop us.
-    if let Err(error) = api.delete(&format!("{EVENTS}?{REFUSALS_QUERY}"), calls::deadline()) {
-        say(&format!("left: the server's Events, which expire by themselves: {error:#}"));
     }
     Ok(pending_csrs)
 }

@@ -347,39 +347,6 @@ spec:
   policyName: node-authorizer-marks
   validationActions: [Deny]
 ---
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: node-authorizer-events
-spec:
-  failurePolicy: Fail
-  matchConstraints:
-    namespaceSelector:
-      matchLabels: {kubernetes.io/metadata.name: kube-system}
-    resourceRules:
-      - apiGroups: [""]
-        apiVersions: ["*"]
-        operations: [CREATE]
-        resources: [events]
-  matchConditions:
-    - name: byServer
-      expression: request.userInfo.username in ["system:serviceaccount:kube-system:node-authorizer"]
-  validations:
-    - expression: >-
-        object.metadata.name.startsWith('node-authorizer.') && object.?reason.orValue('') == 'JoinRefused' &&
-        object.involvedObject.?kind.orValue('') == 'ServiceAccount' &&
-        object.involvedObject.?name.orValue('') == 'node-authorizer'
-      reason: Forbidden
-      message: node-authorizer reports only its own refusals
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: node-authorizer-events
-spec:
-  policyName: node-authorizer-events
-  validationActions: [Deny]
----
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -395,9 +362,11 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create, delete]
+  # A create that names its object in the path, as a server-side apply does, is the only one that this allows.
   - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
+    resources: [configmaps]
+    resourceNames: [node-authorizer-refused]
+    verbs: [get, create, patch]
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [node-authorizer-machines]
@@ -440,7 +409,6 @@ rules:
       - node-authorizer-banned-list
       - node-authorizer-nodes
       - node-authorizer-marks
-      - node-authorizer-events
     verbs: [get]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterroles]

@@ -1,7 +1,7 @@
 //! Which part of the grant each thing that the server does needs.
 
 use crate::kube::objects::{CLIENT_SIGNER, SERVING_SIGNER};
-use crate::kube::{machines_file, shut_out};
+use crate::kube::{machines_file, refused_list, shut_out};
 
 const CERTIFICATES: &str = "certificates.k8s.io";
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -82,9 +82,13 @@ pub const FEATURES: [Needs; 7] = [
         policies: &[],
     },
     Needs {
-        name: "events",
-        rights: &[Right::to("create", "", "events").within("kube-system")],
-        policies: &["node-authorizer-events"],
+        name: "refused-list",
+        rights: &[
+            Right::to("get", "", "configmaps").within("kube-system").named(refused_list::NAME),
+            Right::to("create", "", "configmaps").within("kube-system").named(refused_list::NAME),
+            Right::to("patch", "", "configmaps").within("kube-system").named(refused_list::NAME),
+        ],
+        policies: &[],
     },
     Needs {
         name: "cluster-info",

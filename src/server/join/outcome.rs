@@ -1,12 +1,14 @@
-//! How a request to join ends: its answer, its audit line, its metrics and its Event.
+//! How a request to join ends: its answer, its audit line, its metrics and its entry in the list of refused machines.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use crate::kube::JSON;
-use crate::protocol::{Identity, NodeRegistration, Refusal, RegistrationSpec, RegistrationStatus, Token};
-use crate::server::ops::{Events, Metrics, audit};
+use crate::kube::refused_list::Status;
+use crate::protocol::{Claims, Identity, NodeRegistration, Refusal, RegistrationSpec, RegistrationStatus, Token};
+use crate::server::ops::{Metrics, audit};
+use crate::server::refusals::{Applicant, Refusals};
 use crate::server::transport::http::{RequestId, Response};
 
 /// What is known of a request so far.
@@ -19,8 +21,7 @@ pub struct RequestFacts {
     /// The name that was asked for, until the proof gives the real one.
     pub name: String,
     pub machine: Option<Identity>,
-    /// The machine has to wait for its own last kubelet to be counted as gone, which is no cause for a warning.
-    pub is_returning: bool,
+    pub claims: Claims,
 }
 
 /// What an admitted machine is told.
@@ -34,13 +35,19 @@ pub struct Admitted {
 
 pub struct Reporter {
     pub metrics: Arc<Metrics>,
-    pub events: Arc<Events>,
+    pub refusals: Arc<Refusals>,
 }
 
 impl RequestFacts {
     pub fn new(peer: IpAddr) -> Self {
         let (id, received, name) = (RequestId::generate(), Instant::now(), String::new());
-        Self { id, peer, received, is_dry_run: false, source: None, name, machine: None, is_returning: false }
+        Self { id, peer, received, is_dry_run: false, source: None, name, machine: None, claims: Claims::default() }
+    }
+
+    pub fn applicant(&self, machine: &Identity) -> Applicant {
+        // Until the source has accepted the machine, the name is only the one that was asked for.
+        let name = self.name.parse().ok().filter(|_| self.machine.is_some());
+        Applicant { machine: machine.clone(), name, address: self.peer, claims: self.claims.clone() }
     }
 
     /// For a refusal that is no decision about a machine, such as a failing probe or a malformed request.
@@ -86,12 +93,22 @@ impl Reporter {
         if !facts.is_dry_run {
             self.metrics.record_decision(refusal.map(|refusal| refusal.reason));
             self.metrics.request_latency.observe(facts.received.elapsed());
-            if let Some(refusal) = refusal.filter(|_| is_denied)
-                && let Some(machine) = facts.machine.as_ref().or(refusal.machine.as_ref())
-            {
-                self.events.publish(machine, facts.name.parse().ok(), facts.peer, refusal, !facts.is_returning);
-            }
         }
+        self.list_if_held_up(&facts, refusal);
         facts.answer(outcome)
+    }
+
+    fn list_if_held_up(&self, facts: &RequestFacts, refusal: Option<&Refusal>) {
+        let proven = facts.machine.as_ref().or(refusal.and_then(|refusal| refusal.machine.as_ref()));
+        let Some(machine) = proven else { return };
+        let reports_an_obstacle = facts.is_dry_run && facts.claims.obstacle.is_some();
+        let status = match refusal {
+            // An operator's dry run leaves no trace.
+            _ if facts.is_dry_run && !reports_an_obstacle => return,
+            Some(refusal) if refusal.reason.status() < 500 => Status::Refused(refusal.reason),
+            _ if reports_an_obstacle => Status::Obstructed,
+            _ => return,
+        };
+        self.refusals.list(facts.applicant(machine), status);
     }
 }

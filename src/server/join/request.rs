@@ -89,7 +89,7 @@ impl Join {
         proven
     }
 
-    fn admit(&mut self, machine: &Machine, answerer: &Answerer) -> Result<Admitted, Refusal> {
+    fn admit(&self, machine: &Machine, answerer: &Answerer) -> Result<Admitted, Refusal> {
         let (gate, name) = (self.gate.clone(), machine.name());
         let Gate { cluster, tokens, .. } = &*gate;
         cluster.check_not_banned(name, Some(machine.identity().key()), self.deadline)?;
@@ -104,19 +104,18 @@ impl Join {
         }
 
         self.check_still_wanted(answerer)?;
+        let applicant = self.facts.applicant(machine.identity());
         let token = match self.facts.is_dry_run {
             true => tokens.rehearse(machine, self.deadline).map(|()| None),
-            false => tokens.issue(machine, self.facts.peer, self.cri_socket.as_deref(), self.deadline).map(Some),
+            false => tokens.issue(machine, applicant, self.cri_socket.as_deref(), self.deadline).map(Some),
         }?;
         let provider_id = machine.kubelet_provider_id().map(str::to_owned);
         Ok(Admitted { token, taints: inventory.taints_for(name), provider_id })
     }
 
-    fn check_node(&mut self, machine: &Machine, cluster: &Cluster) -> Result<(), Refusal> {
-        let (name, key) = (machine.name(), machine.identity().key());
-        let Some(node) = cluster.node(name, self.deadline)? else { return Ok(()) };
+    fn check_node(&self, machine: &Machine, cluster: &Cluster) -> Result<(), Refusal> {
+        let Some(node) = cluster.node(machine.name(), self.deadline)? else { return Ok(()) };
         admission::check_owns_node(machine, &node, cluster.features)?;
-        self.facts.is_returning = !node.is_control_plane && node.may_be_of(key);
         admission::check_name_is_free(&node, cluster.features)
     }
 

@@ -17,7 +17,7 @@ use crate::base::time::Deadline;
 use crate::identity::{ClientCertificate, Naming, ProofKind};
 use crate::kube::JSON;
 use crate::protocol::{
-    AUTHORIZE_PATH, CHALLENGE_PATH, CLUSTER_PATH, CRI_SOCKET_HEADER, DRY_RUN_HEADER, DRY_RUN_PATH,
+    AUTHORIZE_PATH, CHALLENGE_PATH, CLUSTER_PATH, CRI_SOCKET_HEADER, Claims, DRY_RUN_HEADER, DRY_RUN_PATH,
     MAX_CRI_SOCKET_BYTES, Reason, Refusal, SOURCE_HEADER,
 };
 use crate::server::sources::{RunningSource, Sources};
@@ -52,6 +52,7 @@ impl Handler for Routes {
             ("POST", Some(name)) => {
                 facts.name = excerpt(&percent_decode_str(name).decode_utf8_lossy());
                 facts.is_dry_run = path.starts_with(DRY_RUN_PATH);
+                facts.claims = Claims::from_headers(|name| request.header(name));
                 return self.join(facts, request, peer);
             }
             ("POST", None) if path == CHALLENGE_PATH => return self.challenge(facts, &request, &peer),

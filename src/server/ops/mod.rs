@@ -2,7 +2,6 @@
 
 pub mod audit;
 mod changes;
-mod events;
 mod metrics;
 mod process;
 mod readiness;
@@ -10,7 +9,6 @@ mod reload;
 mod rights;
 pub mod supervisor;
 
-pub use events::Events;
 pub use metrics::{Metrics, Reloaded};
 pub use readiness::Readiness;
 pub use reload::WatchedFiles;

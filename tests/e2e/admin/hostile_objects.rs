@@ -4,12 +4,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use node_authorizer::base::time::Deadline;
 use node_authorizer::kube::objects::CSRS;
-use node_authorizer::kube::records::{EVENTS, MANAGED_BY};
+use node_authorizer::kube::records::MANAGED_BY;
 use node_authorizer::kube::{Api, JSON, Part};
 
 use super::setup::*;
 use crate::support::*;
 
+const EVENTS: &str = "/api/v1/namespaces/kube-system/events";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 const APPROVAL_POLICY: &str =
     "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/node-authorizer-approval";
@@ -160,7 +161,6 @@ fn a_csr_that_cannot_be_removed_is_denied_and_no_event_stops_a_command() {
     proxy.answer_with(|call| (call.method == "DELETE" && call.path.starts_with(CSRS)).then_some(403));
     binary(&["uninstall", "--kubeconfig", &kubeconfig]).finish().succeeds();
     cluster.decision(&csr).is_denied("uninstalled");
-    assert_eq!(cluster.get(EVENTS).unwrap()["items"], json!([]));
     assert!(cluster.get(APPROVAL_POLICY).is_none());
 }
 

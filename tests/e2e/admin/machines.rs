@@ -1,8 +1,5 @@
 //! The `machines` command.
 
-use node_authorizer::kube::records::{EVENTS, MAX_EVENTS_PER_PERIOD, Refused};
-use node_authorizer::protocol::Reason;
-
 use super::setup::admin;
 use crate::support::*;
 
@@ -52,8 +49,8 @@ fn the_table_shows_the_fleet_and_its_line_enrols_a_waiting_machine() {
     let waiting = listed.iter().find(|row| row["state"] == "waiting").unwrap();
     assert_eq!((&waiting["address"], &waiting["reason"]), (&json!("127.0.0.1"), &json!("not-enrolled")));
 
-    let to_paste = table.lines().last().unwrap();
-    assert!(to_paste.starts_with(waiting["line"].as_str().unwrap()));
+    assert_has(&table, "node-authorizer enrol");
+    let to_paste = waiting["line"].as_str().unwrap();
     lab.write("fleet", format!("{lines}{to_paste}\n"));
     client.wait().succeeds();
     cluster.redeem(&lab.token(), to_paste.split(' ').nth(1).unwrap());
@@ -64,24 +61,16 @@ fn the_table_shows_the_fleet_and_its_line_enrols_a_waiting_machine() {
 }
 
 fn nothing_that_a_node_writes_hides_the_fleet(cluster: &Cluster, lab: &Lab) {
-    let file = lab.write("fleet", "aws:i-1 up site=Lyon\naws:i-3 absent\n");
+    let file = lab.write("fleet", "aws:i-1 up site=Lyon gpu=a:NoSchedule slow:NoExecute\naws:i-3 absent\n");
     let huge = "<".repeat(1_400_000);
     let status = json!({"status": {"conditions": [{"type": "Ready", "status": "True", "message": huge}]}});
     assert_eq!(Cluster::call(&cluster.as_node("up"), "PATCH", "/api/v1/nodes/up/status", status).0, 200);
-    let publish = |machine: String, reason: Reason, message: &str| {
-        let (machine, address, time) = (machine.parse().unwrap(), [192, 0, 2, 7].into(), "2027-01-01T00:00:00Z".into());
-        let refused = Refused { machine, name: None, address, reason, message: message.into(), time };
-        cluster.must("POST", EVENTS, refused.to_event(&unique("event"), true));
-    };
-    publish("aws:i-3".into(), Reason::TokenUnused, &huge);
-    let show = || admin(cluster, &["machines", &file, "--json"]).finish().succeeds();
-    let shown = show();
+    let taints = json!([{"key": "slow", "effect": "NoExecute"}, {"key": "gpu", "value": "b", "effect": "NoSchedule"}]);
+    cluster.must("PATCH", "/api/v1/nodes/up", json!({"spec": {"taints": taints}}));
+    let shown = admin(cluster, &["machines", &file, "--json"]).finish().succeeds();
     let rows: Vec<Value> = serde_json::from_str(&shown.stdout).unwrap();
     let row = |name: &str| rows.iter().find(|row| row["name"] == name).unwrap();
     assert_eq!((&row("up")["state"], &row("up")["hasLabels"]), (&json!("joined"), &json!(false)));
-    assert_eq!((&row("down")["hasLabels"], &row("absent")["state"]), (&json!(true), &json!("token-unused")));
-
-    assert!(!shown.stderr.contains("may be more"));
-    (0..MAX_EVENTS_PER_PERIOD).for_each(|number| publish(format!("tpm:{number:064}"), Reason::NotEnrolled, ""));
-    assert_has(&show().stderr, "there may be more waiting");
+    assert_eq!((&row("down")["hasLabels"], &row("absent")["state"]), (&json!(true), &json!("never-came")));
+    assert_has(row("up")["unapplied"][0].as_str().unwrap(), "`kubectl taint node up --overwrite gpu=a:NoSchedule`");
 }

@@ -6,6 +6,7 @@ use crate::server::bans::is_shut_out;
 use crate::server::machines_from_cluster::set_machines_file;
 use crate::support::*;
 
+const EVENTS_POLICY: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/node-authorizer-events";
 const LEASE_ROLE: &str = "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-node-lease/roles/node-authorizer";
 
 fn released_server(released: &Path, cluster: &Cluster, lab: &Lab, source: &str) -> Server {
@@ -65,7 +66,7 @@ fn an_upgrade_that_restarts_the_servers_before_the_new_grant_stops_no_join() {
     until("no feature is off", || features_off() == 0);
     cluster.redeem(&join(&new, "new-grant"), "new-grant");
     until("the ConfigMap's ban holds", || is_shut_out(&cluster, "in-cluster"));
-    assert!(cluster.get(LEASE_ROLE).is_none());
+    assert!(cluster.get(LEASE_ROLE).is_none() && cluster.get(EVENTS_POLICY).is_none());
 
     // A volume can be minutes behind, so the server never goes back to it.
     cluster.grant_with(&released);

@@ -45,6 +45,7 @@ impl Drop for Alone {
         }
         self.must("PATCH", LIST, json!({"metadata": {"annotations": {"node-authorizer/shut-out": ""}}}));
         self.admin("DELETE", "/api/v1/namespaces/kube-system/configmaps/node-authorizer-machines", Value::Null);
+        self.admin("DELETE", node_authorizer::kube::refused_list::PATH, Value::Null);
         FREE.lock().unwrap().push(self.0);
     }
 }

@@ -40,10 +40,8 @@ fn the_server_can_use_its_rights_for_nothing_else() {
     };
     let subject = |kind, name| json!({"subjects": [{"kind": kind, "name": name}]});
     let owner = json!([{"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "1"}]);
-    let event = |reason| {
-        let about = json!({"kind": "ServiceAccount", "name": "node-authorizer", "namespace": "kube-system"});
-        json!({"metadata": {"name": "node-authorizer.test"}, "involvedObject": about, "reason": reason})
-    };
+    let about = json!({"kind": "ServiceAccount", "name": "node-authorizer", "namespace": "kube-system"});
+    let event = json!({"metadata": {"name": "node-authorizer.test"}, "involvedObject": about, "reason": "JoinRefused"});
     let admin = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"});
     for (method, path, body) in [
         ("PATCH", &node, json!({"spec": {"unschedulable": true}})),
@@ -85,8 +83,10 @@ fn the_server_can_use_its_rights_for_nothing_else() {
             &"/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/node-authorizer-banned".to_owned(),
             json!({}),
         ),
-        ("POST", &events, event("SomethingElse")),
-        ("POST", &"/api/v1/namespaces/default/events".to_owned(), event("JoinRefused")),
+        ("POST", &events, event),
+        ("POST", &CONFIG_MAPS.to_owned(), json!({"metadata": {"name": "other"}})),
+        ("PATCH", &format!("{CONFIG_MAPS}/other"), json!({})),
+        ("DELETE", &format!("{CONFIG_MAPS}/node-authorizer-refused"), Value::Null),
         ("GET", &events, Value::Null),
         ("GET", &"/api/v1/namespaces/kube-public/configmaps/other".to_owned(), Value::Null),
         ("GET", &"/api/v1/namespaces/kube-system/configmaps/kubelet-config".to_owned(), Value::Null),
@@ -101,7 +101,6 @@ fn the_server_can_use_its_rights_for_nothing_else() {
             json!({"metadata": {"labels": {"site": null, "b": "1"}, "annotations": {"node-authorizer/labels": "b=1"}}}),
         ),
         ("PATCH", &list, with(json!({}))),
-        ("POST", &events, event("JoinRefused")),
     ] {
         assert!(status(&server, method, path, &body) < 300, "{method} {path} {body}");
     }

@@ -16,6 +16,7 @@ pub mod machines_from_cluster;
 mod observability;
 mod original;
 mod readiness;
+pub mod refused_list;
 mod returning;
 mod rotation;
 mod serving;

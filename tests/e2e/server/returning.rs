@@ -33,9 +33,10 @@ fn a_real_kubelet_that_lost_its_disk_waits_quietly_until_its_node_is_unknown() {
     let last = renewal().unwrap();
     let _kubelet = Kubelet::start(&lab, "diskless");
     until("the new kubelet renews the Lease", || renewal().is_some_and(|time| time != first && time != last));
-    let events = cluster.get("/api/v1/namespaces/kube-system/events").unwrap()["items"].take();
-    let types: Vec<_> = events.as_array().unwrap().iter().map(|event| &event["type"]).collect();
-    assert!(!types.is_empty() && types.iter().all(|kind| *kind == "Normal"), "{events}");
+    let warnings: Vec<_> = replicas.iter().map(|replica| replica.log().matches(" WARN ").count()).collect();
+    assert_eq!(warnings, [0, 0]);
+    let identity = lab.identity_of("diskless");
+    until("it is not listed as refused", || super::refused_list::entry(&cluster, &identity).is_none());
 }
 
 /// A healthy kubelet whose connection has gone silent renews nothing for 45 seconds.

@@ -1,4 +1,4 @@
-//! Several sources on one server, the Events for machines that wait, and the answer to `GET /cluster`.
+//! Several sources on one server, and the answer to `GET /cluster`.
 
 use super::alone::Alone;
 use crate::support::*;
@@ -22,34 +22,6 @@ fn each_node_is_judged_by_the_source_that_it_names() {
 
     let wrong = lab.client(cluster, &server.url, "alwaysallow", &[]).finish().ends(3, "wrong-source");
     assert_has(&wrong.stderr, "only x509, tpm");
-}
-
-#[test]
-#[ignore = "needs tests/run"]
-fn three_replicas_publish_one_event_for_a_machine_that_keeps_asking() {
-    let (cluster, lab, [busy, last]) = (need!(Cluster::shared()), Lab::new(), ["busy", "last"].map(unique));
-    cluster.add_node(&busy, "True", json!({}));
-    (0..3).for_each(|number| cluster.add_node(&format!("{last}-{number}"), "True", json!({})));
-    let replicas = [(); 3].map(|()| lab.server(cluster, "alwaysallow", &[]));
-    let period = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() / 600;
-    let first_period = period();
-    let events = |name: &str| {
-        let all = cluster.get("/api/v1/namespaces/kube-system/events").unwrap()["items"].take();
-        let about_it = |event: &&Value| event["metadata"]["annotations"]["node-authorizer/name"] == name;
-        all.as_array().unwrap().iter().filter(about_it).cloned().collect::<Vec<_>>()
-    };
-    for (number, replica) in replicas.iter().enumerate() {
-        (0..5).for_each(|_| drop(lab.authorize(replica, &busy).is_refused(409, "name-in-use")));
-        // A replica publishes in order, so this one's Event shows that it has dealt with the other.
-        let last = format!("{last}-{number}");
-        lab.authorize(replica, &last).is_refused(409, "name-in-use");
-        until("its Event exists", || events(&last).len() == 1);
-    }
-    let events = events(&busy);
-    assert!(events.len() as u64 <= 1 + period() - first_period, "{events:?}");
-    let event = &events[0];
-    assert_eq!(event["type"], "Warning");
-    assert_has(event["message"].as_str().unwrap(), &format!("alwaysallow:{busy} at 127.0.0.1: name-in-use"));
 }
 
 #[test]

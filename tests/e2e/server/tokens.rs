@@ -20,9 +20,9 @@ fn a_machine_holds_three_tokens_at_most_and_none_a_while_after_its_certificate_e
         assert_eq!(live(cluster, tokens), [false, false, false, true, true, true]);
     }
     lab.await_metric(&replicas[0], "node_authorizer_unused_tokens_total 3");
-    until("an Event tells of the unused tokens", || {
-        let events = cluster.get("/api/v1/namespaces/kube-system/events").unwrap().to_string();
-        events.contains(&format!("alwaysallow:{name} at 127.0.0.1: token-unused"))
+    until("the list of refused machines tells of the unused tokens", || {
+        let entry = super::refused_list::entry(cluster, &format!("alwaysallow:{name}"));
+        entry.is_some_and(|entry| entry.status.code() == "token-unused")
     });
 
     let spent = [tokens[0][5].clone(), lab.authorize(&lab.server(cluster, "alwaysallow", &[]), &orphan).token()];

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -42,8 +42,6 @@ struct Kubelet {
     certs: Volume,
     machines: Volume,
     is_ready: AtomicBool,
-    /// Locked during a refresh, so that none is still under way once the volumes are held.
-    holds_volumes: Mutex<bool>,
 }
 
 impl Pod {
@@ -65,7 +63,6 @@ impl Pod {
             certs: Volume::new(folder.path().join("certs")),
             machines: Volume::new(folder.path().join("machines")),
             is_ready: true.into(),
-            holds_volumes: false.into(),
         });
         until("the volumes are mounted", || kubelet.sync_volumes().is_some());
         let link = Relay::to(&cluster.url, Flow::Open);
@@ -102,19 +99,9 @@ impl Pod {
         self.link.set(if is_cut_off { Flow::Held } else { Flow::Open });
     }
 
-    /// While they are held, the volumes stay as they are, as under a kubelet that cannot reach the API server.
-    pub fn hold_volumes(&self, hold: bool) {
-        *self.kubelet.holds_volumes.lock().unwrap() = hold;
-    }
-
     /// What kubelet would do within a minute anyway.
     pub fn sync_volumes(&self) {
         until("the volumes are up to date", || self.kubelet.sync_volumes().is_some());
-    }
-
-    /// The server has this machines file until the next refresh of its volumes.
-    pub fn give_machines_file(&self, text: &str) {
-        self.kubelet.machines.swap(&[("machines".into(), text.into())].into());
     }
 
     pub fn machines_file(&self) -> String {
@@ -157,8 +144,7 @@ impl Kubelet {
             let Some(pod) = self.report() else { continue };
             let annotations = &pod["metadata"]["annotations"];
             let is_due = *annotations != synced_for || synced_at.elapsed() > SYNC_PERIOD;
-            let is_held = self.holds_volumes.lock().unwrap();
-            if is_due && !*is_held && self.sync_volumes().is_some() {
+            if is_due && self.sync_volumes().is_some() {
                 (synced_for, synced_at) = (annotations.clone(), Instant::now());
             }
         }

@@ -1,0 +1,155 @@
+//! Keeping the cluster's list of refused machines, from which administrators enrol.
+//!
+//! Requests only leave a note in memory. One thread takes all notes every two seconds, and writes the list once if
+//! they change it. Replicas write on condition that the list is unchanged, so none loses another's entries.
+
+mod news;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::thread::sleep;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+use log::{debug, warn};
+
+use self::news::{News, SeenAgain};
+use super::nodes::Nodes;
+use crate::base::sync::{Current, lock, repeat};
+use crate::base::time::{Deadline, unix_seconds, up_to};
+use crate::kube::refused_list::{Refused, RefusedList, Status};
+use crate::kube::{Api, Rejected};
+use crate::protocol::{Claims, Identity, NodeName};
+
+const BETWEEN_WRITES: Duration = Duration::from_secs(2);
+/// How often one round tries to write when other replicas are first.
+const ATTEMPTS: usize = 5;
+const LONGEST_PAUSE_AFTER_A_CONFLICT: Duration = Duration::from_millis(200);
+/// A kubelet registers its Node well within this time after it has got its certificate.
+const TIME_TO_REGISTER: Duration = Duration::from_secs(20);
+
+/// A machine that has proved who it is.
+#[derive(Clone)]
+pub struct Applicant {
+    pub machine: Identity,
+    pub name: Option<NodeName>,
+    pub address: IpAddr,
+    pub claims: Claims,
+}
+
+/// None of its methods waits.
+#[derive(Default)]
+pub struct Refusals {
+    news: Mutex<News>,
+    /// The machines that have just got a certificate, by their names, and when their Nodes are due.
+    registering: Mutex<BTreeMap<NodeName, (Applicant, Deadline)>>,
+}
+
+/// The thread that writes.
+struct Writer {
+    api: Current<Api>,
+    nodes: Arc<Nodes>,
+    refusals: Arc<Refusals>,
+    /// The list as it was read last.
+    stored: RefusedList,
+    seen_again: SeenAgain,
+    is_failing: bool,
+}
+
+impl Refusals {
+    pub fn start(api: Current<Api>, nodes: Arc<Nodes>) -> Result<Arc<Self>> {
+        let refusals = Arc::new(Self::default());
+        let mut writer = Writer {
+            api,
+            nodes,
+            refusals: refusals.clone(),
+            stored: RefusedList::default(),
+            seen_again: SeenAgain::new(),
+            is_failing: false,
+        };
+        repeat("refused-list", move || {
+            sleep(BETWEEN_WRITES);
+            writer.pass_on_the_news();
+        })?;
+        Ok(refusals)
+    }
+
+    pub fn list(&self, applicant: Applicant, status: Status) {
+        let Applicant { machine, name, address, claims } = applicant;
+        let now = unix_seconds(SystemTime::now());
+        lock(&self.news).add(Refused { machine, status, address, first_seen: now, last_seen: now, name, claims });
+    }
+
+    /// The machine has got a token or a certificate, so its entry is out of date.
+    pub fn unlist(&self, machine: &Identity) {
+        lock(&self.news).remove(machine);
+    }
+
+    /// The machine has got its certificate. It is listed again unless its Node appears.
+    pub fn expect_node(&self, name: &NodeName, applicant: Applicant) {
+        self.unlist(&applicant.machine);
+        lock(&self.registering).insert(name.clone(), (applicant, Deadline::after(TIME_TO_REGISTER)));
+    }
+}
+
+impl Writer {
+    fn pass_on_the_news(&mut self) {
+        self.list_machines_without_a_node();
+        let news = std::mem::take(&mut *lock(&self.refusals.news));
+        if news.is_empty() && self.updated_by(&news).is_none() {
+            return;
+        }
+        match self.store(&news) {
+            Ok(()) => self.is_failing = false,
+            // The check of the server's rights reports a refusal, with its remedy.
+            Err(error) if error.is::<Rejected>() => {
+                debug!("cannot keep the list of refused machines: {error:#}");
+                self.stored = RefusedList::default();
+            }
+            Err(error) => {
+                if !self.is_failing {
+                    warn!("cannot write the list of refused machines, and will keep trying: {error:#}");
+                }
+                self.is_failing = true;
+                lock(&self.refusals.news).put_back(news);
+            }
+        }
+    }
+
+    fn list_machines_without_a_node(&self) {
+        let mut registering = lock(&self.refusals.registering);
+        let index = self.nodes.index();
+        registering.retain(|name, (applicant, due)| {
+            if due.passed() && index.is_known_to_lack(name) {
+                self.refusals.list(applicant.clone(), Status::NoNode);
+            }
+            !due.passed() && !index.has(name)
+        });
+    }
+
+    fn updated_by(&mut self, news: &News) -> Option<RefusedList> {
+        let has_node = |name: &NodeName| self.nodes.index().has(name);
+        news.apply_to(&self.stored, &mut self.seen_again, &has_node, unix_seconds(SystemTime::now()))
+    }
+
+    fn store(&mut self, news: &News) -> Result<()> {
+        let (api, deadline) = (self.api.get(), Deadline::for_one_call());
+        for _ in 0..ATTEMPTS {
+            if !self.stored.is_current(&api, deadline)? {
+                self.stored = RefusedList::read_as_stored(&api, deadline)?.unwrap_or_default();
+            }
+            let Some(updated) = self.updated_by(news) else { return Ok(()) };
+            if updated.resource_version.is_empty() {
+                RefusedList::create(&api, deadline).context("cannot create its ConfigMap")?;
+            } else if updated.store(&api, deadline)? {
+                self.seen_again.clear();
+                self.stored = updated;
+                return Ok(());
+            } else {
+                sleep(up_to(LONGEST_PAUSE_AFTER_A_CONFLICT));
+            }
+        }
+        bail!("other servers keep changing it")
+    }
+}

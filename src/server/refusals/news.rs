@@ -1,0 +1,222 @@
+//! What a replica has learnt since it last looked at the refused list, and what that changes. Nothing here does I/O.
+
+use std::collections::BTreeMap;
+
+use crate::kube::refused_list::{FULL_FOR, MAX_BYTES, Refused, RefusedList, Status};
+use crate::protocol::{Identity, NodeName};
+
+/// It bounds the server's memory. With long entries, [`MAX_BYTES`] is reached first.
+const MAX_MACHINES: usize = 4000;
+/// The passing of time alone causes a write only once the list is this many seconds behind. That write brings every
+/// entry up to date, so the number of writes does not grow with the number of machines.
+const MAX_LAG: u64 = 900;
+
+/// When listed machines were last seen, where that is later than the list says.
+pub type SeenAgain = BTreeMap<Identity, u64>;
+
+#[derive(Default)]
+pub struct News {
+    /// The latest of each machine. `None` takes it off the list.
+    by_machine: BTreeMap<Identity, Option<Refused>>,
+    has_overflowed: bool,
+}
+
+impl News {
+    pub fn is_empty(&self) -> bool {
+        self.by_machine.is_empty() && !self.has_overflowed
+    }
+
+    pub fn add(&mut self, entry: Refused) {
+        if self.has_room_for(&entry.machine) {
+            self.by_machine.insert(entry.machine.clone(), Some(entry));
+        } else {
+            self.has_overflowed = true;
+        }
+    }
+
+    pub fn remove(&mut self, machine: &Identity) {
+        if self.has_room_for(machine) {
+            self.by_machine.insert(machine.clone(), None);
+        }
+    }
+
+    /// Takes back news that could not be stored. What has been learnt of a machine since then wins.
+    pub fn put_back(&mut self, earlier: Self) {
+        let later = std::mem::replace(self, earlier);
+        self.has_overflowed |= later.has_overflowed;
+        for (machine, entry) in later.by_machine {
+            match entry {
+                Some(entry) => self.add(entry),
+                None => self.remove(&machine),
+            }
+        }
+    }
+
+    fn has_room_for(&self, machine: &Identity) -> bool {
+        self.by_machine.len() < MAX_MACHINES || self.by_machine.contains_key(machine)
+    }
+
+    /// The list to store, or `None` if nothing is worth a write. A full list keeps the machines that it has, so a
+    /// flood of new keys cannot push a real machine out.
+    pub fn apply_to(
+        &self,
+        stored: &RefusedList,
+        seen_again: &mut SeenAgain,
+        has_node: &dyn Fn(&NodeName) -> bool,
+        now: u64,
+    ) -> Option<RefusedList> {
+        let mut list = stored.clone();
+        seen_again.retain(|machine, _| stored.entries.contains_key(machine));
+        for (machine, entry) in &mut list.entries {
+            entry.last_seen = entry.last_seen.max(seen_again.get(machine).copied().unwrap_or(0));
+        }
+        let mut must_write = self.remove_from(&mut list, has_node, now);
+
+        let mut bytes: usize = list.entries.values().map(|entry| entry.to_line().len()).sum();
+        let mut has_overflowed = self.has_overflowed;
+        for entry in self.by_machine.values().flatten() {
+            let listed = list.entries.get(&entry.machine);
+            let entry = Refused { first_seen: listed.map_or(entry.first_seen, |it| it.first_seen), ..entry.clone() };
+            let listed_line = listed.map(|listed| Refused { last_seen: entry.last_seen, ..listed.clone() }.to_line());
+            let line = entry.to_line();
+            let new_bytes = (bytes + line.len()).saturating_sub(listed_line.as_ref().map_or(0, String::len));
+            if new_bytes > MAX_BYTES || (listed.is_none() && list.entries.len() >= MAX_MACHINES) {
+                has_overflowed = true;
+                continue;
+            }
+            let stored_time = stored.entries.get(&entry.machine).map_or(0, |stored| stored.last_seen);
+            must_write |= listed_line != Some(line) || entry.last_seen > stored_time.saturating_add(MAX_LAG);
+            bytes = new_bytes;
+            seen_again.insert(entry.machine.clone(), entry.last_seen);
+            list.entries.insert(entry.machine.clone(), entry);
+        }
+
+        if has_overflowed {
+            must_write |= now >= stored.last_overflow.saturating_add(FULL_FOR / 2);
+            list.last_overflow = now;
+        }
+        must_write.then_some(list)
+    }
+
+    /// Takes out the machines that have joined or have long been silent. Returns whether that is worth a write.
+    fn remove_from(&self, list: &mut RefusedList, has_node: &dyn Fn(&NodeName) -> bool, now: u64) -> bool {
+        let count = list.entries.len();
+        list.entries.retain(|machine, entry| {
+            let is_unlisted = matches!(self.by_machine.get(machine), Some(None));
+            let has_registered = entry.status == Status::NoNode && entry.name.as_ref().is_some_and(has_node);
+            let is_long_overdue = entry.has_expired(now.saturating_sub(MAX_LAG));
+            !(is_unlisted || has_registered || is_long_overdue)
+        });
+        let must_write = list.entries.len() < count;
+        list.remove_expired(now);
+        must_write
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Reason;
+
+    const WAITING: Status = Status::Refused(Reason::NotEnrolled);
+    const START: u64 = 1_800_000_000;
+
+    /// A replica that is alone with the list.
+    #[derive(Default)]
+    struct Replica {
+        list: RefusedList,
+        seen_again: SeenAgain,
+        writes: usize,
+    }
+
+    impl Replica {
+        fn learn(&mut self, news: &News, now: u64) {
+            let has_node = |name: &NodeName| name.as_str() == "registered";
+            if let Some(list) = news.apply_to(&self.list, &mut self.seen_again, &has_node, now) {
+                self.list = list;
+                self.seen_again.clear();
+                self.writes += 1;
+            }
+        }
+
+        fn see(&mut self, machines: impl Iterator<Item = u64>, now: u64) {
+            let mut news = News::default();
+            machines.for_each(|number| news.add(Refused::for_test(&format!("key:{number}"), WAITING, now)));
+            self.learn(&news, now);
+        }
+    }
+
+    #[test]
+    fn machines_that_keep_asking_cost_a_few_writes_an_hour_and_go_when_they_stop() {
+        let mut replica = Replica::default();
+        replica.see(0..120, START);
+        // Each asks every two minutes, at a time of its own.
+        for second in (10..7200).step_by(10) {
+            replica.see((second % 120)..(second % 120 + 10), START + second);
+        }
+        assert!((8..=11).contains(&replica.writes), "{}", replica.writes);
+        assert_eq!(replica.list.entries.len(), 120);
+        for entry in replica.list.entries.values() {
+            assert!(entry.first_seen == START && entry.last_seen >= START + 7200 - MAX_LAG - 120, "{entry:?}");
+        }
+
+        let writes = replica.writes;
+        (7200..14_400).step_by(60).for_each(|second| replica.see(0..0, START + second));
+        assert_eq!((replica.list.entries.len(), replica.writes), (0, writes + 1));
+    }
+
+    #[test]
+    fn only_a_change_is_written() {
+        let listed = Refused::for_test("key:1", WAITING, START);
+        let changed = |change: fn(&mut Refused)| {
+            let mut entry = Refused { last_seen: START + 20, first_seen: START + 20, ..listed.clone() };
+            change(&mut entry);
+            entry
+        };
+        for (entry, writes) in [
+            (changed(|_| ()), 0),
+            (changed(|entry| entry.address = [192, 0, 2, 8].into()), 1),
+            (changed(|entry| entry.status = Status::Refused(Reason::Banned)), 1),
+            (changed(|entry| entry.claims.obstacle = Some("port 6443".to_owned())), 1),
+        ] {
+            let mut replica = Replica::default();
+            replica.list.entries.insert(listed.machine.clone(), listed.clone());
+            let mut news = News::default();
+            news.add(entry.clone());
+            news.remove(&"key:unlisted".parse().unwrap());
+            replica.learn(&news, START + 20);
+            assert_eq!(
+                (replica.writes, replica.list.entries[&listed.machine].first_seen),
+                (writes, START),
+                "{entry:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_machine_goes_when_it_is_admitted_or_its_node_appears() {
+        let mut replica = Replica::default();
+        for (machine, name) in [("key:1", "registered"), ("key:2", "absent"), ("key:3", "admitted")] {
+            let entry = Refused { name: name.parse().ok(), ..Refused::for_test(machine, Status::NoNode, START) };
+            replica.list.entries.insert(entry.machine.clone(), entry);
+        }
+        let mut earlier = News::default();
+        earlier.add(Refused::for_test("key:3", WAITING, START));
+        let mut news = News::default();
+        news.remove(&"key:3".parse().unwrap());
+        news.put_back(earlier);
+        replica.learn(&news, START + 24 * 3600);
+        assert_eq!(replica.list.entries.keys().map(Identity::as_str).collect::<Vec<_>>(), ["key:2"]);
+    }
+
+    #[test]
+    fn a_full_list_keeps_its_machines_and_says_that_it_is_full() {
+        let mut replica = Replica::default();
+        replica.see(0..4000, START);
+        assert_eq!(replica.list.last_overflow, 0);
+        let before = replica.list.entries.clone();
+        (1..=20).for_each(|second| replica.see(4000..4100, START + second));
+        assert!(replica.list.entries == before);
+        assert_eq!((replica.list.last_overflow, replica.writes), (START + 1, 2));
+    }
+}
