@@ -201,7 +201,10 @@ impl<'a> Folder<'a> {
             };
             data.insert(name.to_owned(), content.into());
         }
-        workload::with_data("Secret", workload::NAME, data.into())
+        let mut secret = workload::with_data("Secret", workload::NAME, data.into())?;
+        // The API server would fill this in, and the stored Secret would then never look up to date.
+        secret.body["type"] = "Opaque".into();
+        Ok(secret)
     }
 
     /// The content of a file in `pki/`. A certificate's file may also hold its key, which must stay behind.

@@ -1,17 +1,18 @@
 //! The objects that `install` applies, and applying only those that differ from the cluster's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::plan::Plan;
+use crate::admin::calls::FailedCall;
 use crate::admin::cluster_file::ClusterFile;
 use crate::admin::workload::{self, NAME};
 use crate::admin::{Say, calls};
 use crate::kube::Api;
 use crate::kube::grant::{Grant, Options};
-use crate::kube::manifest::Object;
+use crate::kube::manifest::{ADMISSION, Object};
 
 /// The server's rights and policies. `users` are those of servers that run outside the DaemonSet.
 pub fn grant(plan: &Plan, users: &[String]) -> Result<Vec<Object>> {
@@ -31,15 +32,31 @@ pub fn server(plan: &Plan) -> Result<[Object; 2]> {
     ])
 }
 
-/// Reads each object once, and gives those that applying may change.
+/// Gives the objects that applying may change.
 pub fn outdated(api: &Api, objects: Vec<Object>) -> Result<Vec<Object>> {
+    let policies = read_policies(api)?;
     let mut outdated = Vec::new();
     for object in objects {
-        if !is_up_to_date(&calls::get(api, &object.path)?, &object.body) {
+        let is_listed_and_up_to_date = policies.get(&object.path).is_some_and(|it| is_up_to_date(it, &object.body));
+        if !is_listed_and_up_to_date && !is_up_to_date(&calls::get(api, &object.path)?, &object.body) {
             outdated.push(object);
         }
     }
     Ok(outdated)
+}
+
+/// By their paths. Most of our objects are admission policies and their bindings, and a cluster has few others. So two
+/// lists save many calls, which is not so for roles.
+fn read_policies(api: &Api) -> Result<BTreeMap<String, Value>> {
+    let mut policies = BTreeMap::new();
+    for resource in ["validatingadmissionpolicies", "validatingadmissionpolicybindings"] {
+        let collection = format!("/apis/{ADMISSION}/{resource}");
+        let listed = calls::list::<Value>(api, &collection).context(FailedCall(format!("cannot list {resource}")))?;
+        for policy in listed {
+            policies.insert(format!("{collection}/{}", calls::text(&policy["metadata"]["name"])), policy);
+        }
+    }
+    Ok(policies)
 }
 
 /// A wrong `false`, as for a field that the API server fills in, costs only the calls of applying the object.
@@ -47,6 +64,8 @@ fn is_up_to_date(stored: &Value, wanted: &Value) -> bool {
     let (Some(stored_fields), Some(wanted_fields)) = (stored.as_object(), wanted.as_object()) else { return false };
     let fields: BTreeSet<_> = stored_fields.keys().chain(wanted_fields.keys()).collect();
     fields.into_iter().all(|field| match field.as_str() {
+        // The path says what an object is, and an item of a list lacks these two fields.
+        "apiVersion" | "kind" => true,
         "status" => true,
         // Others may add labels and annotations, and the shut-out list is one.
         "metadata" => has_all_of(&stored[field], &wanted[field]),

@@ -19,7 +19,7 @@ fn a_run_with_nothing_new_makes_few_calls_and_comes_through_failures() {
     site.through(&proxy, site.command("a", &[])).finish().succeeds();
     // Ten seconds at 0.1 s a round trip are 100 round trips, and opening connections takes some of them.
     let calls: Vec<_> = proxy.take_calls().iter().map(|call| format!("{} {}", call.method, call.path)).collect();
-    assert!(calls.len() <= 80, "{} calls: {calls:#?}", calls.len());
+    assert!(calls.len() <= 70, "{} calls: {calls:#?}", calls.len());
 
     proxy.disturb_share(0.1);
     site.through(&proxy, site.command("a", &[])).finish().succeeds();
