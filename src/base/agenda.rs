@@ -17,11 +17,11 @@ pub type Task = Box<dyn FnOnce() + Send>;
 pub struct Agenda {
     name: &'static str,
     max_threads: usize,
-    state: Mutex<State>,
+    backlog: Mutex<Backlog>,
     changed: Condvar,
 }
 
-struct State {
+struct Backlog {
     waiting: BTreeMap<(Deadline, Arc<str>), Task>,
     due_by_key: BTreeMap<Arc<str>, Deadline>,
     threads: usize,
@@ -39,34 +39,38 @@ pub struct Load {
 impl Agenda {
     pub fn new(name: &'static str, max_threads: usize) -> Arc<Self> {
         let (waiting, due_by_key) = Default::default();
-        let state = State { waiting, due_by_key, threads: 0, running: 0, last_start: Instant::now() };
-        Arc::new(Self { name, max_threads, state: Mutex::new(state), changed: Condvar::new() })
+        let backlog = Backlog { waiting, due_by_key, threads: 0, running: 0, last_start: Instant::now() };
+        Arc::new(Self { name, max_threads, backlog: Mutex::new(backlog), changed: Condvar::new() })
     }
 
     /// If the key has a task already, the one that is due sooner stays.
     pub fn schedule(self: &Arc<Self>, key: &str, after: Duration, task: Task) {
-        let (mut state, due, key) = (lock(&self.state), Deadline::after(after), Arc::<str>::from(key));
-        if state.due_by_key.get(&key).is_some_and(|other| *other <= due) {
+        let (mut backlog, due, key) = (lock(&self.backlog), Deadline::after(after), Arc::<str>::from(key));
+        if backlog.due_by_key.get(&key).is_some_and(|other| *other <= due) {
             return;
         }
-        state.remove(&key);
-        state.due_by_key.insert(key.clone(), due);
-        state.waiting.insert((due, key), task);
-        self.find_a_thread(&mut state);
+        backlog.remove(&key);
+        backlog.due_by_key.insert(key.clone(), due);
+        backlog.waiting.insert((due, key), task);
+        self.find_a_thread(&mut backlog);
     }
 
     pub fn cancel(&self, key: &str) {
-        lock(&self.state).remove(key);
+        lock(&self.backlog).remove(key);
     }
 
     pub fn cancel_all(&self) {
-        let mut state = lock(&self.state);
-        (state.waiting, state.due_by_key) = Default::default();
+        let mut backlog = lock(&self.backlog);
+        (backlog.waiting, backlog.due_by_key) = Default::default();
     }
 
     pub fn load(&self) -> Load {
-        let state = lock(&self.state);
-        Load { waiting: state.waiting.len(), running: state.running, since_last_start: state.last_start.elapsed() }
+        let backlog = lock(&self.backlog);
+        Load {
+            waiting: backlog.waiting.len(),
+            running: backlog.running,
+            since_last_start: backlog.last_start.elapsed(),
+        }
     }
 
     /// Whether every thread that there can be has been at its task for longer than this.
@@ -76,13 +80,13 @@ impl Agenda {
     }
 
     /// Sees to it that a thread looks at the waiting tasks.
-    fn find_a_thread(self: &Arc<Self>, state: &mut State) {
-        if state.threads > state.running {
+    fn find_a_thread(self: &Arc<Self>, backlog: &mut Backlog) {
+        if backlog.threads > backlog.running {
             self.changed.notify_one();
-        } else if state.threads < self.max_threads {
+        } else if backlog.threads < self.max_threads {
             let agenda = self.clone();
             match spawn(self.name, Box::new(move || agenda.work())) {
-                Ok(()) => state.threads += 1,
+                Ok(()) => backlog.threads += 1,
                 Err(error) => warn!("{error:#}"),
             }
         }
@@ -91,35 +95,35 @@ impl Agenda {
     fn work(self: &Arc<Self>) {
         while let Some(task) = self.next() {
             catch_panic(task);
-            lock(&self.state).running -= 1;
+            lock(&self.backlog).running -= 1;
         }
     }
 
     /// Waits for a task that is due. `None` tells a thread that is not needed to end.
     fn next(self: &Arc<Self>) -> Option<Task> {
-        let (mut state, retire) = (lock(&self.state), Deadline::after(IDLE_LIFE));
+        let (mut backlog, retire) = (lock(&self.backlog), Deadline::after(IDLE_LIFE));
         loop {
-            let first = state.waiting.keys().next().cloned();
+            let first = backlog.waiting.keys().next().cloned();
             if let Some((_, key)) = first.as_ref().filter(|(due, _)| due.passed()) {
-                let task = state.remove(key);
-                (state.running, state.last_start) = (state.running + 1, Instant::now());
-                if !state.waiting.is_empty() {
-                    self.find_a_thread(&mut state);
+                let task = backlog.remove(key);
+                (backlog.running, backlog.last_start) = (backlog.running + 1, Instant::now());
+                if !backlog.waiting.is_empty() {
+                    self.find_a_thread(&mut backlog);
                 }
                 return task;
             }
-            let another_is_idle = state.threads - state.running > 1;
+            let another_is_idle = backlog.threads - backlog.running > 1;
             if retire.passed() && (first.is_none() || another_is_idle) {
-                state.threads -= 1;
+                backlog.threads -= 1;
                 self.changed.notify_one();
                 return None;
             }
-            state = wait(&self.changed, state, first.map_or(IDLE_LIFE, |(due, _)| due.left().min(IDLE_LIFE)));
+            backlog = wait(&self.changed, backlog, first.map_or(IDLE_LIFE, |(due, _)| due.left().min(IDLE_LIFE)));
         }
     }
 }
 
-impl State {
+impl Backlog {
     fn remove(&mut self, key: &str) -> Option<Task> {
         let (key, due) = self.due_by_key.remove_entry(key)?;
         self.waiting.remove(&(due, key))
@@ -160,6 +164,6 @@ mod tests {
             agenda.schedule(key, NOW, Box::new(move || _ = all_at_once.wait()));
         }
         all_at_once.wait();
-        assert_eq!(lock(&agenda.state).threads, 4);
+        assert_eq!(lock(&agenda.backlog).threads, 4);
     }
 }

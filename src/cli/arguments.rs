@@ -102,7 +102,8 @@ impl<'a> Scope<'a> {
     }
 }
 
-/// A flag's help ends with its variable, as `[$NAME]`, so the two cannot disagree.
-fn variable_of<'a>(flag: &FlagInfo<'a>) -> Option<&'a str> {
+/// A flag's help ends with its variable, as `[$NAME]`, so the two cannot disagree. A test in `mod.rs` fails if a
+/// help text names a variable in any other way.
+pub fn variable_of<'a>(flag: &FlagInfo<'a>) -> Option<&'a str> {
     Some(flag.description.strip_suffix(']')?.rsplit_once("[$")?.1)
 }

@@ -115,3 +115,28 @@ fn run() -> Result<ExitCode, Failure> {
     }?;
     Ok(ExitCode::SUCCESS)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Under systemd and in a pod, variables are the only way to give these commands a setting.
+    const SET_BY_VARIABLES: [&str; 3] = ["client", "server", "identity"];
+    /// These choose what one run does, so a variable that is left set must not give them.
+    const WITHOUT_VARIABLE: [&str; 3] = ["--help", "--dry-run", "--check-in"];
+
+    #[test]
+    fn every_flag_that_should_have_a_variable_has_one() {
+        let program = Program::get_args_info();
+        let commands = program.commands.iter().map(|command| (command.name, command.command.flags));
+        for (command, flags) in commands.chain([(NAME, program.flags)]) {
+            for flag in flags {
+                let needs_one = SET_BY_VARIABLES.contains(&command) && !WITHOUT_VARIABLE.contains(&flag.long);
+                let names_one = flag.description.contains("[$");
+                let is_name = |name: &str| name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_');
+                let has_one = arguments::variable_of(flag).is_some_and(is_name);
+                assert_eq!(has_one, needs_one || names_one, "{command} {}: its help must end with [$NAME]", flag.long);
+            }
+        }
+    }
+}

@@ -19,8 +19,8 @@ use crate::server::{self, Config, Features, MAX_NAMES, TlsSettings};
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "server")]
 pub struct Flags {
-    /// how machines prove who they are: aws, azure, gcp, tpm, x509 or alwaysallow; repeat it or separate with commas
-    /// [$AUTHORIZER]
+    /// how machines prove who they are: aws, azure, gcp, key, tpm, x509 or alwaysallow; repeat it or separate with
+    /// commas [$AUTHORIZER]
     #[argh(option, arg_name = "source")]
     authorizer: Vec<String>,
     /// the cluster's name, as its machines are tagged [$CLUSTER_NAME]

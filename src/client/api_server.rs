@@ -30,9 +30,9 @@ pub struct ApiServer {
 
 enum Caller {
     /// A node that is joining. It has no credential until it gets its token.
-    Joining { http: Http, authorization: Option<Secret> },
+    Joining { http: Box<Http>, authorization: Option<Secret> },
     /// Kubelet's certificate, or why we cannot present it.
-    Kubelet(Result<Api>),
+    Kubelet(Result<Box<Api>>),
 }
 
 /// What an API server says to a client certificate.
@@ -53,14 +53,14 @@ impl ApiServer {
     pub fn anonymous(cluster: &Cluster) -> Result<Self> {
         let trust = Trust { roots: Some(&cluster.roots), credential: None };
         let http = Http::new(cluster.url.clone(), trust, Route::Environment)?;
-        Ok(Self::new(cluster, Caller::Joining { http, authorization: None }))
+        Ok(Self::new(cluster, Caller::Joining { http: Box::new(http), authorization: None }))
     }
 
     /// Connects as kubelet would if its kubeconfig, `access`, named this cluster.
     pub fn as_kubelet(cluster: &Cluster, access: Result<Access>) -> Self {
         let roots = Some(cluster.roots.clone()).filter(|roots| !roots.is_empty());
         let api = access.and_then(|access| Api::new(Access { server: cluster.url.clone(), roots, ..access }));
-        Self::new(cluster, Caller::Kubelet(api))
+        Self::new(cluster, Caller::Kubelet(api.map(Box::new)))
     }
 
     fn new(cluster: &Cluster, caller: Caller) -> Self {
