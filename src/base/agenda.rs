@@ -38,14 +38,21 @@ pub struct Load {
 
 impl Agenda {
     pub fn new(name: &'static str, max_threads: usize) -> Arc<Self> {
-        let (waiting, due_by_key) = Default::default();
-        let backlog = Backlog { waiting, due_by_key, threads: 0, running: 0, last_start: Instant::now() };
+        let backlog = Backlog {
+            waiting: BTreeMap::new(),
+            due_by_key: BTreeMap::new(),
+            threads: 0,
+            running: 0,
+            last_start: Instant::now(),
+        };
         Arc::new(Self { name, max_threads, backlog: Mutex::new(backlog), changed: Condvar::new() })
     }
 
     /// If the key has a task already, the one that is due sooner stays.
     pub fn schedule(self: &Arc<Self>, key: &str, after: Duration, task: Task) {
-        let (mut backlog, due, key) = (lock(&self.backlog), Deadline::after(after), Arc::<str>::from(key));
+        let key = Arc::<str>::from(key);
+        let due = Deadline::after(after);
+        let mut backlog = lock(&self.backlog);
         if backlog.due_by_key.get(&key).is_some_and(|other| *other <= due) {
             return;
         }
@@ -61,7 +68,8 @@ impl Agenda {
 
     pub fn cancel_all(&self) {
         let mut backlog = lock(&self.backlog);
-        (backlog.waiting, backlog.due_by_key) = Default::default();
+        backlog.waiting.clear();
+        backlog.due_by_key.clear();
     }
 
     pub fn load(&self) -> Load {
@@ -101,12 +109,14 @@ impl Agenda {
 
     /// Waits for a task that is due. `None` tells a thread that is not needed to end.
     fn next(self: &Arc<Self>) -> Option<Task> {
-        let (mut backlog, retire) = (lock(&self.backlog), Deadline::after(IDLE_LIFE));
+        let retire = Deadline::after(IDLE_LIFE);
+        let mut backlog = lock(&self.backlog);
         loop {
             let first = backlog.waiting.keys().next().cloned();
             if let Some((_, key)) = first.as_ref().filter(|(due, _)| due.passed()) {
                 let task = backlog.remove(key);
-                (backlog.running, backlog.last_start) = (backlog.running + 1, Instant::now());
+                backlog.running += 1;
+                backlog.last_start = Instant::now();
                 if !backlog.waiting.is_empty() {
                     self.find_a_thread(&mut backlog);
                 }

@@ -15,8 +15,8 @@ use super::files::folder_of;
 const FOLDER: &str = "node-authorizer-old";
 const SETS_KEPT: usize = 5;
 
-/// Files to move aside, in order. The file by which we noticed the fault comes late, so that after a power cut
-/// the next run sees the same fault and moves the rest.
+/// Files to move aside, in order. List the file that shows the fault last. After a power cut, the next run then sees
+/// the same fault and moves the rest.
 #[derive(Clone)]
 pub struct Move {
     pub files: Vec<PathBuf>,

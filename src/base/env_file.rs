@@ -18,6 +18,10 @@ enum Place {
 
 /// Fails on the first line that systemd would misread. The error shows no value, because one may hold a password.
 pub fn check(text: &str) -> Result<()> {
+    if let Some(position) = text.split_inclusive('\n').position(|line| line.ends_with("\\\r\n")) {
+        let cause = "systemd does not continue a line that has a Windows line end after its \\";
+        bail!("line {}: {cause}; put the value on one line", position + 1);
+    }
     let mut lines = lines(text).zip(1..);
     while let Some((line, number)) = lines.next() {
         let mut following = lines.by_ref().map(|(line, _)| line);
@@ -120,7 +124,8 @@ mod tests {
             ("\u{a0}A=secret", "a name may have"),
             ("=secret", "a name may have"),
             ("A=\"secret", "close its quote"),
-            ("# secret \\", "part of this remark"),
+            ("# secret \\\nB=1", "part of this remark"),
+            ("no_proxy=secret,\\", "Windows line end"),
         ] {
             let error = format!("{:#}", check(&format!("Z=1\r\n{line}\r\nY=2\r\n")).unwrap_err());
             assert!(error.starts_with("line 2: ") && error.contains(cause) && !error.contains("secret"), "{error}");

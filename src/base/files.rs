@@ -50,7 +50,8 @@ pub fn is_missing(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
-/// Whether the error comes from a file that we may not read, or that the disk fails to read. It can still be whole.
+/// Whether the error comes from a file that we may not read, or that the disk fails to read. Its content may be
+/// intact, so it is no reason to replace the file.
 pub fn is_read_error(error: &anyhow::Error) -> bool {
     use io::ErrorKind::{IsADirectory, NotADirectory, NotFound};
     let cause = error.downcast_ref::<io::Error>();

@@ -52,7 +52,8 @@ pub(super) fn wipe(value: &mut Value) {
     }
 }
 
-/// Fills a struct only from an object. serde_json would take an array too, and compiles each struct twice for that.
+/// Fills a struct only from an object. serde_json would take an array too, which no service sends, and the code for
+/// that would make the binary larger.
 pub(super) struct Strict<'a>(pub &'a Value);
 
 impl<'a> Deserializer<'a> for Strict<'a> {
@@ -104,7 +105,7 @@ impl<'a> Deserializer<'a> for Strict<'a> {
     }
 }
 
-/// A closure in its place would be another type for each struct.
+/// This is no closure, to keep the binary small: a closure would be compiled once for each struct.
 fn entry<'a>((name, value): (&'a String, &'a Value)) -> (&'a str, Strict<'a>) {
     (name, Strict(value))
 }

@@ -60,7 +60,8 @@ pub fn start(verbose: bool) {
 
 /// Gives a slow reader a moment to take what is queued. Call it before the process exits.
 pub fn flush() {
-    let (mut queue, deadline) = (lock(&QUEUE), Deadline::after(LONGEST_FLUSH));
+    let deadline = Deadline::after(LONGEST_FLUSH);
+    let mut queue = lock(&QUEUE);
     while (queue.is_writing || !queue.lines.is_empty()) && !deadline.passed() {
         queue = wait(&QUEUE_CHANGED, queue, deadline.left());
     }
@@ -80,7 +81,12 @@ fn write_forever() {
         let lines = queue.take();
         queue.is_writing = true;
         drop(queue);
-        let failed = lines.into_iter().filter(|line| !line.write()).count() as u64;
+        let mut failed = 0;
+        for line in lines {
+            if !line.write() {
+                failed += 1;
+            }
+        }
         queue = lock(&QUEUE);
         queue.count_dropped(failed);
         queue.is_writing = false;

@@ -83,9 +83,10 @@ impl Alarm {
 
     pub fn wait(&self) {
         let mut due = lock(&self.due);
-        while due.take_if(|due| due.passed()).is_none() {
+        while !due.is_some_and(Deadline::passed) {
             let pause = due.map_or(Duration::from_secs(3600), Deadline::left);
             due = wait(&self.changed, due, pause);
         }
+        *due = None;
     }
 }

@@ -33,7 +33,7 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
-/// Whether two messages differ at most in their ids, times and ports, so that one log line will do.
+/// Whether two messages are equal but for their hex digits, as when only an id, a time or a port has changed.
 pub fn is_repetition(earlier: &str, later: &str) -> bool {
     let is_wording = |character: &char| !character.is_ascii_hexdigit();
     earlier.chars().filter(is_wording).eq(later.chars().filter(is_wording))
@@ -49,7 +49,7 @@ pub fn from_base64(text: &str) -> Result<Vec<u8>> {
     STANDARD.decode(&*packed).map_err(|_| anyhow!("not valid base64"))
 }
 
-/// Keeps only what `T` has, so it suits what a stranger sends.
+/// Fields that `T` does not have cost no memory, so this suits what a stranger sends.
 pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(without_values)
 }

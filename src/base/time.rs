@@ -73,12 +73,12 @@ pub fn time_since_boot() -> Duration {
     clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
 }
 
-/// A random time.
+/// A random duration below `longest`.
 pub fn up_to(longest: Duration) -> Duration {
     longest.mul_f64((random::number() % 1000) as f64 / 1000.0)
 }
 
-/// The pause after so many failures in a row.
+/// `first`, doubled once for each failure, up to `longest`.
 pub fn doubled(first: Duration, failures: u32, longest: Duration) -> Duration {
     longest.min(first * 2_u32.pow(failures.min(16)))
 }

@@ -11,6 +11,7 @@ pub fn from_process(program: &CommandInfoWithArgs) -> Result<Vec<String>> {
     let mut given = given.collect::<Result<Vec<_>>>()?.into_iter();
     let mut own = Scope::new(program.flags);
     let mut command: Option<Scope> = None;
+    let mut command_name = None;
 
     while let Some(word) = given.next() {
         let (name, attached) = match word.split_once('=') {
@@ -29,21 +30,24 @@ pub fn from_process(program: &CommandInfoWithArgs) -> Result<Vec<String>> {
                 let value = attached.map(str::to_owned).or_else(|| given.next().filter(|next| !next.starts_with("--")));
                 scope.add(flag, &value.ok_or_else(|| anyhow!("{name} needs a value"))?)?;
             }
-            None => {
-                scope.words.push(name.to_owned());
-                if command.is_none() {
-                    command = program.commands.iter().find(|it| it.name == name).map(|it| Scope::new(it.command.flags));
+            None => match program.commands.iter().find(|it| it.name == name && command_name.is_none()) {
+                Some(found) => {
+                    command_name = Some(found.name);
+                    command = Some(Scope::new(found.command.flags));
                 }
-            }
+                None => scope.words.push(name.to_owned()),
+            },
         }
     }
-    let mut words = Vec::new();
+    // argh takes nothing after a request for help, so the variables must stay out of it.
+    let wants_help = own.wants_help() || command.as_ref().is_some_and(Scope::wants_help);
+    let finish = |scope: Scope| if wants_help { Ok(scope.words) } else { scope.with_variables() };
     // argh wants the program's own flags before the command's name, wherever the user put them.
-    let name = own.words.iter().position(|word| command.is_some() && program.commands.iter().any(|it| it.name == word));
-    let name = name.map(|position| own.words.remove(position));
-    words.extend(own.with_variables()?);
-    words.extend(name);
-    words.extend(command.map(Scope::with_variables).transpose()?.unwrap_or_default());
+    let mut words = finish(own)?;
+    if let (Some(name), Some(command)) = (command_name, command) {
+        words.push(name.to_owned());
+        words.extend(finish(command)?);
+    }
     Ok(words)
 }
 
@@ -86,10 +90,13 @@ impl<'a> Scope<'a> {
         Ok(())
     }
 
+    fn wants_help(&self) -> bool {
+        self.given.contains(&"--help") || self.words.first().is_some_and(|word| word == "help")
+    }
+
     fn with_variables(mut self) -> Result<Vec<String>> {
-        let wants_help = self.given.contains(&"--help");
         for flag in self.flags {
-            let Some(name) = variable_of(flag).filter(|_| !wants_help && !self.given.contains(&flag.long)) else {
+            let Some(name) = variable_of(flag).filter(|_| !self.given.contains(&flag.long)) else {
                 continue;
             };
             match env::var(name) {

@@ -9,14 +9,14 @@ use crate::admin::bans::Bans;
 use crate::base::failure::Failure;
 use crate::base::time::parse_duration;
 
-/// Shut nodes out, and ban their names and machines. It succeeds once the API server refuses their writes.
+/// Keep machines from joining, and block the writes of those that have joined. It succeeds once the API server refuses those writes.
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "ban")]
 pub struct BanFlags {
     /// node names or identities
     #[argh(positional, arg_name = "name-or-identity")]
     targets: Vec<String>,
-    /// also ban what matches no Node, mark or enrolment, or would shut out another machine
+    /// ban even a name or identity that the cluster does not know, or whose node name another machine now uses
     #[argh(switch)]
     force: bool,
     /// an administrator's kubeconfig; default: as for kubectl, the files in $KUBECONFIG or else ~/.kube/config
@@ -27,7 +27,7 @@ pub struct BanFlags {
     context: Option<String>,
 }
 
-/// Lift the bans and the shut-outs of nodes. It succeeds once they can write again.
+/// Lift the bans on machines. It succeeds once they can write again.
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "unban")]
 pub struct UnbanFlags {

@@ -40,13 +40,15 @@ impl Flags {
     }
 
     fn make_all(&self) -> Result<()> {
-        let (server_names, machines) = (&server_names(&self.san)?, &machine_names(&self.machine)?);
+        let server_names = &server_names(&self.san)?;
+        let machines = &machine_names(&self.machine)?;
         ensure!(!self.lifetime.is_zero(), "--lifetime must be above zero");
         let bundle = self.cluster_ca.as_deref().map(pem::read_certificates).transpose().context("--cluster-ca")?;
-        let cluster_cas: &Vec<_> = &bundle.iter().flatten().map(Certificate::pin).collect();
+        let cluster_cas: Vec<_> = bundle.iter().flatten().map(Certificate::pin).collect();
         let has_server = !server_names.is_empty() || self.dir.join("server.pem").exists();
         ensure!(has_server || bundle.is_none(), "--cluster-ca is for server.pem, which needs --san");
-        certs::make_missing(&self.dir, &Wanted { server_names, cluster_cas, machines, lifetime: self.lifetime }, &say)
+        let wanted = Wanted { server_names, cluster_cas: &cluster_cas, machines, lifetime: self.lifetime };
+        certs::make_missing(&self.dir, &wanted, &say)
     }
 }
 

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -15,11 +15,11 @@ use crate::identity::{NodeSettings, Source};
 use crate::net::BaseUrl;
 use crate::protocol::NodeName;
 
-/// The exit status.
+/// The exit status by which a check-in asks for that.
 const RESTART_KUBELET: u8 = 4;
 const USUAL_BOOTSTRAP_KUBECONFIG: &str = "/var/lib/kubelet/bootstrap-kubeconfig";
 
-/// On a node, before kubelet: heal its credentials, and get a bootstrap token if it needs one.
+/// On a node, before kubelet: set aside credentials that kubelet cannot use, and get it a bootstrap token if it needs one.
 #[derive(FromArgs, ArgsInfo)]
 #[argh(subcommand, name = "client")]
 pub struct Flags {
@@ -47,7 +47,7 @@ pub struct Flags {
     /// its key; default: in the certificate's file [$TLS_PRIVATE_KEY]
     #[argh(option, arg_name = "file")]
     tls_private_key: Option<PathBuf>,
-    /// the longest pause between rounds at first, and between looks at the disk; default: 3s [$INTERVAL]
+    /// how often a waiting machine checks its files, and in its first minute also asks the server; default: 3s [$INTERVAL]
     #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(3)")]
     interval: Duration,
     /// the time for the whole run; default: 30s [$TIMEOUT]
@@ -65,10 +65,10 @@ pub struct Flags {
     /// an environment file to write, which hands kubelet its node name and taints [$KUBELET_ENV]
     #[argh(option, arg_name = "file")]
     kubelet_env: Option<PathBuf>,
-    /// where to remember the join, and to keep the key of the key source; default: beside a given --kubeconfig, or /var/lib/node-authorizer [$STATE_DIRECTORY]
+    /// where to remember the join, and to keep the private key of --authorizer=key; default: beside a given --kubeconfig, or /var/lib/node-authorizer [$STATE_DIRECTORY]
     #[argh(option, arg_name = "dir")]
     state_dir: Option<PathBuf>,
-    /// a folder in memory, for what one run tells the next, such as the pace of a waiting machine [$RUNTIME_DIRECTORY]
+    /// a tmpfs folder for state between runs, such as when a waiting machine may ask again [$RUNTIME_DIRECTORY]
     #[argh(option, arg_name = "dir")]
     runtime_dir: Option<PathBuf>,
     /// also leave the files that `kubeadm join` would [$KUBEADM]
@@ -126,7 +126,7 @@ impl Flags {
         let kubeconfig = std::path::absolute(kubeconfig).context("--kubeconfig")?;
         // Writing a token there would destroy kubelet's credential.
         ensure!(
-            !kubelet_kubeconfigs.contains(&kubeconfig),
+            !kubelet_kubeconfigs.iter().any(|own| is_same_file(own, &kubeconfig)),
             "--kubeconfig is kubelet's own kubeconfig, {}; give the bootstrap kubeconfig another path",
             kubeconfig.display()
         );
@@ -169,6 +169,12 @@ impl Flags {
             timeout: self.timeout,
         })
     }
+}
+
+/// Neither file need exist yet.
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    let real_path = |path: &Path| Some(folder_of(path).canonicalize().ok()?.join(path.file_name()?));
+    one == other || real_path(one).is_some_and(|one| Some(one) == real_path(other))
 }
 
 fn server_url(text: &str) -> Result<BaseUrl> {

@@ -17,13 +17,13 @@ pub fn check_if_in_use() -> Result<()> {
     let command = words.iter().find(|word| !word.as_encoded_bytes().starts_with(b"-"));
     let is_client = command.is_some_and(|command| command == "client");
     let is_under_systemd = env::var_os("INVOCATION_ID").is_some();
-    let is_dry_run = words.iter().any(|word| word == "--dry-run");
+    let is_dry_run = words.iter().any(|word| word == "--dry-run" || word == "--dry-run=true");
     if !is_client || !(is_under_systemd || is_dry_run) {
         return Ok(());
     }
     // A client that is set up in another way has no such file.
-    let Ok(text) = std::fs::read_to_string(PATH) else { return Ok(()) };
-    check(&text).context(PATH)
+    let Ok(bytes) = std::fs::read(PATH) else { return Ok(()) };
+    check(&String::from_utf8_lossy(&bytes)).context(PATH)
 }
 
 fn check(text: &str) -> Result<()> {

@@ -35,7 +35,7 @@ pub struct Flags {
     /// a TPM device or Unix socket; default: /dev/tpmrm0 [$TPM]
     #[argh(option, arg_name = "path", default = "DEFAULT_TPM.into()")]
     tpm: PathBuf,
-    /// where the key source keeps its key, which is made if it is missing; default: /var/lib/node-authorizer [$STATE_DIRECTORY]
+    /// the client's --state-dir, where --authorizer=key keeps its key and makes one if there is none; default: /var/lib/node-authorizer [$STATE_DIRECTORY]
     #[argh(option, arg_name = "dir", default = "USUAL_STATE_DIR.into()")]
     state_dir: PathBuf,
 }

@@ -45,13 +45,13 @@ pub struct Flags {
     /// say what would change, and change nothing
     #[argh(switch)]
     dry_run: bool,
-    /// keep the folder's version where the cluster has changed the same line, setting or key; lifts no ban
+    /// where the folder and the cluster have both changed a line, a setting or a certificate, take the folder's; bans stay
     #[argh(switch)]
     force: bool,
     /// this cluster replaces the one that the folder belongs to
     #[argh(switch)]
     rebuilt: bool,
-    /// fill the folder and print the objects, but for the Secret; ask no cluster, and apply nothing
+    /// fill the folder and print the objects, except the Secret; ask no cluster, and apply nothing
     #[argh(switch)]
     print: bool,
     /// an administrator's kubeconfig; default: as for kubectl, the files in $KUBECONFIG or else ~/.kube/config

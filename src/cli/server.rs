@@ -59,7 +59,7 @@ pub struct Flags {
     /// the time for one decision; default: 15s [$AUTHORIZATION_TIMEOUT]
     #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(15)")]
     authorization_timeout: Duration,
-    /// how long to wait for the TLS files to appear; default: 1h [$CERTIFICATE_TTL]
+    /// how long to wait for the TLS files to appear (the name is from kOps' node-authorizer); default: 1h [$CERTIFICATE_TTL]
     #[argh(option, arg_name = "duration", from_str_fn(parse_duration), default = "Duration::from_secs(3600)")]
     certificate_ttl: Duration,
     /// a switch, as NAME or NAME=false: verify-registration, verify-ip, verify-client-cert, bind-node-name (all on),
@@ -72,7 +72,7 @@ pub struct Flags {
     /// the enrolled and banned machines [$MACHINES]
     #[argh(option, arg_name = "file")]
     machines: Option<PathBuf>,
-    /// read the machines file from the cluster's ConfigMap, and use --machines only while the grant does not allow
+    /// read the machines file from the cluster's ConfigMap, and fall back to --machines while RBAC forbids
     /// that [$MACHINES_FROM_CLUSTER]
     #[argh(switch)]
     machines_from_cluster: bool,
@@ -182,7 +182,9 @@ impl Flags {
         check_features(features, &proofs)?;
         let needs_client_ca = features.verify_client_cert || proofs.iter().any(|proof| *proof != ProofKind::Fresh);
         ensure!(tls.client_ca.is_some() || !needs_client_ca, "--tls-client-ca (or $TLS_CLIENT_CA) is required");
-        tls.client_ca.take_if(|_| !needs_client_ca);
+        if !needs_client_ca {
+            tls.client_ca = None;
+        }
         let network = |text: &str| text.parse().with_context(|| format!("--node-network {text:?} is not a CIDR"));
         Ok(Config {
             sources,
@@ -207,7 +209,7 @@ impl Flags {
         ensure!(names.len() <= MAX_NAMES, "--tls-san takes at most {MAX_NAMES} names");
         let (certificate, key, issue_for) = match (self.tls_ca_cert.clone(), self.tls_ca_key.clone()) {
             (Some(_), _) if self.tls_cert.is_some() || self.tls_private_key.is_some() => {
-                bail!("give --tls-cert or --tls-ca-cert, not both")
+                bail!("give --tls-cert and --tls-private-key, or --tls-ca-cert and --tls-ca-key, not both")
             }
             (Some(certificate), Some(key)) => (certificate, key, Some(names.into_iter().collect())),
             (None, None) if names.is_empty() => (
@@ -215,7 +217,9 @@ impl Flags {
                 self.tls_private_key.clone().unwrap_or("/certs/node-authorizer-key.pem".into()),
                 None,
             ),
-            _ => bail!("issuing the serving certificate (--tls-san) needs both --tls-ca-cert and --tls-ca-key"),
+            _ => bail!(
+                "to issue its own certificate, which --tls-san is for, the server needs both --tls-ca-cert and --tls-ca-key"
+            ),
         };
         let certificates_name_nodes = sources.iter().any(|source| source.naming == Naming::ClientCertificate);
         Ok(TlsSettings { certificate, key, issue_for, client_ca: self.tls_client_ca.clone(), certificates_name_nodes })
@@ -293,7 +297,7 @@ fn parse_sources(values: &[String]) -> Result<Vec<&'static Source>> {
         ensure!(sources[..position].iter().all(|earlier| earlier.name != *name), "--authorizer lists {name} twice");
         ensure!(
             *naming != Naming::Asked || sources.len() == 1,
-            "--authorizer={name} must stand alone, because it would give away the names of the other sources' machines"
+            "--authorizer={name} must stand alone, because any machine could use it to claim another machine's name"
         );
     }
     Ok(sources)

@@ -14,7 +14,7 @@ pub struct Flags {
     /// go on even though banned nodes will get back in, or kubelets will get no more serving certificates
     #[argh(switch)]
     force: bool,
-    /// do not ask first, as it does on a terminal
+    /// skip the question that is asked on a terminal
     #[argh(switch)]
     yes: bool,
     /// an administrator's kubeconfig; default: as for kubectl, the files in $KUBECONFIG or else ~/.kube/config
@@ -34,6 +34,7 @@ impl Flags {
 
 /// On standard error, so that the question is seen even if the output goes to a file.
 fn ask(question: &str) -> bool {
-    let (_, mut answer) = (write!(stderr(), "{question} [y/N] "), String::new());
+    let _ = write!(stderr(), "{question} [y/N] ");
+    let mut answer = String::new();
     stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_ascii_lowercase().as_str())
 }

@@ -39,7 +39,8 @@ enum Caller {
 pub enum ApiAnswer {
     Accepted,
     Rejected,
-    Missing(anyhow::Error),
+    /// There was no answer, or one that says nothing of the certificate.
+    Inconclusive(anyhow::Error),
 }
 
 /// The reply to `/version`.
@@ -105,9 +106,9 @@ impl ApiServer {
                 Ok(401) => {}
                 // Every user may read /api. A 403 means that something on the way dropped the certificate.
                 Ok(status) => {
-                    return ApiAnswer::Missing(anyhow!("{} answers /api with status {status}", self.cluster.url));
+                    return ApiAnswer::Inconclusive(anyhow!("{} answers /api with status {status}", self.cluster.url));
                 }
-                Err(error) => return ApiAnswer::Missing(error),
+                Err(error) => return ApiAnswer::Inconclusive(error),
             }
         }
         ApiAnswer::Rejected

@@ -215,7 +215,8 @@ pub fn for_kubeadm_repairs(
         name: &joined.record.assignment.name,
         socket: &settings.runtime(true)?,
         api_server: &ApiServer::as_kubelet(&destination.reached, certificate.disk.access()),
-        wait: certificate.patience.start(certificate.deadline),
+        // A node that lacks one of these files is not healthy, so the answer is worth the wait.
+        wait: Patience::AsTheLinkNeeds.start(certificate.deadline),
     };
     Ok(kubeadm::files_to_repair(&node)?)
 }
@@ -253,7 +254,7 @@ impl<'a> KubeletsCertificate<'a> {
                     self.accepted_by = Some(api_server);
                     ApiAnswer::Accepted
                 }
-                Err(error) => ApiAnswer::Missing(error),
+                Err(error) => ApiAnswer::Inconclusive(error),
             };
         }
         let api_server = ApiServer::as_kubelet(cluster, self.disk.access());
@@ -284,13 +285,15 @@ impl CertificateCheck for KubeletsCertificate<'_> {
 
     fn present(&mut self, cluster: &Cluster, are_others_left: bool) -> ApiAnswer {
         // A node whose certificate is in doubt is not known to be healthy, so it cannot do without the answer.
-        let wait = if self.is_in_doubt(&cluster.roots) {
+        // Nor is an address given up for another just because it is slow.
+        let could_lose_its_address = are_others_left && self.disk.cluster().is_some_and(|own| own.url == cluster.url);
+        let wait = if self.is_in_doubt(&cluster.roots) || could_lose_its_address {
             Patience::AsTheLinkNeeds.start(self.deadline).share(are_others_left)
         } else {
             Patience::Brief.start(self.deadline)
         };
         let answer = self.ask(cluster, wait);
-        if let ApiAnswer::Missing(error) = &answer {
+        if let ApiAnswer::Inconclusive(error) = &answer {
             warn_once(format!("{}, and there is no answer from {error:#}", self.reason_for_asking(cluster)));
         }
         answer

@@ -8,7 +8,7 @@ use crate::base::text::excerpt;
 use crate::inventory::Taint;
 use crate::protocol::NodeName;
 
-/// The variable is set, because the packaged unit gives it a default.
+/// The variable is set to nothing, to override the default that the packaged unit gives it.
 pub const NO_FLAGS: &str = "NODE_AUTHORIZER_KUBELET_ARGS=\"\"\n";
 
 /// Every part has been checked, so that it can stand in an environment file as it is.

@@ -1,4 +1,4 @@
-//! One change to the disk. A real run makes it and a dry run prints it, so the two cannot differ.
+//! One change to kubelet's files. A real run makes it, and a dry run prints it.
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -44,14 +44,12 @@ pub fn run(config: &Config) -> Result<Outcome, Failure> {
     let wait = Patience::AsTheLinkNeeds.start(Deadline::after(config.timeout));
     let mut source = IdentitySource::new(config)?;
     // A metadata service or a TPM that hangs must leave time for the rest.
-    let plan = plan::decide(look(config, &mut source, wait.share(true)))?;
+    let plan = plan::decide(look(config, &mut source, wait.half()))?;
     let mut check_in = CheckIn { config, source, wait };
     match &plan.need {
-        Need::Nothing(joined) => check_in.keep_certificate(&plan, joined),
-        // A VM that was cloned while it ran. The run before kubelet's next start moves the original's files aside.
-        Need::Token(TokenNeed { why, .. }) if plan.is_clone => check_in.restart_clone(why),
-        Need::OwnIdentity { why, .. } if plan.is_clone => check_in.restart_clone(why),
-        Need::OwnIdentity { why, is_certain } => Err(plan::lack_of_own_identity(why, *is_certain)),
+        Need::KeepCertificate(joined) => check_in.keep_certificate(&plan, joined),
+        Need::Token(TokenNeed { why, .. }) if plan.is_clone => check_in.stop_clone(&plan, why),
+        Need::BlockedClone { why, .. } => check_in.stop_clone(&plan, why),
         Need::Token(need) => check_in.get_token(&plan, need),
     }
 }
@@ -108,25 +106,30 @@ impl CheckIn<'_> {
             return Ok(Outcome::AllIsWell);
         }
         let machine = self.source.this_machine(self.wait).map(|machine| machine.identity);
-        write::at_once(config, plan)?;
+        self.note_restart(Restart::now())?;
+        write::local_repairs(config, plan)?;
         write::join(config, plan, need, admission, machine)?;
-        self.note_restart(Restart::with_a_new_token())?;
+        // If this fails, the next run only asks for a second token.
+        let _ = self.note_restart(Restart::with_a_new_token());
         info!("kubelet must be restarted, to use its new token, because {}", need.why);
         Ok(Outcome::RestartKubelet)
     }
 
     /// Whether the API server in kubelet's own kubeconfig accepts kubelet's certificate.
     fn is_accepted_where_it_is(&self, plan: &Plan) -> bool {
-        let Some(cluster) = plan.disk.cluster().filter(|_| plan.disk.configured.is_ok()) else { return false };
+        let Some(cluster) = plan.disk.cluster().filter(|_| plan.disk.kubeconfig_pair.is_ok()) else { return false };
         let mut certificate = KubeletsCertificate::new(&plan.disk, Patience::AsTheLinkNeeds, self.wait.deadline);
-        matches!(certificate.ask(&cluster, self.wait.share(true)), ApiAnswer::Accepted)
+        matches!(certificate.ask(&cluster, self.wait.half()), ApiAnswer::Accepted)
     }
 
-    fn restart_clone(&self, why: &str) -> Result<Outcome, Failure> {
+    /// For a VM that was cloned while it ran, or a clone whose identity source is too slow for a boot. Its kubelet is
+    /// running as the original, so the original's files are moved aside with no need for an answer.
+    fn stop_clone(&self, plan: &Plan, why: &str) -> Result<Outcome, Failure> {
         if !self.may_restart_a_working_kubelet(why) {
             return Err(anyhow!("{why}")).or_give_up();
         }
         self.note_restart(Restart::now())?;
+        write::local_repairs(self.config, plan)?;
         info!("kubelet must be restarted, because {why}");
         Ok(Outcome::RestartKubelet)
     }
@@ -140,7 +143,7 @@ impl CheckIn<'_> {
         !is_too_soon
     }
 
-    /// Without the note, nothing would limit the restarts. So there is none without it.
+    /// Call this before changing anything. If the note cannot be saved, nothing would limit the restarts.
     fn note_restart(&self, restart: Restart) -> Result<(), Failure> {
         restart.save(self.config.folder_between_runs()).context("cannot note kubelet's restart").or_give_up()
     }

@@ -19,7 +19,7 @@ pub struct Known {
     /// What the server has published, as far as the node has applied it.
     pub published: Option<Cluster>,
     /// An operator's address that an earlier run had to leave, because it did not answer.
-    pub left_address: Option<BaseUrl>,
+    pub suspended_address: Option<BaseUrl>,
     /// The CAs that the node has, or `None` if it has never joined.
     pub authorities: Option<Vec<CaPin>>,
 }
@@ -27,14 +27,14 @@ pub struct Known {
 /// What a server says of the cluster.
 pub struct Announcement {
     pub cluster: Cluster,
-    /// The cluster CAs that the server's certificate names. Whoever holds the key of our CA has vouched for them.
+    /// The cluster CAs that the server's certificate names. Whoever issued that certificate has vouched for them.
     pub vouched_for: Vec<CaPin>,
 }
 
 pub struct Following<'a> {
     known: &'a Known,
     /// What the server publishes now, less the CAs that it may not introduce. `None` if that leaves nothing.
-    told: Option<Cluster>,
+    announced: Option<Cluster>,
     /// The node's own `--kubeapi-ca`, which wins over everything.
     pinned: Option<Vec<Certificate>>,
     /// Why the node does not take some of the server's CAs.
@@ -85,7 +85,7 @@ impl Destination {
 impl Known {
     /// For a node that stays with its `own` cluster without having asked anybody.
     pub fn unchanged(&self, own: &Cluster) -> Destination {
-        let (published, operators_address) = (self.published.clone(), self.left_address.clone());
+        let (published, operators_address) = (self.published.clone(), self.suspended_address.clone());
         Destination { record: ClusterRecord { own: own.clone(), published, operators_address }, reached: own.clone() }
     }
 
@@ -93,14 +93,14 @@ impl Known {
     fn operators_address(&self) -> Option<&BaseUrl> {
         let own = self.own.as_ref()?;
         let is_from_the_server = self.published.as_ref().is_some_and(|published| published.url == own.url);
-        if is_from_the_server { self.left_address.as_ref() } else { Some(&own.url) }
+        if is_from_the_server { self.suspended_address.as_ref() } else { Some(&own.url) }
     }
 }
 
 impl<'a> Following<'a> {
     pub fn new(known: &'a Known, announcement: Option<Announcement>, pinned: Option<Vec<Certificate>>) -> Self {
         let Some(Announcement { cluster: Cluster { url, roots }, vouched_for }) = announcement else {
-            return Self { known, told: None, pinned, refusal: None };
+            return Self { known, announced: None, pinned, refusal: None };
         };
         let may_take = |root: &Certificate| match &known.authorities {
             Some(held) => held.contains(&root.pin()) || vouched_for.contains(&root.pin()),
@@ -110,8 +110,8 @@ impl<'a> Following<'a> {
             Some(pinned) => (pinned, Vec::new()),
             None => roots.into_iter().partition(may_take),
         };
-        let told = (!roots.is_empty()).then_some(Cluster { url, roots });
-        Self { known, told, pinned, refusal: explain_refusal(&refused) }
+        let announced = (!roots.is_empty()).then_some(Cluster { url, roots });
+        Self { known, announced, pinned, refusal: explain_refusal(&refused) }
     }
 
     /// A joined node leaves its `own` address and CAs only if an API server answers under the new ones.
@@ -120,19 +120,24 @@ impl<'a> Following<'a> {
         own: &Cluster,
         certificate: &mut dyn CertificateCheck,
     ) -> Result<Destination, Rejected> {
+        let authorities = &self.announced.as_ref().unwrap_or(own).roots;
+        // A candidate that would change nothing for kubelet needs no answer. But if the certificate is in doubt, the
+        // server's address may be the only one that can give an answer while a load balancer on loopback is down.
+        let needs_an_answer = certificate.is_in_doubt(authorities);
+        let is_needless =
+            |candidate: &Cluster| candidate == own || (self.for_kubelet(candidate) == *own && !needs_an_answer);
         let mut candidates = self.candidates();
-        // What kubelet has already is the last resort in any case, and needs no answer.
-        while candidates.last().is_some_and(|candidate| self.for_kubelet(candidate) == *own) {
+        while candidates.last().is_some_and(is_needless) {
             candidates.pop();
         }
         for candidate in &candidates {
             match certificate.present(candidate, true) {
                 ApiAnswer::Accepted => return Ok(self.settle_on(candidate)),
                 ApiAnswer::Rejected => return Err(Rejected(candidate.clone())),
-                ApiAnswer::Missing(_) => {}
+                ApiAnswer::Inconclusive(_) => {}
             }
         }
-        check_certificate(own, &self.told.as_ref().unwrap_or(own).roots, certificate)?;
+        check_certificate(own, authorities, certificate)?;
         Ok(self.settle_on(own))
     }
 
@@ -140,8 +145,8 @@ impl<'a> Following<'a> {
     /// left to try. The error is that of the first choice.
     pub fn for_a_token<T>(&self, reach: &dyn Fn(&Cluster, bool) -> Result<T>) -> Result<(Destination, T)> {
         let mut first_error = self.refusal.clone().map(anyhow::Error::msg);
-        // A server that names none of our CAs belongs to another cluster, and its token would be of no use.
-        let is_another_cluster = self.told.is_none() && self.refusal.is_some();
+        // A server whose every CA we refuse belongs to another cluster, and its token would be of no use.
+        let is_another_cluster = self.announced.is_none() && self.refusal.is_some();
         let candidates = if is_another_cluster { Vec::new() } else { self.candidates() };
         for (position, candidate) in candidates.iter().enumerate() {
             match reach(candidate, position + 1 < candidates.len()) {
@@ -154,7 +159,7 @@ impl<'a> Following<'a> {
 
     /// What to try, best first. Every address gets the new CAs, so that a node which can reach only one learns them.
     fn candidates(&self) -> Vec<Cluster> {
-        let Some(own) = &self.known.own else { return self.told.iter().cloned().collect() };
+        let Some(own) = &self.known.own else { return self.announced.iter().cloned().collect() };
         let mut candidates = Vec::new();
         for roots in self.bundles(own) {
             for url in self.addresses(own) {
@@ -166,9 +171,9 @@ impl<'a> Following<'a> {
 
     /// The operator's address comes before the server's, and the server's before one that it published earlier.
     fn addresses(&self, own: &'a Cluster) -> Vec<&BaseUrl> {
-        let told = self.told.as_ref().map(|told| &told.url);
+        let announced = self.announced.as_ref().map(|announced| &announced.url);
         let mut addresses = Vec::new();
-        for address in [self.known.operators_address(), told, Some(&own.url)].into_iter().flatten() {
+        for address in [self.known.operators_address(), announced, Some(&own.url)].into_iter().flatten() {
             if !addresses.contains(&address) {
                 addresses.push(address);
             }
@@ -180,13 +185,13 @@ impl<'a> Following<'a> {
         if let Some(pinned) = &self.pinned {
             return vec![pinned.clone()];
         }
-        let Some(told) = &self.told else { return vec![own.roots.clone()] };
+        let Some(announced) = &self.announced else { return vec![own.roots.clone()] };
         let before = self.known.published.as_ref().map_or(&[][..], |published| &published.roots);
-        let changed = apply_changes(&own.roots, before, &told.roots);
+        let changed = apply_changes(&own.roots, before, &announced.roots);
         let mut bundles = vec![changed.clone()];
         // A kubeconfig from an old backup may have none of the server's CAs. Adding them is the last resort.
-        if !have_one_in_common(&changed, &told.roots) {
-            bundles.push(apply_changes(&changed, &[], &told.roots));
+        if !have_one_in_common(&changed, &announced.roots) {
+            bundles.push(apply_changes(&changed, &[], &announced.roots));
         }
         bundles.retain(|roots| !roots.is_empty());
         bundles
@@ -201,19 +206,20 @@ impl<'a> Following<'a> {
     fn settle_on(&self, reached: &Cluster) -> Destination {
         let own = self.for_kubelet(reached);
         let operators_address = self.known.operators_address().filter(|address| **address != own.url).cloned();
-        let published = self.applied_part(&own).or_else(|| self.known.published.clone());
+        let published = self.announcement_to_remember(&own).or_else(|| self.known.published.clone());
         Destination { record: ClusterRecord { own, published, operators_address }, reached: reached.clone() }
     }
 
-    /// What kubelet, when it uses `own`, has of what the server publishes now. A change that the node could not apply
-    /// is left out, so that the next run tries it again.
-    fn applied_part(&self, own: &Cluster) -> Option<Cluster> {
-        let told = self.told.as_ref()?;
+    /// The server's announcement as it is to be remembered, now that kubelet uses `own`. The next run applies what
+    /// differs from it, so it must not hold a change that failed: it is `None` if kubelet did not get the announced
+    /// CAs, and it keeps the earlier address for as long as kubelet still uses that.
+    fn announcement_to_remember(&self, own: &Cluster) -> Option<Cluster> {
+        let announced = self.announced.as_ref()?;
         if !self.candidates().iter().any(|candidate| candidate.has_exactly(&own.roots)) {
             return None;
         }
         let still_in_use = self.known.published.as_ref().filter(|before| before.url == own.url);
-        Some(Cluster { url: still_in_use.unwrap_or(told).url.clone(), roots: told.roots.clone() })
+        Some(Cluster { url: still_in_use.unwrap_or(announced).url.clone(), roots: announced.roots.clone() })
     }
 }
 
@@ -275,7 +281,7 @@ mod tests {
                 authorities: own.as_ref().map(Cluster::pins),
                 own,
                 published: self.cluster(published),
-                left_address: None,
+                suspended_address: None,
             }
         }
 
@@ -303,7 +309,7 @@ mod tests {
             match (self.world.is_among(cluster, self.accepting), self.world.is_among(cluster, self.rejecting)) {
                 (true, _) => ApiAnswer::Accepted,
                 (_, true) => ApiAnswer::Rejected,
-                _ => ApiAnswer::Missing(anyhow!("down")),
+                _ => ApiAnswer::Inconclusive(anyhow!("down")),
             }
         }
     }
@@ -326,7 +332,7 @@ mod tests {
             let record = following.for_a_certificate(known.own.as_ref().unwrap(), &mut api_servers).unwrap().record;
             assert!(Some(&record.own) == world.cluster(expected).as_ref(), "{case:?}");
             let ClusterRecord { own, published, operators_address } = record;
-            known = Known { own: Some(own), published, left_address: operators_address, ..known };
+            known = Known { own: Some(own), published, suspended_address: operators_address, ..known };
         }
     }
 
@@ -364,6 +370,7 @@ mod tests {
             ("lb/A", "old/A", "old/A", "old/A", "", "old/A", "old/A", 2),
             ("localhost/A", "", "old/A", "old/A", "", "localhost/A", "old/A", 0),
             ("localhost/A", "old/A", "old/AB", "old/AB", "", "localhost/AB", "old/AB", 2),
+            ("localhost/B", "old/B", "old/B", "old/B", "", "localhost/B", "old/B", 2),
             ("localhost/A", "localhost/A", "new/A", "new/A", "", "new/A", "new/A", 1),
         ] {
             let known = world.known(own, before);

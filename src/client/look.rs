@@ -100,7 +100,7 @@ fn known_cluster(config: &Config, disk: &Disk, has_a_past: bool) -> Known {
     if let Some(remembered) = ClusterRecord::read(&config.state_dir) {
         known.own.get_or_insert(remembered.own);
         known.published = remembered.published;
-        known.left_address = remembered.operators_address;
+        known.suspended_address = remembered.operators_address;
     }
     known.authorities = known.own.as_ref().map(Cluster::pins);
     // A node that something else has joined may lose its kubeconfig before we have seen it.
@@ -119,11 +119,13 @@ impl IdentitySource {
     pub fn new(config: &Config) -> Result<Self, Failure> {
         // With alwaysallow, the identity is only the hostname. `--kubelet-env` gives kubelet the name in its
         // certificate, so a new hostname does no harm and must not look like a clone.
-        let is_only_the_hostname = config.source.naming == Naming::Asked && !config.name_is_explicit;
+        let may_be_renamed = config.source.naming == Naming::Asked
+            && !config.name_is_explicit
+            && config.kubelet.environment_file.is_some();
         Ok(Self {
             prover: (config.source.prover)(&config.identity).or_misconfigured()?,
             naming: config.source.naming,
-            can_tell_machines_apart: !is_only_the_hostname || config.kubelet.environment_file.is_none(),
+            can_tell_machines_apart: !may_be_renamed,
             remembered: None,
         })
     }
@@ -139,13 +141,14 @@ impl IdentitySource {
                 return None;
             }
         };
-        match &machine.name {
-            None => self.remembered = Some(machine.clone()),
-            // The shared certificate is a mistake in the settings, and not another machine.
-            Some(name) if self.naming == Naming::ClientCertificate && name.as_str() == DEFAULT_CLIENT_COMMON_NAME => {
-                return None;
-            }
-            Some(_) => {}
+        // The shared certificate is a mistake in the settings, and not another machine.
+        let has_shared_name = machine.name.as_ref().is_some_and(|name| name.as_str() == DEFAULT_CLIENT_COMMON_NAME);
+        if self.naming == Naming::ClientCertificate && has_shared_name {
+            return None;
+        }
+        // A certificate is read again each time, because it may be replaced while we wait.
+        if self.naming == Naming::Server {
+            self.remembered = Some(machine.clone());
         }
         Some(machine)
     }

@@ -16,12 +16,13 @@ use crate::base::time::{doubled, time_since_boot, up_to};
 
 const FILE: &str = "waiting.json";
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
-/// A machine that has lost its disk gets its name back within this time. After that it is waiting for a person.
+/// A machine that has lost its disk is refused until Kubernetes gives up on its old kubelet, which takes less than
+/// this. A machine that waits longer is waiting for a person.
 const TIME_TO_RETURN: Duration = Duration::from_secs(75);
 const FIRST_HOUR: Duration = Duration::from_secs(3600);
 /// With the ten seconds that systemd leaves between two runs, a machine joins within 30 seconds of its enrolment.
 const LONGEST_PAUSE_IN_FIRST_HOUR: Duration = Duration::from_secs(18);
-/// The same for three minutes.
+/// After the first hour, a machine joins within three minutes of its enrolment.
 const LONGEST_PAUSE: Duration = Duration::from_secs(165);
 
 pub struct Pace {

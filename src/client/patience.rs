@@ -38,7 +38,11 @@ impl Patience {
 impl Wait {
     /// The time for one of several addresses. It leaves half to the others, so a silent one cannot use up theirs.
     pub fn share(self, are_others_left: bool) -> Self {
-        if are_others_left { self.within(self.deadline.left() / 2) } else { self }
+        if are_others_left { self.half() } else { self }
+    }
+
+    pub fn half(self) -> Self {
+        self.within(self.deadline.left() / 2)
     }
 
     /// For a step that has found out that the node needs its answer after all.

@@ -19,8 +19,8 @@ use crate::identity::key;
 use crate::protocol::{Identity, NodeName};
 
 pub struct Plan {
-    /// What needs no server, and so is done before anything is asked.
-    pub at_once: Vec<Change>,
+    /// Changes that need no server, and so are made before anything is asked.
+    pub local_repairs: Vec<Change>,
     /// To be saved after those changes, because until then the old record tells the next run to finish them.
     pub hardware_record: Option<HardwareRecord>,
     /// Whether the credentials on the disk are another machine's.
@@ -34,10 +34,10 @@ pub struct Plan {
 
 pub enum Need {
     /// Kubelet will use its certificate, unless the API server turns out to reject it.
-    Nothing(Joined),
+    KeepCertificate(Joined),
     Token(TokenNeed),
     /// This is a clone whose proof would be the original's, so it must not ask for a token.
-    OwnIdentity {
+    BlockedClone {
         why: String,
         is_certain: bool,
     },
@@ -65,18 +65,19 @@ pub fn decide(findings: Findings) -> Result<Plan, Failure> {
         None => judge_credential(&findings),
     };
     let is_clone = matches!(verdict, Verdict::Cloned(_));
-    let mut at_once = match &verdict {
+    let mut local_repairs = match &verdict {
         Verdict::Cloned(why) => clean_up_clone(&findings, why),
         _ => repair(&findings.disk),
     };
-    if let Some(Change::MoveAside(first)) = at_once.first() {
+    // A kubeconfig with other credentials shows that an operator manages kubelet's files, so then none is moved.
+    if let Some(Change::MoveAside(first)) = local_repairs.first() {
         findings.disk.check_may_move(&first.why).or_misconfigured()?;
     }
     let mut need = match verdict {
         Verdict::NotANode(why) => return Err(anyhow!("{why}; remove that kubeconfig")).or_misconfigured(),
         Verdict::NeedsToken(why) | Verdict::Cloned(why) => Need::Token(TokenNeed { why, replaces_credential: false }),
         Verdict::Misnamed(why) => Need::Token(TokenNeed::replacing_credential(why, &findings.disk)?),
-        Verdict::Usable(name) => Need::Nothing(joined_as(name, &findings)?),
+        Verdict::Usable(name) => Need::KeepCertificate(joined_as(name, &findings)?),
     };
     let mut hardware_record = None;
     match hardware {
@@ -84,21 +85,21 @@ pub fn decide(findings: Findings) -> Result<Plan, Failure> {
         Some(HardwareVerdict::Same(record)) => hardware_record = Some(record),
         Some(HardwareVerdict::Copy { why, record }) => {
             let key_file = findings.hardware.as_ref().and_then(|hardware| hardware.key_file.clone());
-            at_once.extend(key_file.map(|file| Change::MoveAside(Move { files: vec![file], why })));
+            local_repairs.extend(key_file.map(|file| Change::MoveAside(Move { files: vec![file], why })));
             hardware_record = Some(record);
         }
-        Some(HardwareVerdict::SharesIdentity { why }) => need = Need::OwnIdentity { why, is_certain: true },
-        Some(HardwareVerdict::MayShareIdentity { why }) => need = Need::OwnIdentity { why, is_certain: false },
+        Some(HardwareVerdict::SharesIdentity { why }) => need = Need::BlockedClone { why, is_certain: true },
+        Some(HardwareVerdict::MayShareIdentity { why }) => need = Need::BlockedClone { why, is_certain: false },
     }
     let warnings = warnings(&findings, &need);
     let Findings { mut disk, known, .. } = findings;
     if is_clone {
         disk.forget_credentials();
     }
-    Ok(Plan { at_once, hardware_record, is_clone, need, disk, known, warnings })
+    Ok(Plan { local_repairs, hardware_record, is_clone, need, disk, known, warnings })
 }
 
-/// How a run fails for [`Need::OwnIdentity`].
+/// How a run fails for [`Need::BlockedClone`].
 pub fn lack_of_own_identity(why: &str, is_certain: bool) -> Failure {
     if !is_certain {
         return FailureKind::GaveUp.because(anyhow!("{why}, and its TPM has not yet shown that it is another one"));
@@ -134,7 +135,7 @@ fn judge_credential(findings: &Findings) -> Verdict {
     let is_key_on_disk = |identity: &&Identity| identity.source() == key::SOURCE.name;
     let facts = Facts {
         user: user.as_deref(),
-        kubeconfig: disk.configured.as_ref().map(|pair| pair.expires()).map_err(String::as_str),
+        kubeconfig: disk.kubeconfig_pair.as_ref().map(|pair| pair.expires()).map_err(String::as_str),
         record: record.as_ref(),
         machine: machine.as_ref().map(|machine| &machine.identity).filter(|identity| !is_key_on_disk(identity)),
         own_name: machine.as_ref().and_then(|machine| machine.name.as_ref()),
@@ -183,7 +184,7 @@ fn warnings(findings: &Findings, need: &Need) -> Vec<String> {
     let Need::Token(TokenNeed { why, .. }) = need else { return Vec::new() };
     let mut warnings = Vec::new();
     if findings.disk.has_read_error {
-        warnings.push(format!("read error, so kubelet gets a token unless it passes: {why}"));
+        warnings.push(format!("read error; kubelet gets a token unless the error clears: {why}"));
     }
     if findings.has_unused_token {
         let advice = "unless its files were removed since; `journalctl -u kubelet` says why";
@@ -248,7 +249,7 @@ mod tests {
 
     /// The names of the files that the plan moves or removes at once.
     fn removed_files(plan: &Plan) -> Vec<String> {
-        let paths = plan.at_once.iter().flat_map(|change| match change {
+        let paths = plan.local_repairs.iter().flat_map(|change| match change {
             Change::MoveAside(it) => it.files.clone(),
             Change::Remove(path) => vec![path.clone()],
             _ => Vec::new(),
@@ -286,7 +287,9 @@ mod tests {
     fn a_silent_source_leaves_the_record_as_it_was() {
         let (_folder, mut findings) = joined_node("");
         findings.machine = None;
-        let Need::Nothing(Joined { record, .. }) = decide(findings).unwrap().need else { panic!("it needs a token") };
+        let Need::KeepCertificate(Joined { record, .. }) = decide(findings).unwrap().need else {
+            panic!("it needs a token")
+        };
         assert_eq!((record.machine.unwrap().as_str(), record.assignment.taints.len()), ("tpm:1", 1));
     }
 }

@@ -54,12 +54,12 @@ impl Pointing<'_> {
     pub fn kubeconfig(&self) -> Result<Option<Change>> {
         let Some(kubeconfig) = &self.disk.kubeconfig else { return Ok(None) };
         let is_outdated = self.disk.cluster().is_some_and(|own| own != *self.new);
-        let is_kubelets = self.disk.configured.is_ok() || !kubeconfig.has_other_credentials();
+        let is_kubelets = self.disk.kubeconfig_pair.is_ok() || !kubeconfig.has_other_credentials();
         if !is_outdated || !is_kubelets {
             return Ok(None);
         }
         let names_an_updated_file =
-            self.ca_file_of_kubeconfig().is_some_and(|file| !self.tls_paths.is_a_ca_file(&file));
+            self.ca_file_of_kubeconfig().is_some_and(|file| !self.tls_paths.is_operators_ca_file(&file));
         kubeconfig.pointed_at(self.new, self.has_new_roots() && !names_an_updated_file)
     }
 
@@ -67,7 +67,7 @@ impl Pointing<'_> {
         let Ok(held) = pem::read_certificates(path) else {
             return is_needed.then(|| self.new.roots.clone());
         };
-        if !self.has_new_roots() || self.tls_paths.is_a_ca_file(path) {
+        if !self.has_new_roots() || self.tls_paths.is_operators_ca_file(path) {
             return None;
         }
         if have_one_in_common(&held, self.old_roots) || have_one_in_common(&held, &self.new.roots) {

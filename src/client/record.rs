@@ -105,7 +105,7 @@ fn load<S: DeserializeOwned, T>(path: &Path, check: fn(S) -> Result<T>) -> Optio
     let parse = |bytes: &[u8]| from_json(bytes).and_then(check).with_context(|| path.display().to_string());
     let loaded = files::read(path).and_then(|bytes| parse(&bytes));
     if let Some(error) = loaded.as_ref().err().filter(|error| !files::is_missing(error)) {
-        warn_once(format!("ignoring the record of the last join: {error:#}"));
+        warn_once(format!("ignoring the record of an earlier run: {error:#}"));
     }
     loaded.ok()
 }

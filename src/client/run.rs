@@ -83,36 +83,35 @@ impl Run<'_> {
     fn round(&mut self) -> Result<Progress, Failure> {
         let findings = look(self.config, &mut self.source, Patience::Brief.start(self.deadline));
         let plan = plan::decide(findings)?;
-        write::at_once(self.config, &plan)?;
+        write::local_repairs(self.config, &plan)?;
         match &plan.need {
-            Need::Nothing(joined) => self.keep_certificate(&plan, joined),
+            Need::KeepCertificate(joined) => self.keep_certificate(&plan, joined),
             Need::Token(need) => self.get_token(&plan, need),
-            Need::OwnIdentity { why, is_certain } => {
+            Need::BlockedClone { why, is_certain } => {
                 // A TPM that was too slow for the brief look gets its time now, and the next round has its answer.
                 self.source.this_machine(Patience::AsTheLinkNeeds.start(self.deadline));
-                let failure = plan::lack_of_own_identity(why, *is_certain);
                 // The servers are not told, because they would take this machine for the original.
-                self.told_obstacle = Some(format!("{:#}", failure.error));
-                self.wait_unless_final(failure)
+                self.wait_unless_final(plan::lack_of_own_identity(why, *is_certain))
             }
         }
     }
 
     fn keep_certificate(&mut self, plan: &Plan, joined: &Joined) -> Result<Progress, Failure> {
-        // A node that looks healthy never waits for its turn.
-        if self.patience == Patience::AsTheLinkNeeds && !self.has_its_turn() {
-            return Ok(Progress::Waiting);
+        // A node that looks healthy is never held back by the pace.
+        if self.patience == Patience::AsTheLinkNeeds && !self.may_use_the_network() {
+            return self.wait_for_the_pace();
         }
         let mut certificate = KubeletsCertificate::new(&plan.disk, self.patience, self.deadline);
         let destination = match ask::for_a_joined_node(self.config, plan, joined, &mut certificate) {
             Ok(destination) => destination,
             Err(rejected) => {
                 self.patience = Patience::AsTheLinkNeeds;
-                let need = self.rejection.insert(TokenNeed::after_rejection(&rejected, &plan.disk)?).clone();
+                let need = TokenNeed::after_rejection(&rejected, &plan.disk)?;
+                self.rejection = Some(need.clone());
                 return self.get_token(plan, &need);
             }
         };
-        // Silence does not take a rejection back.
+        // Only an acceptance cancels an earlier rejection.
         if let Some(need) = self.rejection.clone().filter(|_| certificate.accepted_by.is_none()) {
             return self.get_token(plan, &need);
         }
@@ -135,19 +134,21 @@ impl Run<'_> {
         } else {
             log_once(Level::Debug, format!("kubelet needs a token: {}", need.why));
         }
-        if self.config.kubelet.bootstrap_kubeconfig.exists()
-            && Restart::claim_new_token(self.config.folder_between_runs())
-        {
+        let has_new_token = Restart::claim_new_token(self.config.folder_between_runs());
+        if has_new_token && self.config.kubelet.bootstrap_kubeconfig.exists() {
             info!("skipped: the check-in has just left kubelet a token");
             return Ok(Progress::Done);
         }
         plan.warnings.iter().cloned().for_each(warn_once);
         let prerequisites = match self.prerequisites() {
             Ok(prerequisites) => prerequisites,
-            Err(failure) => return self.wait_unless_final(failure),
+            Err(failure) => {
+                self.tell_servers(&failure);
+                return self.wait_unless_final(failure);
+            }
         };
-        if !self.has_its_turn() {
-            return Ok(Progress::Waiting);
+        if !self.may_use_the_network() {
+            return self.wait_for_the_pace();
         }
 
         let wait = Patience::AsTheLinkNeeds.start(self.deadline);
@@ -162,7 +163,12 @@ impl Run<'_> {
             Err(failure) => return self.wait_after_asking(failure),
         };
         let machine = self.source.this_machine(wait).map(|machine| machine.identity);
-        write::join(self.config, plan, need, admission, machine).inspect_err(|it| self.tell_servers(&it.error))?;
+        if let Err(failure) = write::join(self.config, plan, need, admission, machine) {
+            // Without a pause, every restart of the unit would cost another token.
+            self.pace.note_failure(format!("{:#}", failure.error));
+            self.tell_servers_now(&failure.error);
+            return Err(failure);
+        }
         Ok(Progress::Done)
     }
 
@@ -171,15 +177,19 @@ impl Run<'_> {
         Prerequisites::check(self.config, self.tls_files.read(&self.config.tls)?)
     }
 
-    /// Whether the pace lets this round use the network.
-    fn has_its_turn(&mut self) -> bool {
-        let time_left = self.pace.time_until_next_round();
-        if !time_left.is_zero() && self.obstacle.is_none() {
+    fn may_use_the_network(&self) -> bool {
+        self.pace.time_until_next_round().is_zero()
+    }
+
+    /// For a round that the pace holds back. If an earlier run has set that pace, this run has logged nothing yet.
+    fn wait_for_the_pace(&mut self) -> Result<Progress, Failure> {
+        if self.obstacle.is_none() {
+            let seconds = self.pace.time_until_next_round().as_secs_f64();
             let last_failure = self.pace.last_failure().unwrap_or_default().to_owned();
-            info!("will ask again in {:.0} s; the last run ended with: {last_failure}", time_left.as_secs_f64());
+            info!("will ask again in {seconds:.0} s; the last run ended with: {last_failure}");
             self.obstacle = Some(last_failure);
         }
-        time_left.is_zero()
+        Ok(Progress::Waiting)
     }
 
     /// For a failure that has cost traffic. Even a refusal for good sets the pace, because systemd starts us again.
@@ -188,15 +198,12 @@ impl Run<'_> {
         if !self.deadline.passed() {
             self.pace.note_failure(format!("{:#}", failure.error));
         }
+        self.tell_servers(&failure);
         self.wait_unless_final(failure)
     }
 
     fn wait_unless_final(&mut self, failure: Failure) -> Result<Progress, Failure> {
-        let is_final = failure.kind != FailureKind::GaveUp;
-        if is_final || self.started.elapsed() > TIME_FOR_OBSTACLES_TO_PASS {
-            self.tell_servers(&failure.error);
-        }
-        if is_final {
+        if failure.kind != FailureKind::GaveUp {
             return Err(failure);
         }
         let message = format!("{:#}", failure.error);
@@ -215,7 +222,14 @@ impl Run<'_> {
     }
 
     /// The servers know their own answers. Any other obstacle is told to them once in a run.
-    fn tell_servers(&mut self, obstacle: &anyhow::Error) {
+    fn tell_servers(&mut self, failure: &Failure) {
+        let may_soon_pass = failure.kind == FailureKind::GaveUp && self.started.elapsed() < TIME_FOR_OBSTACLES_TO_PASS;
+        if !may_soon_pass {
+            self.tell_servers_now(&failure.error);
+        }
+    }
+
+    fn tell_servers_now(&mut self, obstacle: &anyhow::Error) {
         let message = format!("{obstacle:#}");
         let is_known = self.told_obstacle.as_ref().is_some_and(|told| is_repetition(told, &message));
         if is_known || obstacle.is::<NoServerAgreed>() {
@@ -228,8 +242,8 @@ impl Run<'_> {
 
     /// Sleeps until the next round, and fails if the run's time is up by then.
     fn pause(&self, longest: Duration) -> Result<(), Failure> {
-        let until_our_turn = self.pace.time_until_next_round();
-        let pause = if until_our_turn.is_zero() { longest } else { longest.min(until_our_turn) };
+        let until_next_round = self.pace.time_until_next_round();
+        let pause = if until_next_round.is_zero() { longest } else { longest.min(until_next_round) };
         sleep(pause.min(self.deadline.left()));
         if self.deadline.passed() {
             let timeout = humantime::format_duration(self.config.timeout);

@@ -36,14 +36,16 @@ pub struct Reader {
 impl Reader {
     /// A file that was missing in the last round may be half written now, so it gets a moment to become valid.
     pub fn read(&mut self, paths: &TlsPaths) -> Result<TlsFiles, Failure> {
-        TlsFiles::read(paths).map_err(|failure| {
-            if self.was_missing {
-                self.being_written_until = Some(Deadline::after(TIME_TO_BE_WRITTEN));
-            }
-            self.was_missing = failure.kind == FailureKind::GaveUp;
-            let may_be_half_written = self.being_written_until.is_some_and(|until| !until.passed());
-            if may_be_half_written { FailureKind::GaveUp.because(failure.error) } else { failure }
-        })
+        let failure = match TlsFiles::read(paths) {
+            Ok(files) => return Ok(files),
+            Err(failure) => failure,
+        };
+        if self.was_missing {
+            self.being_written_until = Some(Deadline::after(TIME_TO_BE_WRITTEN));
+        }
+        self.was_missing = files::is_missing(&failure.error);
+        let may_be_half_written = self.being_written_until.is_some_and(|until| !until.passed());
+        Err(if may_be_half_written { FailureKind::GaveUp.because(failure.error) } else { failure })
     }
 }
 
@@ -85,7 +87,7 @@ impl TlsPaths {
     }
 
     /// Whether `path` is one of the two CA files, which are the operator's choice and are never changed.
-    pub fn is_a_ca_file(&self, path: &Path) -> bool {
+    pub fn is_operators_ca_file(&self, path: &Path) -> bool {
         let Ok(path) = path.canonicalize() else { return false };
         self.api_ca.iter().chain([&self.server_ca]).any(|own| own.canonicalize().is_ok_and(|own| own == path))
     }

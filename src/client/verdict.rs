@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::kubelet::{is_for_another_name, node_named_by};
+use super::kubelet::{node_named_by, wrong_name_message};
 use super::record::Record;
 use crate::base::time::rfc3339;
 use crate::protocol::{Identity, NodeName};
@@ -54,7 +54,7 @@ pub fn decide(facts: &Facts, now: SystemTime) -> Verdict {
             "kubelet has a valid certificate for {:?}, which is not a node, and would ignore a token",
             facts.user.unwrap_or_default()
         )),
-        (Some(name), Some(own)) if name != *own => Verdict::Misnamed(is_for_another_name(&name, own)),
+        (Some(name), Some(own)) if name != *own => Verdict::Misnamed(wrong_name_message(&name, own)),
         (Some(name), _) => Verdict::Usable(name),
     }
 }

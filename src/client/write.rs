@@ -29,11 +29,11 @@ pub fn step_aside(config: &Config, why: &str) -> Result<(), Failure> {
 }
 
 /// What needs no answer from anybody. Kubelet then has its name, even if the rest of the run fails.
-pub fn at_once(config: &Config, plan: &Plan) -> Result<(), Failure> {
-    make(&plan.at_once)?;
+pub fn local_repairs(config: &Config, plan: &Plan) -> Result<(), Failure> {
+    make(&plan.local_repairs)?;
     plan.hardware_record.iter().for_each(|record| remember_hardware(config, record));
-    if let Need::Nothing(joined) = &plan.need {
-        hand_over(config, &joined.record).or_give_up()?;
+    if let Need::KeepCertificate(joined) = &plan.need {
+        save_record_and_flags(config, &joined.record).or_give_up()?;
     }
     Ok(())
 }
@@ -71,7 +71,7 @@ pub fn join(
     if let (Some(record), Some(identity)) = (&plan.hardware_record, &machine) {
         remember_hardware(config, &HardwareRecord { identity: Some(identity.clone()), ..record.clone() });
     }
-    hand_over(config, &Record { machine, assignment }).or_give_up()?;
+    save_record_and_flags(config, &Record { machine, assignment }).or_give_up()?;
     files::replace(path, bootstrap_kubeconfig.expose().as_bytes()).or_give_up()?;
     // The old credentials might still work, so they are moved only once the token is safely written.
     make(after_the_token.as_slice())?;
@@ -166,7 +166,7 @@ fn remember_cluster(config: &Config, destination: &Destination) {
 }
 
 /// Remembers the join, and tells kubelet its name and how to register.
-fn hand_over(config: &Config, record: &Record) -> Result<()> {
+fn save_record_and_flags(config: &Config, record: &Record) -> Result<()> {
     record.save(&config.state_dir);
     tell_kubelet(config, &record.assignment.environment_file(&config.kubelet.bootstrap_kubeconfig))
 }

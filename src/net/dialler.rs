@@ -15,8 +15,8 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage};
 
-use super::BaseUrl;
 use super::resolver::{self, Lookup};
+use super::url::BaseUrl;
 use crate::base::sync::lock;
 use crate::base::time::Deadline;
 
@@ -80,15 +80,15 @@ pub(super) fn note_silence(address: SocketAddr) {
 }
 
 impl<'a> Dialler<'a> {
-    /// As `turn` counts up from zero, every address of every host comes first at some time.
-    pub fn new(hosts: impl IntoIterator<Item = &'a BaseUrl>, turn: usize, deadline: Deadline) -> Self {
+    /// As `rotation` counts up from zero, every address of every host comes first at some time.
+    pub fn new(hosts: impl IntoIterator<Item = &'a BaseUrl>, rotation: usize, deadline: Deadline) -> Self {
         let mut hosts: Vec<_> = hosts.into_iter().collect();
         let count = hosts.len().max(1);
-        hosts.rotate_left(turn % count);
+        hosts.rotate_left(rotation % count);
         let mut dialler = Self {
             hosts: hosts.clone(),
             deadline,
-            address_shift: turn / count,
+            address_shift: rotation / count,
             waiting: VecDeque::new(),
             running: Vec::new(),
             has_connected: false,
@@ -244,8 +244,8 @@ mod tests {
         format!("https://{}", listener.local_addr().unwrap()).parse().unwrap()
     }
 
-    fn dial(hosts: &[BaseUrl], turn: usize) -> Dialler<'_> {
-        Dialler::new(hosts, turn, Deadline::after(Duration::from_secs(100)))
+    fn dial(hosts: &[BaseUrl], rotation: usize) -> Dialler<'_> {
+        Dialler::new(hosts, rotation, Deadline::after(Duration::from_secs(100)))
     }
 
     #[test]
@@ -265,10 +265,10 @@ mod tests {
     }
 
     #[test]
-    fn every_host_has_an_outcome_and_the_turn_says_which_comes_first() {
+    fn every_host_has_an_outcome_and_the_rotation_says_which_comes_first() {
         let live = TcpListener::bind("127.0.0.1:0").unwrap();
         let hosts = ["https://127.0.0.1:9".parse().unwrap(), url_of(&live)];
-        let connected = |turn| dial(&hosts, turn).map(|dialled| dialled.socket.is_ok()).collect::<Vec<_>>();
+        let connected = |rotation| dial(&hosts, rotation).map(|dialled| dialled.socket.is_ok()).collect::<Vec<_>>();
         assert_eq!([0, 1, 2].map(connected), [[false, true], [true, false], [false, true]]);
     }
 }

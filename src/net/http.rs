@@ -9,10 +9,13 @@ use ureq::Body;
 use ureq::http::{Request, Response};
 use zeroize::Zeroizing;
 
+use super::fault::{HandshakeFailed, TimedOut, TooLarge};
 use super::pool::{Connections, Pool, Streamed};
+use super::proxy::{self, ProxyRules};
+use super::reply::Reply;
 use super::tcp::Tcp;
 use super::tls::{Tls, Trust};
-use super::{BaseUrl, HandshakeFailed, ProxyRules, Reply, TimedOut, TooLarge, proxy};
+use super::url::BaseUrl;
 use crate::base::time::{Backoff, Deadline};
 use crate::pki::{self, HostName};
 

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use ipnet::IpNet;
 use ureq::{Proxy, ProxyProtocol};
 
-use super::BaseUrl;
+use super::url::BaseUrl;
 
 #[derive(Clone, Default)]
 pub struct ProxyRules {

@@ -58,7 +58,8 @@ impl Reply {
         from_json(&self.body).context(MALFORMED)
     }
 
-    /// This parses the whole reply first, so it is not for what a node can write.
+    /// This builds a tree of the whole reply, which a node could make huge. For objects that a node can write, use
+    /// `Api::read`.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         from_value(self.value()?).context(MALFORMED)
     }

@@ -15,8 +15,8 @@ use ureq::http::Uri;
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport};
 
-use super::BaseUrl;
 use super::dialler::{Dialler, note_silence};
+use super::url::BaseUrl;
 use crate::base::sync::lock;
 use crate::base::time::Deadline;
 

@@ -36,7 +36,8 @@ pub enum HostName {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CaPin([u8; 32]);
 
-/// A server's certificate has one URI name that starts like this for each cluster CA that it may introduce.
+/// A server's certificate has one URI name that starts like this for each cluster CA that nodes will accept from
+/// that server.
 pub(super) const CLUSTER_CA_URI: &str = "node-authorizer:cluster-ca:";
 
 impl Certificate {
@@ -103,7 +104,7 @@ impl Certificate {
         self.alternative_names().iter().filter_map(HostName::from_general_name).collect()
     }
 
-    /// The cluster CAs that the server with this certificate may introduce to a node.
+    /// The cluster CAs that nodes will accept from the server with this certificate.
     pub fn named_cluster_cas(&self) -> Vec<CaPin> {
         let pin = |name: &GeneralName| match name {
             GeneralName::UniformResourceIdentifier(uri) => uri.as_str().strip_prefix(CLUSTER_CA_URI)?.parse().ok(),
@@ -154,7 +155,7 @@ impl PartialEq for Certificate {
 
 fn common_name(subject: &Name) -> Option<String> {
     let mut names = subject.iter().filter(|attribute| attribute.oid == COMMON_NAME);
-    let only = names.next().filter(|_| names.next().is_none())?;
+    let (Some(only), None) = (names.next(), names.next()) else { return None };
     DirectoryString::try_from(&only.value).ok().map(String::from)
 }
 

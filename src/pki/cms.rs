@@ -83,7 +83,8 @@ impl SignedData {
 
     fn take(mut document: Elements) -> Result<Self> {
         let mut fields = document.content_of_type(ID_SIGNED_DATA)?.enter(Tag::Sequence)?;
-        let (_version, _digest_algorithms) = (fields.take(Tag::Integer)?, fields.take(Tag::Set)?);
+        let _version = fields.take(Tag::Integer)?;
+        let _digest_algorithms = fields.take(Tag::Set)?;
         let content = fields.content_of_type(ID_DATA)?.octets(MAX_CHUNK_DEPTH)?;
         let mut embedded = Elements(fields.take_optional(FIELD_0)?.map_or(&[], |field| field.value));
         let mut certificates = Vec::new();
@@ -100,7 +101,8 @@ impl SignedData {
 
 impl Signer {
     fn take(mut fields: Elements) -> Result<Self> {
-        let (_version, _signer_id) = (fields.take(Tag::Integer)?, fields.take_any()?);
+        let _version = fields.take(Tag::Integer)?;
+        let _signer_id = fields.take_any()?;
         // An algorithm's parameters are ignored: AWS has sent them both as NULL and not at all.
         Ok(Self {
             digest_algorithm: fields.enter(Tag::Sequence)?.oid()?,
@@ -113,7 +115,8 @@ impl Signer {
 
 impl SignedAttributes {
     fn read(field: Element) -> Result<Self> {
-        let (mut attributes, mut digests) = (Elements(field.value), Vec::new());
+        let mut attributes = Elements(field.value);
+        let mut digests = Vec::new();
         while !attributes.0.is_empty() {
             let mut attribute = attributes.enter(Tag::Sequence)?;
             if attribute.oid()? == ID_MESSAGE_DIGEST {
@@ -121,6 +124,7 @@ impl SignedAttributes {
             }
         }
         let Ok([message_digest]) = <[_; 1]>::try_from(digests) else { bail!("not exactly one message digest") };
+        // The signature covers the attributes with the tag SET OF in place of their own (RFC 5652, section 5.4).
         Ok(Self { encoded: [&[SET_OF], &field.whole[1..]].concat(), message_digest })
     }
 }
@@ -167,7 +171,8 @@ impl<'a> Elements<'a> {
         if !string.header.is_constructed() {
             return Ok(string.value.to_vec());
         }
-        let (mut chunks, mut octets) = (Self(string.value), Vec::new());
+        let mut chunks = Self(string.value);
+        let mut octets = Vec::new();
         while !chunks.0.is_empty() {
             octets.extend(chunks.octets(depth.checked_sub(1).context(TOO_DEEP)?)?);
         }

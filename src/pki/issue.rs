@@ -39,7 +39,7 @@ const SCHEMES: [(SignatureScheme, AlgorithmIdentifier); 4] = [
 
 pub enum Purpose<'a> {
     Authority,
-    /// With the cluster CAs that this server may introduce to a node.
+    /// With the cluster CAs that nodes are to accept from this server.
     Server(&'a [HostName], &'a [CaPin]),
     Client,
 }
@@ -82,8 +82,8 @@ impl Authority {
         sign(None, key, subject, &Purpose::Authority, SystemTime::now() + lifetime)
     }
 
-    /// A new certificate for the CA that has signed `issued` with this key. It has the name and the key identifier by
-    /// which `issued` refers to its CA, so the old certificate and the new one can each stand in for the other.
+    /// Makes a CA's certificate again, from its key and from a certificate that it has `issued`. The name and the key
+    /// identifier are those in `issued`, so the old certificate and the new one can each stand in for the other.
     pub fn renewed(issued: &Certificate, key: &PrivateKey, lifetime: Duration) -> Result<Certificate> {
         let mut subject = Subject::with_name(issued.fields().issuer().clone(), key)?;
         if let Ok(Some((_, AuthorityKeyIdentifier { key_identifier: Some(id), .. }))) = issued.fields().get_extension()
@@ -112,10 +112,12 @@ impl Authority {
 
 impl Subject {
     fn new(common_name: &str, key: &PrivateKey) -> Result<Self> {
-        // Parsing a name from text would link a table of every known OID.
+        // This is put together by hand to keep the binary small. Parsing a name would link a table of all known OIDs.
         let attribute =
             AttributeTypeAndValue { oid: COMMON_NAME, value: Any::new(Tag::Utf8String, common_name.as_bytes())? };
-        Self::with_name(Name::from_der(&[Any::new(Tag::Set, attribute.to_der()?)?].to_der()?)?, key)
+        let set_of_attributes = Any::new(Tag::Set, attribute.to_der()?)?;
+        let sequence_of_sets = [set_of_attributes].to_der()?;
+        Self::with_name(Name::from_der(&sequence_of_sets)?, key)
     }
 
     fn with_name(name: Name, key: &PrivateKey) -> Result<Self> {

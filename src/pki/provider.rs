@@ -10,7 +10,7 @@ use rustls::crypto::ring::kx_group;
 /// exchange, which tokens that live for minutes do not need.
 pub fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-        #[allow(deprecated)]
+        #[allow(deprecated, reason = "rustls deprecates it only for lacking post-quantum key exchange")]
         let mut provider = rustls::crypto::ring::default_provider();
         // The defaults prefer P-384 and SHA-384, and P-384 alone costs more than the rest of a join.
         provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];

@@ -66,7 +66,9 @@ impl Binding {
         let field = |field: &str| {
             let prefix = format!("{GROUP}:{field}:");
             let mut values = groups.iter().filter_map(|group| group.strip_prefix(&prefix));
-            values.next().filter(|_| values.next().is_none())
+            let first = values.next();
+            let is_the_only_one = values.next().is_none();
+            first.filter(|_| is_the_only_one)
         };
         let Some(name) = field("node") else { bail!("its token is not bound to exactly one node name") };
         let identity = field("identity").and_then(|text| text.split_once(':'));

@@ -24,7 +24,7 @@ pub struct Claims {
     pub hostname: Option<String>,
     /// The client's version.
     pub version: Option<String>,
-    /// Why the machine cannot go on with its join. It comes with a request to `/dry-run/`, so that no token is minted.
+    /// An error on the machine that blocks its join. The machine reports it through `/dry-run/`, which mints no token.
     pub obstacle: Option<String>,
 }
 

@@ -8,7 +8,7 @@ use ring::digest::{SHA256, digest};
 
 use crate::base::text::excerpt;
 
-/// `source:id` in lower case, such as `aws:i-0abc`. Having one proves nothing; a `Machine` does.
+/// `source:id` in lower case, such as `aws:i-0abc`. It is only a name. `identity::Machine` is one that was proved.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Identity(String);
 

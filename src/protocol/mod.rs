@@ -26,18 +26,19 @@ pub const CHALLENGE_PATH: &str = "/challenge";
 /// Answers with a [`ClusterInfo`].
 pub const CLUSTER_PATH: &str = "/cluster";
 pub const REQUEST_ID_HEADER: &str = "X-Request-Id";
-/// Names the source that the client uses. A client that does not send it gets the server's first.
+/// Names the source that the client uses. A client that does not send it gets the first source in the
+/// server's `--authorizer`.
 pub const SOURCE_HEADER: &str = "X-Authorizer";
 /// Tells the server that a challenge is for a dry run, so that it does not count a refusal as a failed join.
 pub const DRY_RUN_HEADER: &str = "X-Dry-Run";
 /// The container runtime's socket, which the server then notes on the Node as `kubeadm join` does.
 pub const CRI_SOCKET_HEADER: &str = "X-Cri-Socket";
-/// The longest socket that a token can carry to the replica that sees the Node register.
+/// The socket's URL must fit, in hex, into one group of the token. That is how every replica learns it.
 pub const MAX_CRI_SOCKET_BYTES: usize = 110;
 pub const DEFAULT_CLIENT_COMMON_NAME: &str = "node-authorizer-client";
 pub const SERVER_COMMON_NAME: &str = "node-authorizer";
 
-/// The body of every answer to a node, in the original's shape.
+/// The body of every answer to a node, in the shape that kOps' node-authorizer gave it.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct NodeRegistration {
@@ -52,7 +53,7 @@ pub struct RegistrationSpec {
     /// The name granted.
     pub node_name: String,
     pub remote_addr: String,
-    /// The original echoed the proof here. It stays empty.
+    /// kOps' node-authorizer echoed the proof here. Ours leaves it empty.
     #[serde(skip_deserializing)]
     pub request: String,
     /// What kubelet is to register with, each as `KEY[=VALUE]:EFFECT`.

@@ -17,6 +17,7 @@ pub struct NodeReport {
 }
 
 impl NodeReport {
-    /// The annotation that holds the report as JSON. It is outside `node-authorizer/`, which a kubelet may not write.
+    /// The annotation that holds the report as JSON. A kubelet may not write annotations under `node-authorizer/`, so
+    /// this has another prefix.
     pub const ANNOTATION: &str = "node-authorizer-client/report";
 }

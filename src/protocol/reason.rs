@@ -35,7 +35,7 @@ reasons! {
     ForeignMachine 403 "foreign-machine" "start the machine in the cluster's account and network with the expected role, or correct the server's flags";
     AddressMismatch 403 "address-mismatch" "let the node reach the server with no NAT or proxy in between, or correct its enrolled addresses";
     Banned 403 "banned" "an administrator lifts a ban with `node-authorizer unban`";
-    NameShutOut 403 "name-shut-out" "give this machine another name, because the banned one still holds a certificate for this one";
+    NameShutOut 403 "name-shut-out" "use another node name, because a banned machine still has a certificate for this name";
     ControlPlaneName 403 "control-plane-name" "do not run the client on a master, and give a worker a name of its own";
     BadCsr 403 "bad-csr" "start kubelet under the node name that was granted";
     UnprovenName 403 "unproven-name" "add the address to the node's line in the machines file, or its network to --node-network";

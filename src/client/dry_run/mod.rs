@@ -16,7 +16,7 @@ use super::change::Change;
 use super::cluster::Cluster;
 use super::config::Config;
 use super::following::{Destination, Known};
-use super::kubelet::{is_for_another_name, missing_flags_warning, reason_to_step_aside};
+use super::kubelet::{missing_flags_warning, reason_to_step_aside, wrong_name_message};
 use super::look::{IdentitySource, look};
 use super::patience::{Patience, Wait};
 use super::plan::{self, Need, Plan, TokenNeed};
@@ -70,7 +70,7 @@ fn check_all(list: &mut Checklist, config: &Config, deadline: Deadline) -> Resul
     let files = TlsFiles::read(&config.tls)?;
     let whole_run = Patience::AsTheLinkNeeds.start(deadline);
     // A step that hangs must leave time for the others.
-    let step = || whole_run.share(true);
+    let step = || whole_run.half();
 
     let course = work_out_course(config, &mut source, step());
     let preparation = source.prover.prepare_for_dry_run().unwrap_or_default();
@@ -121,9 +121,9 @@ fn check_all(list: &mut Checklist, config: &Config, deadline: Deadline) -> Resul
 fn work_out_course(config: &Config, source: &mut IdentitySource, wait: Wait) -> Result<Course, Failure> {
     let plan = plan::decide(look(config, source, Patience::Brief.start(wait.deadline)))?;
     let joined = match &plan.need {
-        Need::Nothing(joined) => joined,
+        Need::KeepCertificate(joined) => joined,
         Need::Token(need) => return Ok(Course { action: Action::Join(need.clone()), plan }),
-        Need::OwnIdentity { why, is_certain } => return Err(plan::lack_of_own_identity(why, *is_certain)),
+        Need::BlockedClone { why, is_certain } => return Err(plan::lack_of_own_identity(why, *is_certain)),
     };
     let mut certificate = KubeletsCertificate::new(&plan.disk, Patience::Brief, wait.deadline);
     let action = match ask::for_a_joined_node(config, &plan, joined, &mut certificate) {
@@ -163,7 +163,7 @@ fn check_kubelets_access(config: &Config, course: &Course, wait: Wait) -> Option
         ApiAnswer::Rejected => {
             Err(anyhow!("{} rejects kubelet's certificate; {START_OVER}", cluster.url)).or_misconfigured()
         }
-        ApiAnswer::Missing(error) => {
+        ApiAnswer::Inconclusive(error) => {
             let remedy =
                 if config.follows() { "" } else { "; correct that file, or unset --kubeapi-url to follow the server" };
             Err(anyhow!("kubelet uses the address and CA in its kubeconfig, and they do not work: {error:#}{remedy}"))
@@ -192,16 +192,16 @@ fn report_course(
     match action {
         Action::Keep { name, summary, changes, .. } => {
             if let Some(granted) = granted.filter(|granted| *granted != name) {
-                return Err(anyhow!("{}; {START_OVER}", is_for_another_name(name, granted))).or_misconfigured();
+                return Err(anyhow!("{}; {START_OVER}", wrong_name_message(name, granted))).or_misconfigured();
             }
             list.note("ok", "kubelet", summary);
-            report_changes(list, "would", &plan.at_once);
+            report_changes(list, "would", &plan.local_repairs);
             report_changes(list, "would", changes);
         }
         Action::Join(need) => {
             list.note("ok", "kubelet", &format!("needs a token: {}", need.why));
             plan.warnings.iter().for_each(|warning| list.note("warn", "kubelet", warning));
-            report_changes(list, "would", &plan.at_once);
+            report_changes(list, "would", &plan.local_repairs);
             if let Some(cluster) = cluster {
                 // Without a token, the dry run cannot read what kubeadm's files would hold.
                 let no_files = kubeadm::Files::default();

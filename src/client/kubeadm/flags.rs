@@ -52,8 +52,11 @@ impl KubeletFlags {
     }
 
     fn set(&mut self, flag: &str, value: Option<&str>) {
-        let mut follows_flag = false;
-        self.words.retain(|word| !std::mem::replace(&mut follows_flag, word == flag) && !is_flag(word, flag));
+        while let Some(position) = self.words.iter().position(|word| is_flag(word, flag)) {
+            // A flag that is written without `=` has its value in the next word.
+            let word_count = if self.words[position] == flag { 2 } else { 1 };
+            self.words.drain(position..self.words.len().min(position + word_count));
+        }
         self.words.extend(value.map(|value| format!("{flag}={value}")));
     }
 }

@@ -80,11 +80,19 @@ impl Files {
 pub fn files_for_a_join(node: &Node) -> Result<Files, AttemptError> {
     let (config, place) = fetch_config(node)?;
     let mut changes = record_socket_and_name(KubeadmFiles::read(), node, place);
-    // The first such copy may be the image's own, so a later join does not overwrite it.
-    let mut names = ["replaced".to_owned()].into_iter().chain((2..).map(|number| format!("replaced-{number}")));
-    let is_free = |ending: &String| !Path::new(&format!("{}.{ending}", disk::CONFIG)).exists();
-    changes.extend(replace_config(&config, &names.find(is_free).unwrap_or_default(), "from the cluster"));
+    changes.extend(replace_config(&config, &free_backup_ending(), "from the cluster"));
     Ok(Files::new(&config, changes))
+}
+
+/// The first copy of `config.yaml` may be the image's own, so a later join must not overwrite it.
+fn free_backup_ending() -> String {
+    let mut ending = "replaced".to_owned();
+    let mut number = 1;
+    while Path::new(&format!("{}.{ending}", disk::CONFIG)).exists() {
+        number += 1;
+        ending = format!("replaced-{number}");
+    }
+    ending
 }
 
 /// For a node that has joined.
@@ -130,7 +138,7 @@ pub fn ca_files_in_use() -> Files {
 /// For a dry run: whether kubelet would find its `runtime`, which is `None` without `--kubeadm`. Then there is nothing
 /// to say, unless kubeadm's drop-in starts kubelet with files that we do not write.
 pub fn check(runtime: Option<Result<CriSocket, AttemptError>>, has_joined: bool) -> Option<Result<String>> {
-    let Some(runtime) = runtime else { return disk::kubelet_needs_config().then(check_baked_files) };
+    let Some(runtime) = runtime else { return disk::kubelet_needs_config().then(check_files_of_the_image) };
     let files = if has_joined { "kubelet would have its files" } else { "a join would write kubelet's files" };
     let socket = runtime.map_err(|error| anyhow!("{:#}", error.error()));
     Some(socket.and_then(|socket| socket.check_serves_cri().map(|()| format!("{files}, for the runtime {socket}"))))
@@ -141,7 +149,7 @@ pub fn kubelet_switch(key: &str) -> Option<bool> {
     KubeadmFiles::read().config.ok()?.switch(key)
 }
 
-fn check_baked_files() -> Result<String> {
+fn check_files_of_the_image() -> Result<String> {
     let load_ca = |path: PathBuf| pem::read_certificates(&path).context("kubelet would exit without its clientCAFile");
     let checked = KubeadmFiles::read().config.and_then(|config| disk::client_ca_path(&config).map(load_ca).transpose());
     checked.map_err(|error| anyhow!("{error:#}; put the file there, or have --kubeadm (KUBEADM=true) fetch it"))?;
@@ -150,10 +158,8 @@ fn check_baked_files() -> Result<String> {
 
 /// The cluster's configuration, with what kubeadm adds on a node.
 fn fetch_config(node: &Node) -> Result<(KubeletConfig, SocketPlace), AttemptError> {
-    // Kubelet cannot start without this file, so it is worth the wait even on a node that has its certificate.
-    let wait = node.wait.as_the_link_needs();
-    let mut config = cluster::kubelet_config(node.api_server, wait)?;
-    let place = cluster::socket_place(node.api_server, wait)?;
+    let mut config = cluster::kubelet_config(node.api_server, node.wait)?;
+    let place = cluster::socket_place(node.api_server, node.wait)?;
     if Path::new(disk::RESOLVED_CONF).exists() {
         config = config.with_default_resolv_conf(disk::RESOLVED_CONF).or_stop()?;
     }
@@ -166,9 +172,13 @@ fn fetch_config(node: &Node) -> Result<(KubeletConfig, SocketPlace), AttemptErro
 /// What is there may be an operator's work, so it is kept beside the new file, with this `ending`.
 fn replace_config(config: &KubeletConfig, ending: &str, purpose: &str) -> Vec<Change> {
     let Some(write) = Change::write(disk::CONFIG, config.text(), PUBLIC, purpose) else { return Vec::new() };
-    let keep =
-        |old| Change::write(format!("{}.{ending}", disk::CONFIG), old, PUBLIC, "to keep the earlier config.yaml");
-    std::fs::read(disk::CONFIG).ok().and_then(keep).into_iter().chain([write]).collect()
+    let mut changes = Vec::new();
+    if let Ok(earlier) = std::fs::read(disk::CONFIG) {
+        let backup = format!("{}.{ending}", disk::CONFIG);
+        changes.extend(Change::write(backup, earlier, PUBLIC, "to keep the earlier config.yaml"));
+    }
+    changes.push(write);
+    changes
 }
 
 fn record_socket_and_name(disk: KubeadmFiles, Node { name, socket, .. }: &Node, place: SocketPlace) -> Vec<Change> {

@@ -68,8 +68,11 @@ impl CertDir {
         } else {
             self.linked_pair(&updated)
         };
-        let is_split = certificate.exists() && key.exists();
-        from_current.or(from_updated).or_else(|| is_split.then(|| self.split_pair(&certificate, &key))?)
+        let linked = from_current.or(from_updated);
+        if linked.is_none() && certificate.exists() && key.exists() {
+            return self.split_pair(&certificate, &key);
+        }
+        linked
     }
 
     fn linked_pair(&mut self, link: &Path) -> Option<Pair> {
@@ -98,7 +101,9 @@ impl CertDir {
         if !exists(&key) && (is_an_operators || !exists(&certificate)) {
             return None;
         }
-        self.split_pair(&certificate, &key).and(name)
+        // A pair that does not load is noted as damaged.
+        self.split_pair(&certificate, &key)?;
+        name
     }
 
     fn note_damage(&mut self, mut files: Vec<PathBuf>, error: &anyhow::Error) {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::cert_dir::{CLIENT, CertDir, SERVING};
 use super::kubeconfig::Kubeconfig;
-use super::pair::{Pair, is_for_another_name};
+use super::pair::{Pair, wrong_name_message};
 use super::paths::KubeletPaths;
 use crate::base::aside::Move;
 use crate::base::files;
@@ -22,7 +22,7 @@ const USUAL_CERT_DIR: &str = "/var/lib/kubelet/pki";
 pub struct Disk {
     pub kubeconfig: Option<Kubeconfig>,
     /// The certificate that the kubeconfig loads, or why kubelet will turn to the bootstrap kubeconfig.
-    pub configured: Result<Pair, String>,
+    pub kubeconfig_pair: Result<Pair, String>,
     /// Whether that cause is a read error, which says nothing of what the file holds.
     pub has_read_error: bool,
     pub cert_dir: CertDir,
@@ -34,7 +34,7 @@ pub struct Disk {
 
 impl Disk {
     pub fn read(paths: &KubeletPaths) -> Self {
-        let (kubeconfig, configured) = match newest(&paths.kubeconfigs).and_then(Kubeconfig::read) {
+        let (kubeconfig, kubeconfig_pair) = match newest(&paths.kubeconfigs).and_then(Kubeconfig::read) {
             Ok(kubeconfig) => {
                 let pair = kubeconfig.pair();
                 (Some(kubeconfig), pair)
@@ -51,15 +51,19 @@ impl Disk {
             damaged.push(Move { files: vec![place.clone()], why });
         }
 
-        let mut credential_files = cert_dir.self_signed_files();
+        let mut credential_files = Vec::new();
+        // Under the same names, an operator may keep a serving certificate that is not ours to move.
+        if cert_dir.self_signed_for.is_some() {
+            credential_files.extend(cert_dir.self_signed_files());
+        }
         credential_files.extend(cert_dir.files_of(SERVING));
         credential_files.extend(cert_dir.files_of(CLIENT));
         credential_files.extend(paths.kubeconfigs.iter().filter(|place| is_a_nodes_kubeconfig(place)).cloned());
 
         Self {
             kubeconfig,
-            has_read_error: configured.as_ref().is_err_and(files::is_read_error),
-            configured: configured.map_err(|error| format!("{error:#}")),
+            has_read_error: kubeconfig_pair.as_ref().is_err_and(files::is_read_error),
+            kubeconfig_pair: kubeconfig_pair.map_err(|error| format!("{error:#}")),
             cert_dir,
             damaged,
             credential_files,
@@ -68,8 +72,11 @@ impl Disk {
 
     /// The client certificate that kubelet would present. It prefers one in its folder that has not expired.
     pub fn pair(&self) -> Option<&Pair> {
-        let stored = self.cert_dir.client.as_ref();
-        stored.filter(|stored| stored.expires() >= SystemTime::now()).or(self.configured.as_ref().ok()).or(stored)
+        match (&self.cert_dir.client, &self.kubeconfig_pair) {
+            (Some(stored), _) if stored.expires() >= SystemTime::now() => Some(stored),
+            (_, Ok(in_kubeconfig)) => Some(in_kubeconfig),
+            (expired, Err(_)) => expired.as_ref(),
+        }
     }
 
     /// Kubelet's kubeconfig, with the certificate that kubelet would present.
@@ -93,7 +100,7 @@ impl Disk {
 
     /// Fails for a kubeconfig that has other credentials too. `why` is the reason for the move.
     pub fn check_may_move(&self, why: &str) -> Result<()> {
-        let Some(in_use) = self.kubeconfig.as_ref().filter(|_| self.configured.is_ok()) else { return Ok(()) };
+        let Some(in_use) = self.kubeconfig.as_ref().filter(|_| self.kubeconfig_pair.is_ok()) else { return Ok(()) };
         ensure!(
             !in_use.has_other_credentials(),
             "{why}; {} has more than a kubelet's certificate, so it is never moved",
@@ -111,7 +118,7 @@ impl Disk {
     /// Makes this a reading of the disk as it will be once [`Self::all_credentials`] have been moved.
     pub fn forget_credentials(&mut self) {
         self.kubeconfig = None;
-        self.configured = Err("its files were moved aside".to_owned());
+        self.kubeconfig_pair = Err("its files were moved aside".to_owned());
         self.cert_dir.client = None;
         self.cert_dir.serving = None;
         self.cert_dir.self_signed_for = None;
@@ -120,9 +127,9 @@ impl Disk {
 
     /// What would shadow a new token for this name and cluster, or would serve under another name or CA.
     pub fn in_the_way_of(&self, name: &NodeName, cluster: &Cluster) -> Option<Move> {
-        let held = self.cert_dir.client.iter().chain(self.configured.as_ref().ok());
+        let held = self.cert_dir.client.iter().chain(self.kubeconfig_pair.as_ref().ok());
         let is_foreign = |pair: &Pair| match pair.node()? {
-            other if other != *name => Some(is_for_another_name(&other, name)),
+            other if other != *name => Some(wrong_name_message(&other, name)),
             _ if !pair.is_from(&cluster.roots) => Some(NOT_FROM_THE_CA.to_owned()),
             _ => None,
         };

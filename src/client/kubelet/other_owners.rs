@@ -25,7 +25,7 @@ pub fn reason_to_step_aside(paths: &KubeletPaths) -> Option<String> {
     let is_foreign = |path: &Path| Kubeconfig::read(path).is_ok_and(|it| !it.text.contains(BOOTSTRAP_CONTEXT));
     let foreign = folders.iter().map(|folder| folder.join(KUBEADMS_BOOTSTRAP_KUBECONFIG)).find(|it| is_foreign(it))?;
     // Beside a certificate that works, such a file is left over and kubelet does not read it.
-    let is_waiting = !Disk::read(paths).configured.is_ok_and(|pair| pair.expires() >= SystemTime::now());
+    let is_waiting = !Disk::read(paths).kubeconfig_pair.is_ok_and(|pair| pair.expires() >= SystemTime::now());
     is_waiting.then(|| {
         format!("{} is not ours, so kubelet joins with that; remove it if no `kubeadm join` runs", foreign.display())
     })

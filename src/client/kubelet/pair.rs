@@ -71,6 +71,6 @@ pub fn node_named_by(user: &str) -> Option<NodeName> {
     user.strip_prefix("system:node:")?.parse().ok()
 }
 
-pub fn is_for_another_name(name: &NodeName, own: &NodeName) -> String {
+pub fn wrong_name_message(name: &NodeName, own: &NodeName) -> String {
     format!("kubelet's certificate is for {name}, but this machine is {own}")
 }

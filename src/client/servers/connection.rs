@@ -159,7 +159,7 @@ impl Connection<'_> {
             }
         };
         let cause = match reply.status {
-            // A 403 with no reason is from a proxy on the way, or from the Go original for a name that is only busy.
+            // A 403 with no reason is from a proxy on the way, or from kOps' node-authorizer for a name that is only busy.
             403 if !said.is_empty() => Cause::Refused,
             409 => Cause::Conflict(reason),
             _ => Cause::NotNow,

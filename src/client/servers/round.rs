@@ -30,7 +30,7 @@ pub struct EarlierRounds {
     pub retry_after: Duration,
     /// Each rebuff moves the start of the list on by one, so that a replica with a wrong clock or a wrong setting
     /// cannot keep a machine out for ever.
-    turn: usize,
+    rotation: usize,
     /// How the servers have turned this machine away, until one lets it in.
     rebuff: Option<Rebuff>,
 }
@@ -80,7 +80,7 @@ struct Untried<'a> {
 impl EarlierRounds {
     /// For a run with a single round, so that the same replica is not the first one every time.
     pub fn starting_anywhere() -> Self {
-        Self { turn: random::number() as usize, ..Self::default() }
+        Self { rotation: random::number() as usize, ..Self::default() }
     }
 
     /// Whether the servers turned this machine away when they last answered, and so will probably do so again.
@@ -115,7 +115,7 @@ impl<'a> Servers<'a> {
 
     /// Fails only for what is no server's doing: a wrong proxy setting, or a proof that cannot be made.
     fn ask<T>(&mut self, extent: Extent, wait: Wait, question: Question<T>) -> Result<Vec<Outcome<'a, T>>, Failure> {
-        let mut untried = Untried::new(self.urls, self.trust, self.earlier.turn, wait)?;
+        let mut untried = Untried::new(self.urls, self.trust, self.earlier.rotation, wait)?;
         let mut outcomes: Vec<Outcome<T>> = Vec::new();
         while let Some((endpoint, connection)) = self.take_kept().or_else(|| untried.next()) {
             if outcomes.iter().any(|outcome| outcome.endpoint == endpoint) {
@@ -141,7 +141,7 @@ impl<'a> Servers<'a> {
         }
         if let Some(rebuff) = rebuff_of_all(&outcomes) {
             self.earlier.rebuff = Some(rebuff);
-            self.earlier.turn = self.earlier.turn.wrapping_add(1);
+            self.earlier.rotation = self.earlier.rotation.wrapping_add(1);
         }
         Ok(outcomes)
     }
@@ -151,7 +151,7 @@ impl<'a> Servers<'a> {
     }
 
     /// Whether the other replicas would say the same. Asking them costs a metered link, and perhaps calls to a cloud.
-    /// They share their view of a 409. Any other rebuff is the last word once all of them have given it before.
+    /// Every replica would give the same 409. Any other rebuff is the last word once all of them have given it before.
     fn is_last_word(&self, failure: &AttemptFailure) -> bool {
         let rebuff = rebuff_in(failure);
         rebuff == Some(Rebuff::Conflict) || (rebuff.is_some() && rebuff == self.earlier.rebuff)
@@ -159,7 +159,7 @@ impl<'a> Servers<'a> {
 }
 
 impl<'a> Untried<'a> {
-    fn new(urls: &'a [BaseUrl], trust: Trust<'a>, turn: usize, wait: Wait) -> Result<Self, Failure> {
+    fn new(urls: &'a [BaseUrl], trust: Trust<'a>, rotation: usize, wait: Wait) -> Result<Self, Failure> {
         let rules = ProxyRules::from_environment();
         let (mut direct, mut proxied) = (Vec::new(), Vec::new());
         for url in urls {
@@ -168,10 +168,10 @@ impl<'a> Untried<'a> {
                 None => direct.push(url),
             }
         }
-        let shift = turn % proxied.len().max(1);
+        let shift = rotation % proxied.len().max(1);
         proxied.rotate_left(shift);
         proxied.reverse();
-        Ok(Self { direct: Dialler::new(direct, turn, wait.deadline), proxied, trust })
+        Ok(Self { direct: Dialler::new(direct, rotation, wait.deadline), proxied, trust })
     }
 
     fn next(&mut self) -> Option<(Endpoint<'a>, Result<Connection<'a>, AttemptFailure>)> {
@@ -200,11 +200,11 @@ fn rebuff_in(failure: &AttemptFailure) -> Option<Rebuff> {
     }
 }
 
-/// A 409 from any server, or else the one rebuff that every server gave which could be reached.
+/// `None` after a success. Otherwise a 409 from any server, or else the rebuff on which all that answered agree.
 fn rebuff_of_all<T>(outcomes: &[Outcome<T>]) -> Option<Rebuff> {
     let mut rebuffs = Vec::new();
     for outcome in outcomes {
-        let failure = outcome.result.as_ref().err()?;
+        let Err(failure) = &outcome.result else { return None };
         let rebuff = rebuff_in(failure);
         if rebuff.is_some() || failure.cause != Cause::NoAnswer {
             rebuffs.push(rebuff);

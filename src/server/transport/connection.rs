@@ -17,7 +17,7 @@ const TIME_TO_ASK: Duration = Duration::from_secs(30);
 /// How long a peer has for a further request. Meanwhile it tries the API server, or has its TPM make a proof.
 const TIME_TO_ASK_AGAIN: Duration = Duration::from_secs(60);
 const TIME_TO_READ_THE_ANSWER: Duration = Duration::from_secs(10);
-/// A peer is never closed to make room until its turn has lasted this long.
+/// A connection is never closed to make room until we have waited this long for its peer.
 const GRACE: Duration = Duration::from_millis(300);
 /// How long past its deadline a job may take to say that it timed out.
 pub const WORKER_SLACK: Duration = Duration::from_secs(5);
@@ -74,7 +74,7 @@ impl Connection {
         matches!(self.stage, Stage::Silent)
     }
 
-    /// Whether it is the peer's turn, not ours.
+    /// Whether we are waiting for the peer, and not the peer for us.
     pub fn waits_on_peer(&self) -> bool {
         match &self.stage {
             Stage::Queued => false,
@@ -86,14 +86,14 @@ impl Connection {
     pub fn start_session(&mut self, handler: &dyn Handler) -> anyhow::Result<()> {
         self.stage = Stage::Talking(Session::new(handler)?);
         self.since = Instant::now();
-        self.allow(TIME_TO_ASK);
+        self.wait_for_peer(TIME_TO_ASK);
         Ok(())
     }
 
     pub fn answer(&mut self, response: &Response) {
         if let Stage::Talking(session) = &mut self.stage {
             session.answer(response);
-            self.allow(if response.keeps_connection { TIME_TO_ASK_AGAIN } else { TIME_TO_READ_THE_ANSWER });
+            self.wait_for_peer(if response.keeps_connection { TIME_TO_ASK_AGAIN } else { TIME_TO_READ_THE_ANSWER });
         }
     }
 
@@ -109,7 +109,7 @@ impl Connection {
             match session.advance(&mut self.socket, self.peer, handler) {
                 Progress::Blocked if session.is_working() => return self.wait_unless_gone(),
                 Progress::Blocked => return Outcome::Waiting,
-                Progress::Challenged => self.allow(TIME_TO_ASK_AGAIN),
+                Progress::Challenged => self.wait_for_peer(TIME_TO_ASK_AGAIN),
                 Progress::Work(..) if self.hung_up => return Outcome::Closed,
                 Progress::Work(job, hang_up) => {
                     self.deadline = Deadline::after(handler.timeout() + WORKER_SLACK);
@@ -153,7 +153,7 @@ impl Connection {
     fn start_draining(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Write);
         self.stage = Stage::Draining { discarded: 0 };
-        self.allow(TIME_TO_READ_THE_ANSWER);
+        self.wait_for_peer(TIME_TO_READ_THE_ANSWER);
     }
 
     fn discard(&mut self, scratch: &mut [u8]) -> Outcome {
@@ -169,8 +169,9 @@ impl Connection {
         self.wait_unless_gone()
     }
 
-    /// Starts the peer's turn.
-    fn allow(&mut self, time: Duration) {
-        (self.deadline, self.grace) = (Deadline::after(time), Deadline::after(GRACE));
+    /// From now on we wait for the peer, for this long at most.
+    fn wait_for_peer(&mut self, time: Duration) {
+        self.deadline = Deadline::after(time);
+        self.grace = Deadline::after(GRACE);
     }
 }

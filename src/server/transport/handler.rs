@@ -23,7 +23,7 @@ pub trait Handler {
 
     fn note_failed_handshake(&self);
 
-    /// Whether there is plenty to do, and there will soon be room for more.
+    /// Whether the workers have a long queue and are getting through it. New handshakes are then held back.
     fn is_busy(&self) -> bool;
 
     /// How long an answer may take, which is also how long stopping waits for those under way.

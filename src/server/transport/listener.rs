@@ -1,4 +1,5 @@
-//! One thread that does all socket I/O without ever waiting on a peer, and shares out the room.
+//! One thread that does all socket I/O without ever waiting on a peer, and shares out the connections and
+//! sessions that the server has room for.
 //!
 //! A connection first costs only a descriptor. Once its TLS hello is whole, it queues for a session, which costs
 //! memory. Both are limited, and [`room`] decides who has to give way.
@@ -25,8 +26,8 @@ use crate::base::time::Deadline;
 
 /// Sessions are what takes memory. This leaves room for handshakes beside a full queue of work.
 const MAX_SESSIONS: usize = 400;
-/// While the workers are busy, a hello waits in the kernel, which costs less than a handshake that
-/// ends in 503. It gets its answer within the three seconds that released clients allow for connecting.
+/// While the workers are busy, a TLS hello is left unread for up to this long, which costs less than a handshake that
+/// ends in 503. Released clients give up after three seconds.
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
 /// Only a few start in each turn of the loop, so that the sessions under way finish first.
 const HANDSHAKES_PER_TURN: usize = 8;
@@ -93,13 +94,18 @@ impl Listener {
         let mut next_sweep = Deadline::after(SWEEP_INTERVAL);
         let mut busy = false;
         while !self.stop_by.is_some_and(|stop_by| self.connections.is_empty() || stop_by.passed()) {
-            let count = match self.epoll.wait(&mut events, self.patience(busy)) {
+            let count = match self.epoll.wait(&mut events, self.poll_timeout(busy)) {
                 Err(Errno::EINTR) => 0,
                 outcome => outcome?,
             };
             events[..count].iter().for_each(|event| self.dispatch(event));
             // Room is made only once every event is read. Until then, a peer that has answered would look stalled.
-            busy = count == events.len() || (self.accept() | self.start_sessions());
+            busy = count == events.len();
+            if !busy {
+                let has_accepted = self.accept();
+                let has_started_sessions = self.start_sessions();
+                busy = has_accepted || has_started_sessions;
+            }
             if next_sweep.passed() {
                 self.close_where(|connection| connection.deadline.passed());
                 self.failed_handshakes.summarise();
@@ -111,7 +117,7 @@ impl Listener {
     }
 
     /// How long to wait for events. `busy` says that the last turn got something done, so the next may too.
-    fn patience(&self, busy: bool) -> EpollTimeout {
+    fn poll_timeout(&self, busy: bool) -> EpollTimeout {
         if self.may_accept || !self.hellos.is_empty() {
             if busy { EpollTimeout::ZERO } else { WAIT_FOR_ROOM_MILLISECONDS.into() }
         } else if self.connections.is_empty() && !self.failed_handshakes.is_open() && !self.evictions.is_open() {
@@ -144,18 +150,26 @@ impl Listener {
 
     fn start_stopping(&mut self) {
         info!("stopping, after the requests in flight");
-        (self.socket, self.may_accept) = (None, false);
+        // Dropping the socket closes it.
+        self.socket = None;
+        self.may_accept = false;
         self.stop_by = Some(Deadline::after(self.handler.timeout() + WORKER_SLACK));
         self.close_where(Connection::is_silent);
     }
 
     /// Returns whether it accepted any.
     fn accept(&mut self) -> bool {
-        let (first_id, mut evictable) = (self.last_id, None);
+        let first_id = self.last_id;
+        let mut evictable = None;
         for _ in 0..ACCEPTS_PER_TURN {
-            let is_full = self.connections.len() >= self.connection_limit;
-            if !self.may_accept || (is_full && !self.evict(&mut evictable, |_| true)) {
+            if !self.may_accept {
                 break;
+            }
+            if self.connections.len() >= self.connection_limit {
+                let has_made_room = self.evict(&mut evictable, |_| true);
+                if !has_made_room {
+                    break;
+                }
             }
             let Some(listening) = &self.socket else { break };
             match listening.accept() {
@@ -185,7 +199,8 @@ impl Listener {
 
     /// Returns whether it started any.
     fn start_sessions(&mut self) -> bool {
-        let (mut started, mut evictable) = (0, None);
+        let mut started = 0;
+        let mut evictable = None;
         let workers_are_busy = self.handler.is_busy();
         while started < HANDSHAKES_PER_TURN
             && let Some(position) = self.next_hello(workers_are_busy)
@@ -196,8 +211,8 @@ impl Listener {
                 break;
             }
             self.hellos.remove(position);
-            if self.connections.get_mut(&id).is_some_and(|connection| connection.start_session(&*self.handler).is_ok())
-            {
+            let Some(connection) = self.connections.get_mut(&id) else { continue };
+            if connection.start_session(&*self.handler).is_ok() {
                 self.sessions.add(peer);
                 started += 1;
                 self.advance(id);

@@ -35,7 +35,8 @@ impl Holdings {
 
     pub fn remove(&mut self, address: IpAddr) {
         let Some(held) = self.by_address.get_mut(&address) else { return };
-        (*held, self.total) = (*held - 1, self.total - 1);
+        *held -= 1;
+        self.total -= 1;
         if *held == 0 {
             self.by_address.remove(&address);
         }

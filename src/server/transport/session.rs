@@ -20,7 +20,7 @@ const MAX_SESSION_BYTES: usize = 256 << 10;
 
 pub struct Session {
     tls: ServerConnection,
-    inbox: Zeroizing<Vec<u8>>,
+    plaintext: Zeroizing<Vec<u8>>,
     received: usize,
     sent_continue: bool,
     has_had_a_request: bool,
@@ -56,10 +56,10 @@ impl Session {
         let mut tls = ServerConnection::new(handler.tls_config())?;
         // Our own answers are the only thing that is buffered, and they are small.
         tls.set_buffer_limit(None);
-        let inbox = Zeroizing::default();
+        let plaintext = Zeroizing::default();
         Ok(Box::new(Self {
             tls,
-            inbox,
+            plaintext,
             received: 0,
             sent_continue: false,
             has_had_a_request: false,
@@ -92,9 +92,9 @@ impl Session {
                 Phase::Ending { unread_input } => return Ok(Progress::Done { unread_input }),
                 Phase::Reading => {}
             }
-            match http::parse(&self.inbox) {
+            match http::parse(&self.plaintext) {
                 Ok(Parsed::Complete { request, length }) => {
-                    self.inbox = self.inbox[length..].to_vec().into();
+                    self.plaintext = self.plaintext[length..].to_vec().into();
                     self.sent_continue = false;
                     if let Some(progress) = self.serve(request, peer, handler) {
                         return Ok(progress);
@@ -108,7 +108,12 @@ impl Session {
                     if let Err(cause) = self.receive(socket)? {
                         // The alert is how the peer learns the cause.
                         let _ = self.tls.write_tls(socket);
-                        return Ok(Progress::HandshakeFailed(cause));
+                        let is_handshaking = self.tls.is_handshaking();
+                        return Ok(if is_handshaking {
+                            Progress::HandshakeFailed(cause)
+                        } else {
+                            Progress::Done { unread_input: true }
+                        });
                     }
                 }
                 Err(refusal) => {
@@ -130,13 +135,13 @@ impl Session {
         if self.received > limit {
             return Err(io::Error::other(format!("the client sent over {limit} bytes")));
         }
-        let plaintext = match self.tls.process_new_packets() {
+        let decrypted = match self.tls.process_new_packets() {
             Ok(state) => state.plaintext_bytes_to_read(),
             Err(error) => return Ok(Err(explain_to_server(&error))),
         };
-        let start = self.inbox.len();
-        self.inbox.resize(start + plaintext, 0);
-        self.tls.reader().read_exact(&mut self.inbox[start..]).map(Ok)
+        let start = self.plaintext.len();
+        self.plaintext.resize(start + decrypted, 0);
+        self.tls.reader().read_exact(&mut self.plaintext[start..]).map(Ok)
     }
 
     fn serve(&mut self, request: http::Request, address: IpAddr, handler: &dyn Handler) -> Option<Progress> {
@@ -170,7 +175,7 @@ impl Session {
             return;
         }
         self.tls.send_close_notify();
-        self.phase = Phase::Ending { unread_input: !self.inbox.is_empty() };
+        self.phase = Phase::Ending { unread_input: !self.plaintext.is_empty() };
     }
 }
 

@@ -158,3 +158,11 @@ fn a_failed_handshake_is_explained_on_both_sides() {
     .finish()
     .ends(1, "no server answered");
 }
+
+#[test]
+fn help_is_shown_whatever_variables_are_set() {
+    for words in [&["help", "server"][..], &["--help", "server"], &["server", "help"], &["server", "-h"]] {
+        let help = binary(words).env("KUBECONFIG", "/x").env("VERBOSE", "true").finish().succeeds().stdout;
+        assert_has(&help, "--cluster-name");
+    }
+}

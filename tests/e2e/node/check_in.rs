@@ -179,3 +179,19 @@ fn it_steps_aside_on_a_master_and_while_kubeadm_runs() {
     client().finish().succeeds();
     assert!(server.requests().is_empty() && !lab.has("kubelet.env"));
 }
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_clone_whose_metadata_service_is_too_slow_for_a_boot_is_stopped() {
+    let lab = Lab::new();
+    lay_out_as_joined(&lab, "n");
+    lab.write("joined.json", r#"{"machine":"azure:original","name":"n","taints":[]}"#);
+    let metadata = Mock::start(|_| {
+        std::thread::sleep(std::time::Duration::from_secs(3));
+        MockReply::json(200, &json!({"vmId": "clone"}))
+    });
+    let client = || lab.lone_client(NOWHERE, "azure", &["--metadata-url", &metadata.url]);
+    client().finish().ends(0, "skipped");
+    check_in(&lab, client()).ends(RESTART_KUBELET, "this machine is azure:clone");
+    assert_eq!(kubelets_files(&lab), [""; 0]);
+}

@@ -146,6 +146,9 @@ fn an_operators_serving_certificate_is_no_damage() {
         lab.lone_client(NOWHERE, "alwaysallow", &["--node-name=n"]).finish().ends(0, "skipped");
         assert!(lab.has("pki/kubelet.crt"));
     }
+    let server = Mock::start_tls(&lab, |_| grant("other", TOKEN));
+    lab.lone_client(&server.url, "alwaysallow", &["--node-name=other"]).finish().ends(0, "authorized");
+    assert_eq!(kubelets_files(&lab), ["kubelet.crt"]);
 }
 
 #[test]
