@@ -9,7 +9,7 @@ use super::arguments;
 use super::values::{items, parse};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::parse_duration;
-use crate::identity::{Naming, ProofKind, ServerSettings, Source, aws, azure, gcp};
+use crate::identity::{Naming, ProofKind, ServerSettings, Source, aws, azure, gcp, sources};
 use crate::net::BaseUrl;
 use crate::pki::HostName;
 use crate::protocol::DEFAULT_CLIENT_COMMON_NAME;
@@ -168,9 +168,9 @@ impl Flags {
         // Other tools use variables such as $AWS_REGION too, so those of a cloud that is not in use may hold anything.
         let uses = |cloud: Source| sources.iter().any(|source| source.name == cloud.name);
         let identity = ServerSettings {
-            aws: if uses(aws::SOURCE) { self.aws_settings(features)? } else { Default::default() },
-            azure: if uses(azure::SOURCE) { self.azure_settings()? } else { Default::default() },
-            gcp: if uses(gcp::SOURCE) { self.gcp_settings()? } else { Default::default() },
+            aws: if uses(sources::AWS) { self.aws_settings(features)? } else { Default::default() },
+            azure: if uses(sources::AZURE) { self.azure_settings()? } else { Default::default() },
+            gcp: if uses(sources::GCP) { self.gcp_settings()? } else { Default::default() },
             cluster_name: self.cluster_name,
             cluster_tag: self.cluster_tag,
             client_common_name: self.client_common_name,
@@ -225,7 +225,7 @@ impl Flags {
         Ok(TlsSettings { certificate, key, issue_for, client_ca: self.tls_client_ca.clone(), certificates_name_nodes })
     }
 
-    fn aws_settings(&self, Features { verify_iam_profile, .. }: Features) -> Result<aws::Settings> {
+    fn aws_settings(&self, Features { verify_iam_profile, .. }: Features) -> Result<aws::AwsSettings> {
         let given = self.aws_iam_profile.clone();
         ensure!(
             given.is_none() || verify_iam_profile,
@@ -233,7 +233,7 @@ impl Flags {
         );
         let profile = verify_iam_profile.then(|| given.unwrap_or(format!("nodes.{}", self.cluster_name)));
         let names = [("private-dns-name", aws::NamedBy::PrivateDnsName), ("instance-id", aws::NamedBy::InstanceId)];
-        Ok(aws::Settings {
+        Ok(aws::AwsSettings {
             account: parsed("--aws-account", &self.aws_account, aws::Account::parse)?,
             region: parsed("--aws-region", &self.aws_region, aws::Region::parse)?,
             vpc: parsed("--aws-vpc", &self.aws_vpc, aws::VpcId::parse)?,
@@ -243,16 +243,16 @@ impl Flags {
         })
     }
 
-    fn azure_settings(&self) -> Result<azure::Settings> {
+    fn azure_settings(&self) -> Result<azure::AzureSettings> {
         let origin = match (self.azure_identity.clone(), self.cluster_namespace.clone()) {
-            (None, None) => azure::Origin::ThisMachine,
-            (Some(path), Some(cluster_namespace)) => azure::Origin::File { path, cluster_namespace },
+            (None, None) => azure::IdentityOrigin::ThisMachine,
+            (Some(path), Some(cluster_namespace)) => azure::IdentityOrigin::File { path, cluster_namespace },
             (Some(_), None) => bail!("--azure-identity needs --cluster-namespace, which the identity must allow"),
             (None, Some(_)) => bail!("--cluster-namespace has no effect without --azure-identity"),
         };
         let names = [("computer-name", azure::NamedBy::ComputerName), ("vm-name", azure::NamedBy::VmName)];
         let duration = |text: &str| parse_duration(text).map_err(anyhow::Error::msg);
-        Ok(azure::Settings {
+        Ok(azure::AzureSettings {
             cloud: parsed("--azure-cloud", &self.azure_cloud, str::parse)?,
             subscription: parsed("--azure-subscription", &self.azure_subscription, azure::parse_subscription)?,
             group: parsed("--azure-resource-group", &self.azure_resource_group, str::parse)?,
@@ -264,12 +264,12 @@ impl Flags {
         })
     }
 
-    fn gcp_settings(&self) -> Result<gcp::Settings> {
+    fn gcp_settings(&self) -> Result<gcp::GcpSettings> {
         for account in items(&self.gcp_service_account) {
             ensure!(account.contains('@'), "--gcp-service-account takes an email address, not {account:?}");
         }
         let names = [("instance-name", gcp::NamedBy::InstanceName), ("hostname", gcp::NamedBy::Hostname)];
-        Ok(gcp::Settings {
+        Ok(gcp::GcpSettings {
             project: self.gcp_project.as_deref().map(gcp::parse_project).transpose()?,
             service_accounts: items(&self.gcp_service_account).map(str::to_owned).collect(),
             named_by: choice("--gcp-node-name", &self.gcp_node_name, names)?,

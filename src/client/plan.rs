@@ -15,7 +15,7 @@ use crate::base::aside::Move;
 use crate::base::failure::{Failure, FailureKind, OrFail};
 use crate::base::time::rfc3339;
 use crate::identity::hardware::{HARDWARE_FILE, HardwareRecord};
-use crate::identity::key;
+use crate::identity::sources;
 use crate::protocol::{Identity, NodeName};
 
 pub struct Plan {
@@ -132,7 +132,7 @@ fn judge_credential(findings: &Findings) -> Verdict {
     let Findings { disk, record, machine, now, .. } = findings;
     let user = disk.pair().map(|pair| pair.user().unwrap_or_default());
     // A key on the disk is copied with the disk, so another key means that the first was lost, and not a clone.
-    let is_key_on_disk = |identity: &&Identity| identity.source() == key::SOURCE.name;
+    let is_key_on_disk = |identity: &&Identity| identity.source() == sources::KEY.name;
     let facts = Facts {
         user: user.as_deref(),
         kubeconfig: disk.kubeconfig_pair.as_ref().map(|pair| pair.expires()).map_err(String::as_str),

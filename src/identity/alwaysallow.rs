@@ -1,29 +1,26 @@
-//! For trials: whoever holds the shared client certificate gets the name that it asks for.
+//! The `alwaysallow` source, for trials: whoever holds the shared client certificate gets the name that it asks for.
 
-use super::x509::ByCertificate;
-use crate::identity::machine::{Enrolment, Machine, Ownership};
-use crate::identity::source::{JoinRequest, Naming, ProofKind, Source, WhenCopied};
+use super::authorizer::{Authorizer, JoinRequest};
+use super::by_certificate::{CertificateAuthorizer, CertificateProver};
+use super::machine::{Enrolment, Machine, Ownership};
+use super::prover::{NodeSettings, Prover};
 use crate::protocol::{Identity, Refusal};
 
-const NAME: &str = "alwaysallow";
+pub const SOURCE_NAME: &str = "alwaysallow";
 
-pub const SOURCE: Source = Source {
-    name: NAME,
-    naming: Naming::Asked,
-    id_is_key_hash: false,
-    is_cloud: false,
-    when_copied: WhenCopied::OtherIdentity,
-    check: |_| Ok(ProofKind::Certificate),
-    prover: |settings| {
-        let name = settings.node_name.clone();
-        let enrolment = move || Ok(Enrolment { identity: Identity::new(NAME, name.as_str()), name: name.clone() });
-        Ok(Box::new(ByCertificate(enrolment)))
-    },
-    authorizer: |_| Ok(Box::new(ByCertificate(authorize))),
-};
+pub fn prover(settings: &NodeSettings) -> impl Prover + use<> {
+    let name = settings.node_name.clone();
+    let describe_machine =
+        move || Ok(Enrolment { identity: Identity::new(SOURCE_NAME, name.as_str()), name: name.clone() });
+    CertificateProver { describe_machine }
+}
+
+pub fn authorizer() -> impl Authorizer {
+    CertificateAuthorizer { recognise_machine: authorize }
+}
 
 fn authorize(join: &JoinRequest) -> Result<Machine, Refusal> {
     let name = join.asked_name;
-    let machine = Machine::owning_name(Identity::new(NAME, name.as_str()), name.clone());
+    let machine = Machine::owning_name(Identity::new(SOURCE_NAME, name.as_str()), name.clone());
     Ok(Machine { ownership: Ownership::Nothing, ..machine })
 }

@@ -52,7 +52,7 @@ pub struct HardwareRecord {
 }
 
 #[derive(Deserialize, Serialize)]
-struct Stored {
+struct StoredRecord {
     hardware: Hardware,
     identity: Option<String>,
 }
@@ -105,13 +105,13 @@ impl HardwareRecord {
             Err(error) if files::is_read_error(&error) => return Err(error),
             Err(_) => return Ok(None),
         };
-        let Ok(Stored { hardware, identity }) = from_json(&bytes) else { return Ok(None) };
+        let Ok(StoredRecord { hardware, identity }) = from_json(&bytes) else { return Ok(None) };
         Ok(Some(Self { hardware, identity: identity.and_then(|identity| identity.parse().ok()) }))
     }
 
     pub fn to_json(&self) -> Vec<u8> {
         let stored =
-            Stored { hardware: self.hardware.clone(), identity: self.identity.as_ref().map(Identity::to_string) };
+            StoredRecord { hardware: self.hardware.clone(), identity: self.identity.as_ref().map(Identity::to_string) };
         serde_json::to_vec(&stored).unwrap_or_default()
     }
 

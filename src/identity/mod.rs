@@ -1,58 +1,34 @@
 //! How a machine proves who it is.
 //!
-//! Each source is one module that holds the node's half, the server's half and its settings. To add
-//! one, write its [`Source`] and list it in [`SOURCES`]. Its flags, if it has any, go in `cli/server.rs`.
+//! A *source* is one way to do that, and is chosen with `--authorizer`. Each source is a module with two halves: a
+//! [`Prover`] that runs on the node, and an [`Authorizer`] that runs on the server. Only code in this folder can make
+//! a [`Machine`], and the server issues a token only for a `Machine`.
+//!
+//! To add a source, write its two halves and describe it in [`sources`]. Its flags go in `cli/server.rs`.
 
 mod alwaysallow;
+mod authorizer;
 pub mod aws;
 pub mod azure;
+mod by_certificate;
 pub mod cloud;
 mod enrolled;
+mod field_types;
 pub mod gcp;
 pub mod hardware;
 pub mod key;
 mod machine;
 mod nonce;
+mod prover;
 mod settings;
 mod source;
+pub mod sources;
 pub mod tpm;
 mod x509;
 
-use std::str::FromStr;
-
-use anyhow::{Context, Result, ensure};
-
+pub use authorizer::{Authorizer, Challenge, ClientCertificate, CloudRecord, JoinRequest, Whereabouts};
 pub use machine::{Enrolment, Machine, Ownership, ProviderId, Role};
-pub use settings::{NodeSettings, ServerSettings};
-pub use source::{
-    Authorizer, Challenge, ClientCertificate, CloudRecord, JoinRequest, Naming, ProofKind, Prover, Source, WhenCopied,
-    Whereabouts,
-};
-
-use crate::base::text::excerpt;
-use crate::inventory::is_key_hash;
-use crate::protocol::Identity;
-
-pub const SOURCES: &[&Source] =
-    &[&aws::SOURCE, &azure::SOURCE, &gcp::SOURCE, &key::SOURCE, &tpm::SOURCE, &x509::SOURCE, &alwaysallow::SOURCE];
-
-/// Whether one of the sources could give a machine this identity.
-pub fn check_identity(identity: &Identity) -> Result<()> {
-    let (shown, id) = (|| excerpt(identity.as_str()), identity.id());
-    let source = identity.source().parse::<&Source>().ok();
-    let source = source.with_context(|| format!("{:?} is not an identity such as tpm:HASH or aws:i-0abc", shown()))?;
-    ensure!(!source.id_is_key_hash || is_key_hash(id), "{:?} must have 64 hex digits after the colon", shown());
-    Ok(())
-}
-
-impl FromStr for &'static Source {
-    type Err = anyhow::Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let found = SOURCES.iter().copied().find(|source| source.name.eq_ignore_ascii_case(name.trim()));
-        found.with_context(|| {
-            let known: Vec<_> = SOURCES.iter().map(|source| source.name).collect();
-            format!("{name:?} is not one of {}", known.join(", "))
-        })
-    }
-}
+pub use prover::{NodeSettings, Prover};
+pub use settings::ServerSettings;
+pub use source::{Naming, ProofKind, Source, WhenCopied};
+pub use sources::{SOURCES, check_identity};

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::source::{Challenge, JoinRequest};
+use super::authorizer::{Challenge, JoinRequest};
 use crate::base::random;
 use crate::base::text::from_json;
 use crate::protocol::{Reason, Refusal};

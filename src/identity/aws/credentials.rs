@@ -40,49 +40,49 @@ pub struct Credentials {
     expiration: Option<String>,
 }
 
-pub struct Provider {
-    origin: Origin,
+pub struct CredentialProvider {
+    origin: CredentialOrigin,
     cached: Cached<Credentials>,
 }
 
-enum Origin {
+enum CredentialOrigin {
     Environment(Credentials),
     WebIdentity { sts: Api, role: String, session: String, token_file: PathBuf },
     Container { agent: Http, path: String },
     InstanceProfile(Imds),
 }
 
-impl Provider {
+impl CredentialProvider {
     pub fn from_environment(region: &Region, metadata_url: Option<&BaseUrl>) -> Result<Self> {
         let required = |name: &str, with: &str| variable(name).with_context(|| format!("${with} needs ${name}"));
         let origin = if let Some(access_key_id) = variable("AWS_ACCESS_KEY_ID") {
-            Origin::Environment(Credentials {
+            CredentialOrigin::Environment(Credentials {
                 access_key_id,
                 secret_access_key: Secret::new(required("AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID")?),
                 token: variable("AWS_SESSION_TOKEN").map(Secret::new),
                 expiration: None,
             })
         } else if let Some(token_file) = variable("AWS_WEB_IDENTITY_TOKEN_FILE") {
-            Origin::WebIdentity {
+            CredentialOrigin::WebIdentity {
                 sts: Api::new("sts", region)?,
                 role: required("AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE")?,
                 session: variable("AWS_ROLE_SESSION_NAME").unwrap_or("node-authorizer".to_owned()),
                 token_file: token_file.into(),
             }
         } else if let Some((url, path)) = container_agent(&variable)? {
-            Origin::Container { agent: if url.https { service(url) } else { Http::local(url) }?, path }
+            CredentialOrigin::Container { agent: if url.https { service(url) } else { Http::local(url) }?, path }
         } else {
-            Origin::InstanceProfile(Imds::new(metadata_url)?)
+            CredentialOrigin::InstanceProfile(Imds::new(metadata_url)?)
         };
         Ok(Self { origin, cached: Cached::default() })
     }
 
     pub fn origin(&self) -> &'static str {
         match self.origin {
-            Origin::Environment(_) => "the environment",
-            Origin::WebIdentity { .. } => "the web identity",
-            Origin::Container { .. } => "the container agent",
-            Origin::InstanceProfile(_) => "the instance profile",
+            CredentialOrigin::Environment(_) => "the environment",
+            CredentialOrigin::WebIdentity { .. } => "the web identity",
+            CredentialOrigin::Container { .. } => "the container agent",
+            CredentialOrigin::InstanceProfile(_) => "the instance profile",
         }
     }
 
@@ -102,11 +102,11 @@ impl Provider {
     /// Token files rotate, so they are read again for every fetch.
     fn fetch(&self, deadline: Deadline) -> Result<Credentials> {
         match &self.origin {
-            Origin::Environment(credentials) => Ok(credentials.clone()),
-            Origin::WebIdentity { sts, role, session, token_file } => {
+            CredentialOrigin::Environment(credentials) => Ok(credentials.clone()),
+            CredentialOrigin::WebIdentity { sts, role, session, token_file } => {
                 assume_role(sts, role, session, files::read_text(token_file)?.trim(), deadline)
             }
-            Origin::Container { agent, path } => {
+            CredentialOrigin::Container { agent, path } => {
                 let token = match variable("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE") {
                     Some(file) => Some(files::read_text(file.as_ref())?),
                     None => variable("AWS_CONTAINER_AUTHORIZATION_TOKEN").map(Zeroizing::new),
@@ -121,7 +121,7 @@ impl Provider {
                 );
                 reply.json()
             }
-            Origin::InstanceProfile(imds) => {
+            CredentialOrigin::InstanceProfile(imds) => {
                 let folder = "meta-data/iam/security-credentials/";
                 let roles = imds.get_if_present(folder, deadline)?;
                 let role = roles.as_ref().and_then(|roles| roles.text().ok()?.split_whitespace().next());

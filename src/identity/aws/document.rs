@@ -4,33 +4,42 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use der::oid::db::rfc5912::RSA_ENCRYPTION;
-use serde_json::Value;
+use serde::Deserialize;
 
 use super::ids::{Account, InstanceId, Region};
-use crate::base::json::Fields;
 use crate::base::text::from_json;
+use crate::identity::field_types::{NonEmpty, Object};
 use crate::pki::cms::SignedData;
 use crate::pki::{Certificate, pem};
 use crate::protocol::{Reason, Refusal};
 
 /// Which instance this is. Both kinds of proof establish these three facts.
-pub struct Document {
+pub struct InstanceIdentity {
     pub account: Account,
     pub region: Region,
     pub instance: InstanceId,
 }
 
+/// The instance identity document, as the metadata service serves it and AWS signs it.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct IdentityDocument {
+    account_id: NonEmpty,
+    region: NonEmpty,
+    instance_id: NonEmpty,
+}
+
 /// The certificates in `--aws-identity-cert`.
 pub struct Signers(Vec<Certificate>);
 
-impl Document {
+impl InstanceIdentity {
     pub fn parse(json: &[u8]) -> Result<Self> {
         let read = || {
-            let fields: Value = from_json(json)?;
+            let Object::<IdentityDocument>(document) = from_json(json)?;
             anyhow::Ok(Self {
-                account: Account::parse(fields.required("accountId")?)?,
-                region: Region::parse(fields.required("region")?)?,
-                instance: InstanceId::parse(fields.required("instanceId")?)?,
+                account: Account::parse(&document.account_id.0)?,
+                region: Region::parse(&document.region.0)?,
+                instance: InstanceId::parse(&document.instance_id.0)?,
             })
         };
         read().context("malformed instance identity document")
@@ -48,11 +57,13 @@ impl Signers {
         Ok(Self(certificates))
     }
 
-    pub fn verify(&self, signed: &SignedData) -> Result<Document, Refusal> {
+    pub fn verify(&self, signed: &SignedData) -> Result<InstanceIdentity, Refusal> {
         let mut complaint = String::new();
         for certificate in &self.0 {
             match signed.verify(certificate) {
-                Ok(content) => return Document::parse(content).map_err(|error| Reason::BadProof.because(error)),
+                Ok(content) => {
+                    return InstanceIdentity::parse(content).map_err(|error| Reason::BadProof.because(error));
+                }
                 Err(error) => complaint = error.to_string(),
             }
         }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::api::{Api, Fault, USUAL_RETRIES};
 use super::batch::Answer;
-use super::credentials::Provider;
+use super::credentials::CredentialProvider;
 use super::description::Description;
 use super::ids::{InstanceId, VpcId};
 use super::sigv4::{self, DATE_HEADER, TOKEN_HEADER};
@@ -23,7 +23,7 @@ const CALL_SPACING: Duration = Duration::from_millis(100);
 
 pub struct Ec2 {
     pub api: Api,
-    pub credentials: Provider,
+    pub credentials: CredentialProvider,
 }
 
 impl Ec2 {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::document::Document;
+use super::document::InstanceIdentity;
 use super::ids::VpcId;
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
@@ -22,10 +22,10 @@ const MAX_REPLY_BYTES: u64 = 16 << 10;
 pub struct Imds {
     /// Tried in order, until one gives a token.
     addresses: Vec<Arc<Http>>,
-    session: Cached<Session>,
+    session: Cached<ImdsSession>,
 }
 
-struct Session {
+struct ImdsSession {
     http: Arc<Http>,
     token: Secret,
 }
@@ -40,8 +40,8 @@ impl Imds {
         Ok(Self { addresses, session: Cached::default() })
     }
 
-    pub fn document(&self, deadline: Deadline) -> Result<Document> {
-        Document::parse(&self.get("dynamic/instance-identity/document", deadline)?.body)
+    pub fn document(&self, deadline: Deadline) -> Result<InstanceIdentity> {
+        InstanceIdentity::parse(&self.get("dynamic/instance-identity/document", deadline)?.body)
     }
 
     /// The VPC of the primary interface.
@@ -77,12 +77,12 @@ impl Imds {
         Ok(Some(reply).filter(Reply::is_success))
     }
 
-    fn open_session(&self, deadline: Deadline) -> Result<Expiring<Session>> {
+    fn open_session(&self, deadline: Deadline) -> Result<Expiring<ImdsSession>> {
         let mut failures = Vec::new();
         for http in &self.addresses {
             match request_token(http, deadline) {
                 Ok(token) => {
-                    return Ok(Expiring { value: Session { http: http.clone(), token }, lifetime: TOKEN_LIFETIME });
+                    return Ok(Expiring { value: ImdsSession { http: http.clone(), token }, lifetime: TOKEN_LIFETIME });
                 }
                 Err(error) => failures.push(format!("{error:#}")),
             }

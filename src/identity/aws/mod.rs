@@ -17,17 +17,8 @@ mod sts;
 mod xml;
 
 pub use ids::{Account, ProfileName, Region, VpcId};
-pub use policy::{NamedBy, Settings};
+pub use policy::{AwsSettings, NamedBy};
 
-use crate::identity::source::{Naming, ProofKind, Source, WhenCopied};
-
-pub const SOURCE: Source = Source {
-    name: ids::SOURCE_NAME,
-    naming: Naming::Server,
-    id_is_key_hash: false,
-    is_cloud: true,
-    when_copied: WhenCopied::OtherIdentity,
-    check: |settings| Ok(if settings.aws.identity_cert.is_some() { ProofKind::Replayable } else { ProofKind::Fresh }),
-    prover: |settings| Ok(Box::new(imds::Imds::new(settings.metadata_url.as_ref())?)),
-    authorizer: |settings| Ok(Box::new(server::AwsAuthorizer::new(settings)?)),
-};
+pub(super) use ids::SOURCE_NAME;
+pub(super) use imds::Imds;
+pub(super) use server::AwsAuthorizer;

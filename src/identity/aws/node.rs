@@ -7,7 +7,7 @@ use zeroize::Zeroizing;
 
 use super::credentials::Credentials;
 use super::imds::Imds;
-use super::proof::Proof;
+use super::proof::AwsProof;
 use super::sts::SignedRequest;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{CloudNode, Nonce};
@@ -23,7 +23,7 @@ impl CloudNode for Imds {
         let credentials: Credentials =
             self.get(IDENTITY_CREDENTIALS, deadline)?.json().context("the instance identity credentials")?;
         let request = SignedRequest::answering(challenge, &region, &credentials, SystemTime::now())?;
-        Ok(serde_json::to_vec(&Proof::new(&signed_document, request))?.into())
+        Ok(serde_json::to_vec(&AwsProof::new(&signed_document, request))?.into())
     }
 
     fn identity(&self, deadline: Deadline) -> Result<Identity> {

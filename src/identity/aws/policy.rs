@@ -3,17 +3,16 @@
 use std::path::PathBuf;
 
 use super::description::Description;
-use super::document::Document;
+use super::document::InstanceIdentity;
 use super::ids::{Account, ProfileName, Region, VpcId};
-use crate::identity::cloud::{ClusterTags, Instance};
+use crate::identity::authorizer::CloudRecord;
+use crate::identity::cloud::{CloudSettings, ClusterTags, Instance};
 use crate::identity::machine::Machine;
-use crate::identity::settings::ServerSettings;
-use crate::identity::source::CloudRecord;
 use crate::protocol::{NodeName, Reason, Refusal};
 
 /// An account, region or VPC that is `None` is that of the server's own machine.
 #[derive(Clone, Default)]
-pub struct Settings {
+pub struct AwsSettings {
     pub account: Option<Account>,
     pub region: Option<Region>,
     pub vpc: Option<VpcId>,
@@ -41,9 +40,9 @@ pub struct Policy {
     pub named_by: NamedBy,
 }
 
-pub fn cluster_tags(ServerSettings { cluster_name, cluster_tag, .. }: &ServerSettings) -> ClusterTags {
+pub fn cluster_tags(CloudSettings { cluster_name, cluster_tag, .. }: CloudSettings) -> ClusterTags {
     let members = vec![
-        (cluster_tag.clone(), Some(cluster_name.clone())),
+        (cluster_tag.to_owned(), Some(cluster_name.to_owned())),
         (format!("kubernetes.io/cluster/{cluster_name}"), None),
     ];
     ClusterTags {
@@ -55,7 +54,7 @@ pub fn cluster_tags(ServerSettings { cluster_name, cluster_tag, .. }: &ServerSet
 
 impl Policy {
     /// This is checked before the look-up, so that a stranger costs no call to EC2.
-    pub fn check_origin(&self, proven: &Document) -> Result<(), Refusal> {
+    pub fn check_origin(&self, proven: &InstanceIdentity) -> Result<(), Refusal> {
         expect("account", proven.account.as_str(), self.account.as_str())?;
         expect("region", proven.region.as_str(), self.region.as_str())
     }

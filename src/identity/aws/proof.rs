@@ -9,14 +9,14 @@ use crate::protocol::{Reason, Refusal};
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Proof {
+pub struct AwsProof {
     /// The metadata service's base64 text, in base64 again, as the original Go client sends it.
     document: String,
     /// `None` from the original Go client.
     sts: Option<SignedRequest>,
 }
 
-impl Proof {
+impl AwsProof {
     pub fn new(signed_document: &str, sts: SignedRequest) -> Self {
         Self { document: to_base64(signed_document), sts: Some(sts) }
     }

@@ -8,21 +8,20 @@ use log::info;
 
 use super::api::Api;
 use super::batch::Batcher;
-use super::credentials::Provider;
+use super::credentials::CredentialProvider;
 use super::description::Description;
 use super::document::Signers;
 use super::ec2::Ec2;
 use super::ids::InstanceId;
 use super::imds::Imds;
-use super::policy::{self, NamedBy, Policy};
-use super::proof::Proof;
+use super::policy::{self, AwsSettings, NamedBy, Policy};
+use super::proof::AwsProof;
 use super::sts::Sts;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
-use crate::identity::cloud::stop_if_denied;
+use crate::identity::authorizer::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
+use crate::identity::cloud::{CloudSettings, stop_if_denied};
 use crate::identity::machine::Machine;
-use crate::identity::settings::ServerSettings;
-use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
 use crate::protocol::Refusal;
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,18 +37,18 @@ pub struct AwsAuthorizer {
 }
 
 impl AwsAuthorizer {
-    pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
-        let signers = settings.aws.identity_cert.as_deref().map(Signers::read).transpose();
+    pub fn new(settings: CloudSettings, aws: &AwsSettings) -> Result<Self, AttemptError> {
+        let signers = aws.identity_cert.as_deref().map(Signers::read).transpose();
         let signers = signers.context("--aws-identity-cert").or_stop()?;
-        let policy = complete_policy(settings)?;
+        let policy = complete_policy(settings, aws.clone())?;
         let Policy { account, region, vpc, .. } = &policy;
-        let credentials = Provider::from_environment(region, settings.metadata_url.as_ref()).or_stop()?;
+        let credentials = CredentialProvider::from_environment(region, settings.metadata_url).or_stop()?;
         info!(
             "admitting instances of account {account} in {region}, {vpc}, by {}; credentials from {}",
             if signers.is_some() { "their signed documents" } else { "STS" },
             credentials.origin()
         );
-        let sts = Sts::new(region, &settings.cluster_name).or_stop()?;
+        let sts = Sts::new(region, settings.cluster_name).or_stop()?;
         let ec2 = Arc::new(Ec2 { api: Api::new("ec2", region).or_stop()?, credentials });
         let batched = ec2.clone();
         let batcher = Batcher::start(Box::new(move |ids, deadline| batched.describe_each(ids, deadline))).or_stop()?;
@@ -63,7 +62,7 @@ impl Authorizer for AwsAuthorizer {
     }
 
     fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
-        let proof = Proof::parse(join.document)?;
+        let proof = AwsProof::parse(join.document)?;
         let proven = match &self.signers {
             Some(signers) => signers.verify(&proof.signed_document()?)?,
             None => self.sts.verify(proof.signed_request()?, join)?,
@@ -98,10 +97,10 @@ impl Authorizer for AwsAuthorizer {
     }
 }
 
-/// Takes what the flags leave out from this machine's metadata.
-fn complete_policy(settings: &ServerSettings) -> Result<Policy, AttemptError> {
-    let (aws, deadline) = (settings.aws.clone(), Deadline::after(DISCOVERY_TIMEOUT));
-    let imds = || Imds::new(settings.metadata_url.as_ref()).context(NO_METADATA).or_stop();
+/// Makes the policy from the flags. What they leave out is taken from the metadata of the server's own machine.
+fn complete_policy(settings: CloudSettings, aws: AwsSettings) -> Result<Policy, AttemptError> {
+    let deadline = Deadline::after(DISCOVERY_TIMEOUT);
+    let imds = || Imds::new(settings.metadata_url).context(NO_METADATA).or_stop();
     let (account, region) = match (aws.account, aws.region) {
         (Some(account), Some(region)) => (account, region),
         (account, region) => {
@@ -109,10 +108,14 @@ fn complete_policy(settings: &ServerSettings) -> Result<Policy, AttemptError> {
             (account.unwrap_or(own.account), region.unwrap_or(own.region))
         }
     };
+    let vpc = match aws.vpc {
+        Some(vpc) => vpc,
+        None => imds()?.vpc(deadline).context(NO_METADATA).or_try_again()?,
+    };
     Ok(Policy {
         account,
         region,
-        vpc: aws.vpc.map_or_else(|| imds()?.vpc(deadline).context(NO_METADATA).or_try_again(), Ok)?,
+        vpc,
         cluster_tags: policy::cluster_tags(settings),
         profile: aws.profile,
         named_by: aws.named_by,

@@ -3,19 +3,19 @@
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
-use serde::{Deserialize, Serialize};
-use zeroize::Zeroize;
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::api::{Api, Endpoint, Fault, USUAL_RETRIES};
 use super::credentials::Credentials;
-use super::document::Document;
+use super::document::InstanceIdentity;
 use super::ids::{Account, InstanceId, Region};
 use super::sigv4::{self, DATE_HEADER, TOKEN_HEADER};
 use super::xml;
+use crate::base::secret::Secret;
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
+use crate::identity::authorizer::{Challenge, JoinRequest};
 use crate::identity::cloud::Nonce;
-use crate::identity::source::{Challenge, JoinRequest};
 use crate::net::BaseUrl;
 use crate::protocol::{Reason, Refusal};
 
@@ -36,7 +36,8 @@ pub struct SignedRequest {
     region: String,
     date: String,
     access_key_id: String,
-    session_token: String,
+    #[serde(serialize_with = "send_secret")]
+    session_token: Secret,
     signature: String,
 }
 
@@ -59,7 +60,7 @@ impl SignedRequest {
             region: region.to_string(),
             date: sigv4::timestamp(now),
             access_key_id: credentials.access_key_id.clone(),
-            session_token: token.expose().to_owned(),
+            session_token: token.clone(),
             signature: String::new(),
         };
         let endpoint = Endpoint::new("sts", region, &url);
@@ -73,23 +74,24 @@ impl SignedRequest {
             (NONCE_HEADER, &self.nonce),
             (CLUSTER_HEADER, &self.cluster),
             (DATE_HEADER, &self.date),
-            (TOKEN_HEADER, &self.session_token),
+            (TOKEN_HEADER, self.session_token.expose()),
         ]
     }
 
     /// These values go into headers, so none may hold a character that could end its part and start another.
     fn is_well_formed(&self) -> bool {
-        let is_word = |text: &str| (1..=128).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_alphanumeric());
-        [&self.date, &self.access_key_id, &self.signature].into_iter().all(|text| is_word(text))
-            && (1..=MAX_TOKEN_BYTES).contains(&self.session_token.len())
-            && self.session_token.bytes().all(|byte| byte.is_ascii_graphic())
+        let is_word =
+            |text: &str| (1..=128).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        let token = self.session_token.expose();
+        let is_token =
+            (1..=MAX_TOKEN_BYTES).contains(&token.len()) && token.bytes().all(|byte| byte.is_ascii_graphic());
+        is_word(&self.date) && is_word(&self.access_key_id) && is_word(&self.signature) && is_token
     }
 }
 
-impl Drop for SignedRequest {
-    fn drop(&mut self) {
-        self.session_token.zeroize();
-    }
+/// A `Secret` cannot be serialized by accident. The session token is sent on purpose, because STS needs it.
+fn send_secret<S: Serializer>(secret: &Secret, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(secret.expose())
 }
 
 impl Sts {
@@ -101,7 +103,7 @@ impl Sts {
         Nonce::issue(&self.cluster, Some(self.api.http.base().to_string()))
     }
 
-    pub fn verify(&self, request: &SignedRequest, join: &JoinRequest) -> Result<Document, Refusal> {
+    pub fn verify(&self, request: &SignedRequest, join: &JoinRequest) -> Result<InstanceIdentity, Refusal> {
         let region = &self.api.endpoint.region;
         if request.nonce != Nonce::issued_for(join)? {
             return Err(Reason::StaleProof.because("the proof answers another challenge than this connection's"));
@@ -153,13 +155,13 @@ fn refusal_for(fault: Fault) -> Refusal {
 }
 
 /// Replies have `sts` as the ARN's service, and the EC2 guide prints `iam`.
-fn instance_of(arn: &str, region: &Region) -> Result<Document, Refusal> {
+fn instance_of(arn: &str, region: &Region) -> Result<InstanceIdentity, Refusal> {
     let parse = || {
         let ["arn", partition, "sts" | "iam", "", account, role] = arn.splitn(6, ':').collect::<Vec<_>>()[..] else {
             return None;
         };
         let instance = InstanceId::parse(role.strip_prefix(INSTANCE_IDENTITY_ROLE)?).ok()?;
-        let document = Document { account: Account::parse(account).ok()?, region: region.clone(), instance };
+        let document = InstanceIdentity { account: Account::parse(account).ok()?, region: region.clone(), instance };
         (partition == region.partition().name).then_some(document)
     };
     parse().ok_or_else(|| {

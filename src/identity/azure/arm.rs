@@ -4,12 +4,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::Value;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use super::login::Login;
 use super::recent::Recent;
 use super::resource_id::ResourceId;
-use crate::base::json::Fields;
 use crate::base::sync::lock;
 use crate::base::time::{Backoff, Deadline};
 use crate::identity::cloud::Denied;
@@ -30,8 +30,23 @@ pub struct ResourceManager {
     pauses: Mutex<Recent<Deadline>>,
 }
 
-/// The inner error says that Azure has no such resource.
-pub type Found<T> = Result<Result<T, String>>;
+/// The outcome of a read that Azure has answered.
+pub enum Lookup<T> {
+    Found(T),
+    /// Azure has no such resource. The text says so in Azure's words, for a refusal.
+    Absent(String),
+}
+
+/// The body of a reply whose status is an error.
+#[derive(Deserialize)]
+struct ErrorReply {
+    error: ErrorDetail,
+}
+
+#[derive(Deserialize)]
+struct ErrorDetail {
+    code: String,
+}
 
 impl ResourceManager {
     pub fn new(http: Http, login: Login) -> Self {
@@ -39,22 +54,23 @@ impl ResourceManager {
         Self { http, login, all_paused_until, pauses: Mutex::new(Recent::at_most(MAX_PAUSES)) }
     }
 
-    pub fn read(&self, id: &ResourceId, deadline: Deadline) -> Found<Value> {
+    pub fn read<T: DeserializeOwned>(&self, id: &ResourceId, deadline: Deadline) -> Result<Lookup<T>> {
         let read = || {
             let reply = self.get(&id.request(), deadline)?;
-            let (status, code) = (reply.status, error_code(&reply));
+            let status = reply.status;
+            let code = error_code(&reply);
             let denied = |remedy: &str| Denied(format!("status {status}: {}; {remedy}", reply.complaint()));
             // A proxy's 401 or 403 has no error code of Azure's, and says nothing about our permissions.
             match (status, code.as_str()) {
                 (404, "ResourceGroupNotFound" | "SubscriptionNotFound") => {
                     bail!(denied("check --azure-subscription and --azure-resource-group"))
                 }
-                (404, _) => Ok(Err(format!("Azure does not show {id}: {}", reply.complaint()))),
+                (404, _) => Ok(Lookup::Absent(format!("Azure does not show {id}: {}", reply.complaint()))),
                 (403, "AuthorizationFailed") => {
                     bail!(denied(&format!("give the server's identity {}", id.permission())))
                 }
                 (401, code) if !code.is_empty() => bail!(denied("check the server's identity and its tenant")),
-                _ => reply.success()?.value().map(Ok),
+                _ => reply.success()?.json().map(Lookup::Found),
             }
         };
         read().with_context(|| format!("cannot read {id} from Azure"))
@@ -107,6 +123,8 @@ impl ResourceManager {
 
 /// Empty for a success, and for a reply that is not Azure's.
 fn error_code(reply: &Reply) -> String {
-    let body = if reply.is_success() { Value::Null } else { reply.value().unwrap_or_default() };
-    body.required("error.code").unwrap_or_default().to_owned()
+    if reply.is_success() {
+        return String::new();
+    }
+    reply.json::<ErrorReply>().map(|body| body.error.code).unwrap_or_default()
 }

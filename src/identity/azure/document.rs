@@ -4,19 +4,18 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::chain::Chains;
 use super::environment::Environment;
-use crate::base::json::Fields;
 use crate::base::text::{excerpt, from_base64, from_json};
 use crate::base::time::Deadline;
 use crate::identity::cloud::check_valid;
+use crate::identity::field_types::{NonEmpty, Object, non_empty};
 use crate::pki::cms::SignedData;
 use crate::pki::{Certificate, HostName};
 use crate::protocol::{Identity, Reason, Refusal};
 
-pub(super) const SOURCE_NAME: &str = "azure";
+pub const SOURCE_NAME: &str = "azure";
 const MAX_AGE: Duration = Duration::from_secs(300);
 const CLOCK_SKEW: Duration = Duration::from_secs(120);
 /// Azure sends one. The limit bounds the work that a forged document can cause.
@@ -24,7 +23,7 @@ const MAX_CERTIFICATES: usize = 5;
 
 /// What a node sends.
 #[derive(Deserialize, Serialize)]
-pub struct Proof {
+pub struct AzureProof {
     /// The attested document's `signature`, in base64.
     #[serde(rename = "Document")]
     pub document: String,
@@ -49,6 +48,23 @@ pub struct Attested {
     nonce: String,
     created: SystemTime,
     expires: SystemTime,
+}
+
+/// The signed content, as Azure writes it. [`Attested`] holds the same facts with the times parsed.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct SignedContent {
+    vm_id: NonEmpty,
+    subscription_id: Option<String>,
+    nonce: NonEmpty,
+    time_stamp: Object<TimeStamp>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct TimeStamp {
+    created_on: NonEmpty,
+    expires_on: NonEmpty,
 }
 
 impl Signed {
@@ -97,13 +113,14 @@ impl Signed {
 
 impl Attested {
     fn parse(content: &[u8]) -> Result<Self> {
-        let content: Value = from_json(content)?;
+        let Object::<SignedContent>(content) = from_json(content)?;
+        let Object(times) = content.time_stamp;
         Ok(Self {
-            vm_id: content.required("vmId")?.to_owned(),
-            subscription: content.optional("subscriptionId")?.map(str::to_owned),
-            nonce: content.required("nonce")?.to_owned(),
-            created: parse_time(content.required("timeStamp.createdOn")?)?,
-            expires: parse_time(content.required("timeStamp.expiresOn")?)?,
+            vm_id: content.vm_id.0,
+            subscription: non_empty(content.subscription_id.as_deref()).map(str::to_owned),
+            nonce: content.nonce.0,
+            created: parse_time(&times.created_on.0)?,
+            expires: parse_time(&times.expires_on.0)?,
         })
     }
 

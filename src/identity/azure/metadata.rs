@@ -1,26 +1,74 @@
 //! The Instance Metadata Service.
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde::Deserialize;
 
+use super::resources::OsProfile;
 use crate::base::time::Deadline;
 use crate::identity::cloud::Denied;
+use crate::identity::field_types::non_empty;
 use crate::net::{BaseUrl, Http, Reply, form};
 
 const DEFAULT_URL: &str = "http://169.254.169.254";
 const TOKEN_ROUTE: &str = "identity/oauth2/token";
 const API_VERSION: (&str, &str) = ("api-version", "2021-02-01");
 
-pub struct Metadata(Http);
+pub struct AzureMetadata(Http);
 
-impl Metadata {
-    pub fn new(url: Option<&BaseUrl>) -> Result<Self> {
-        Http::local(url.cloned().map_or_else(|| DEFAULT_URL.parse(), Ok)?).map(Self)
+/// What the metadata service says of this machine. None of it is signed.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ComputeMetadata {
+    vm_id: Option<String>,
+    resource_id: Option<String>,
+    subscription_id: Option<String>,
+    resource_group_name: Option<String>,
+    az_environment: Option<String>,
+    os_profile: Option<OsProfile>,
+}
+
+impl ComputeMetadata {
+    pub fn vm_id(&self) -> Result<&str> {
+        present(self.vm_id.as_deref(), "vmId")
     }
 
-    /// What the service says of this machine. None of it is signed.
-    pub fn compute(&self, deadline: Deadline) -> Result<Value> {
-        self.get("instance/compute", &[API_VERSION], deadline, &|_| false)?.value()
+    pub fn resource_id(&self) -> Result<&str> {
+        present(self.resource_id.as_deref(), "resourceId")
+    }
+
+    pub fn subscription(&self) -> Result<&str> {
+        present(self.subscription_id.as_deref(), "subscriptionId")
+    }
+
+    pub fn resource_group(&self) -> Result<&str> {
+        present(self.resource_group_name.as_deref(), "resourceGroupName")
+    }
+
+    /// Such as `AzurePublicCloud`.
+    pub fn cloud_name(&self) -> Result<&str> {
+        present(self.az_environment.as_deref(), "azEnvironment")
+    }
+
+    pub fn computer_name(&self) -> Option<&str> {
+        self.os_profile.as_ref()?.computer_name()
+    }
+}
+
+fn present<'a>(field: Option<&'a str>, name: &str) -> Result<&'a str> {
+    non_empty(field).with_context(|| format!("the reply of Azure's metadata service has no {name}"))
+}
+
+impl AzureMetadata {
+    pub fn new(url: Option<&BaseUrl>) -> Result<Self> {
+        let url = match url {
+            Some(url) => url.clone(),
+            None => DEFAULT_URL.parse()?,
+        };
+        Http::local(url).map(Self)
+    }
+
+    pub fn compute(&self, deadline: Deadline) -> Result<ComputeMetadata> {
+        self.get("instance/compute", &[API_VERSION], deadline, &|_| false)?.json()
     }
 
     /// Asks again while `is_outdated` holds for the reply.
@@ -62,6 +110,6 @@ mod tests {
 
     #[test]
     fn the_default_is_azures_link_local_address() {
-        assert_eq!(Metadata::new(None).unwrap().0.base().to_string(), "http://169.254.169.254");
+        assert_eq!(AzureMetadata::new(None).unwrap().0.base().to_string(), "http://169.254.169.254");
     }
 }

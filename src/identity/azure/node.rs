@@ -3,47 +3,56 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use zeroize::Zeroizing;
 
-use super::document::{Proof, Signed, identity};
-use super::metadata::Metadata;
-use crate::base::json::Fields;
+use super::document::{AzureProof, Signed, identity};
+use super::metadata::AzureMetadata;
 use crate::base::time::Deadline;
 use crate::identity::cloud::{CloudNode, Nonce};
+use crate::identity::field_types::NonEmpty;
 use crate::net::Reply;
 use crate::protocol::{Identity, NodeName};
 
 /// After this the round fails, and the next one starts with a new challenge.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(20);
 
-impl CloudNode for Metadata {
+/// The metadata service's reply to a request for an attested document.
+#[derive(Deserialize)]
+struct AttestedReply {
+    /// The whole signed document, in base64.
+    signature: NonEmpty,
+}
+
+impl CloudNode for AzureMetadata {
     fn proof(&self, Nonce { nonce, .. }: Nonce, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
         let deadline = deadline.within(PROOF_TIMEOUT);
-        let resource_id = self.compute(deadline)?.required("resourceId").context(INCOMPLETE)?.to_owned();
+        let resource_id = self.compute(deadline)?.resource_id()?.to_owned();
         // The service may answer from a cache. A document that we cannot read is for the server to judge.
         let is_outdated = |reply: &Reply| nonce_in(reply).is_some_and(|signed| signed != nonce);
         let reply = self.attested(&nonce, deadline, &is_outdated)?;
         ensure!(!is_outdated(&reply), "Azure's metadata service keeps returning a document with an older nonce");
-        Ok(serde_json::to_vec(&Proof { document: signature_in(&reply)?, resource_id })?.into())
+        Ok(serde_json::to_vec(&AzureProof { document: signature_in(&reply)?, resource_id })?.into())
     }
 
     fn identity(&self, deadline: Deadline) -> Result<Identity> {
-        Ok(identity(self.compute(deadline)?.required("vmId").context(INCOMPLETE)?))
+        Ok(identity(self.compute(deadline)?.vm_id()?))
     }
 
     fn default_name(&self, deadline: Deadline) -> Result<NodeName> {
         let compute = self.compute(deadline)?;
-        let name = compute.required("osProfile.computerName").ok().filter(|name| !name.is_empty());
+        let name = compute.computer_name();
         name.context("this VM has no computer name, as when it was made from a snapshot; give --node-name")?.parse()
     }
 }
 
-const INCOMPLETE: &str = "incomplete reply from Azure's metadata service";
-
 fn signature_in(reply: &Reply) -> Result<String> {
-    reply.value()?.required("signature").context(INCOMPLETE).map(str::to_owned)
+    let attested: AttestedReply = reply.json().context("the attested document from Azure's metadata service")?;
+    Ok(attested.signature.0)
 }
 
+/// The nonce in the reply's document, or `None` if the document cannot be read.
 fn nonce_in(reply: &Reply) -> Option<String> {
-    Signed::open(&signature_in(reply).ok()?).ok()?.unverified_nonce()
+    let signature = signature_in(reply).ok()?;
+    Signed::open(&signature).ok()?.unverified_nonce()
 }

@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 
 use super::environment::Environment;
-use super::metadata::Metadata;
+use super::metadata::{AzureMetadata, ComputeMetadata};
 use super::resource_id::{Name, ResourceId};
-use super::settings::Settings;
-use crate::base::json::Fields;
+use super::settings::AzureSettings;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::protocol::{Reason, Refusal};
@@ -25,27 +23,35 @@ pub struct Scope {
 impl Scope {
     /// The metadata service is asked only for what the flags and the server's identity leave open.
     pub fn find(
-        flags: &Settings,
+        flags: &AzureSettings,
         identitys_cloud: Option<&'static Environment>,
-        metadata: &Metadata,
+        metadata: &AzureMetadata,
     ) -> Result<Self, AttemptError> {
         let cloud = flags.cloud.or(identitys_cloud);
         let own = if cloud.is_some() && flags.subscription.is_some() && flags.group.is_some() {
-            Value::Null
+            ComputeMetadata::default()
         } else {
             let own = metadata.compute(Deadline::after(METADATA_TIMEOUT));
             own.context("outside Azure, give --azure-cloud, --azure-subscription and --azure-resource-group")
                 .or_try_again()?
         };
-        let name = |flag: &Option<Name>, path| flag.clone().map_or_else(|| own.required(path)?.parse(), Ok);
-        let complete = || {
-            anyhow::Ok(Self {
-                cloud: cloud.map_or_else(|| own.required("azEnvironment")?.parse(), Ok)?,
-                subscription: name(&flags.subscription, "subscriptionId")?,
-                group: name(&flags.group, "resourceGroupName")?,
-            })
+        Self::complete(cloud, flags, &own).context("this machine's metadata").or_stop()
+    }
+
+    fn complete(cloud: Option<&'static Environment>, flags: &AzureSettings, own: &ComputeMetadata) -> Result<Self> {
+        let cloud = match cloud {
+            Some(cloud) => cloud,
+            None => own.cloud_name()?.parse()?,
         };
-        complete().context("this machine's metadata").or_stop()
+        let subscription = match &flags.subscription {
+            Some(subscription) => subscription.clone(),
+            None => own.subscription()?.parse()?,
+        };
+        let group = match &flags.group {
+            Some(group) => group.clone(),
+            None => own.resource_group()?.parse()?,
+        };
+        Ok(Self { cloud, subscription, group })
     }
 
     pub fn check_subscription(&self, theirs: &str) -> Result<(), Refusal> {
@@ -61,7 +67,8 @@ impl Scope {
         }
         self.check_subscription(id.subscription.as_str())?;
         expect("resource group", &self.group, id.group.as_str())?;
-        (id.subscription, id.group) = (self.subscription.clone(), self.group.clone());
+        id.subscription = self.subscription.clone();
+        id.group = self.group.clone();
         Ok(id)
     }
 
@@ -72,6 +79,8 @@ impl Scope {
 }
 
 fn expect(what: &str, ours: &Name, theirs: &str) -> Result<(), Refusal> {
-    let foreign = || Reason::ForeignMachine.because(format!("the machine's {what} is {theirs}, not {ours}"));
-    ours.is(theirs).then_some(()).ok_or_else(foreign)
+    if ours.is(theirs) {
+        return Ok(());
+    }
+    Err(Reason::ForeignMachine.because(format!("the machine's {what} is {theirs}, not {ours}")))
 }

@@ -1,33 +1,32 @@
 //! The server's half: the attested document says which machine asks, and Resource Manager says what it is.
 
-use std::net::IpAddr;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use log::info;
-use serde_json::Value;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::arm::{Found, ResourceManager};
+use super::arm::{Lookup, ResourceManager};
 use super::chain::Chains;
-use super::document::{Attested, Proof, Signed, identity};
+use super::document::{Attested, AzureProof, Signed, identity};
 use super::issuers::Issuers;
 use super::login::Login;
-use super::metadata::Metadata;
+use super::metadata::AzureMetadata;
 use super::recent::Recent;
 use super::resource_id::ResourceId;
+use super::resources::{NetworkInterface, PublicAddress, VirtualMachine};
 use super::scope::Scope;
-use super::settings::NamedBy;
-use crate::base::json::Fields;
+use super::settings::{AzureSettings, NamedBy};
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::sync::lock;
 use crate::base::text::from_json;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{ClusterTags, Denied, Instance, Nonce, PROBE_NAME, endpoint, service, stop_if_denied};
+use crate::identity::authorizer::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
+use crate::identity::cloud::{
+    CloudSettings, ClusterTags, Denied, Instance, Nonce, PROBE_NAME, endpoint, service, stop_if_denied,
+};
 use crate::identity::machine::{Machine, ProviderId};
-use crate::identity::settings::ServerSettings;
-use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
-use crate::inventory::Machines;
 use crate::protocol::{Reason, Refusal};
 
 /// Azure allows 12 reads a minute for one machine. At this pace, three replicas make nine.
@@ -51,12 +50,12 @@ pub struct AzureAuthorizer {
 }
 
 impl AzureAuthorizer {
-    pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
-        let ServerSettings { cluster_name, cluster_tag, azure, .. } = settings;
+    pub fn new(settings: CloudSettings, azure: &AzureSettings) -> Result<Self, AttemptError> {
+        let CloudSettings { cluster_name, cluster_tag, .. } = settings;
         let issuers = Issuers::from_environment().or_stop()?;
         let chains = Chains::new(azure.roots.as_deref(), azure.certs.clone(), issuers).or_stop()?;
         let principal = azure.origin.read().or_stop()?;
-        let metadata = Metadata::new(settings.metadata_url.as_ref()).or_stop()?;
+        let metadata = AzureMetadata::new(settings.metadata_url).or_stop()?;
         let scope = Scope::find(azure, principal.cloud(), &metadata)?;
         let http =
             endpoint("AZURE_RESOURCE_MANAGER_ENDPOINT", scope.cloud.resource_manager).and_then(service).or_stop()?;
@@ -66,14 +65,14 @@ impl AzureAuthorizer {
         let cluster_api_tag = format!("sigs.k8s.io_cluster-api-provider-azure_cluster_{cluster_name}");
         let cluster_tags = ClusterTags {
             members: vec![
-                (tag_name(cluster_tag), Some(cluster_name.clone())),
+                (tag_name(cluster_tag), Some(cluster_name.to_owned())),
                 (tag_name(&cluster_api_tag), Some("owned".into())),
             ],
             kops_role_prefix: "k8s.io_role_",
             cluster_api_role_key: "sigs.k8s.io_cluster-api-provider-azure_role",
         };
         Ok(Self {
-            cluster_name: cluster_name.clone(),
+            cluster_name: cluster_name.to_owned(),
             scope,
             chains,
             resource_manager: ResourceManager::new(http, login),
@@ -101,15 +100,15 @@ impl AzureAuthorizer {
     }
 
     fn admit(&self, id: &ResourceId, signed_vm_id: &str, deadline: Deadline) -> Result<Machine, Refusal> {
-        let not_yet = |detail: String| Reason::NotInCluster.because(detail);
-        let (vm, mut instance) = self.read_machine(id, deadline)?.map_err(not_yet)?;
+        let (vm, mut instance) = found_or_not_yet(self.read_machine(id, deadline)?)?;
         if instance.identity != identity(signed_vm_id) {
             return Err(Reason::ForeignMachine.because(format!("{id} is not the machine in the attested document")));
         }
         // This comes before the interfaces, so that a machine which is refused costs only one read.
         instance.check_is_member(&self.cluster_tags)?;
-        for id in interface_ids(&vm) {
-            instance.addresses.extend(private_addresses(&self.read_network(id, deadline)?.map_err(not_yet)?));
+        for id in vm.interface_ids() {
+            let interface: NetworkInterface = found_or_not_yet(self.read_network(id, deadline)?)?;
+            instance.addresses.extend(interface.private_addresses());
         }
         instance.into_machine(&self.cluster_tags)
     }
@@ -121,42 +120,42 @@ impl AzureAuthorizer {
             provider_id => provider_id.strip_prefix("azure://").and_then(|id| self.scope.confine(id).ok()),
         };
         let Some(id) = id else { return Ok(None) };
-        let Ok((vm, mut instance)) = self.read_machine(&id, deadline)? else { return Ok(None) };
+        let Lookup::Found((vm, mut instance)) = self.read_machine(&id, deadline)? else { return Ok(None) };
         if !instance.is_node(node.name, &self.cluster_tags) {
             return Ok(None);
         }
         let mut interfaces = Vec::new();
-        for id in interface_ids(&vm) {
-            interfaces.extend(self.read_network(id, deadline)?);
+        for id in vm.interface_ids() {
+            if let Lookup::Found(interface) = self.read_network(id, deadline)? {
+                interfaces.push(interface);
+            }
         }
-        instance.addresses = interfaces.iter().flat_map(private_addresses).collect();
+        instance.addresses = interfaces.iter().flat_map(NetworkInterface::private_addresses).collect();
         // Public addresses cost further reads and another permission, so they are read only for a node that claims one.
         if node.addresses.iter().any(|address| !instance.addresses.contains(address)) {
-            for id in interfaces.iter().flat_map(|it| of_each_configuration(it, "properties.publicIPAddress.id")) {
-                let resource = self.read_network(id, deadline)?.unwrap_or_default();
-                instance.other_names.extend(resource.required("properties.ipAddress").map(str::to_owned));
+            for id in interfaces.iter().flat_map(NetworkInterface::public_address_ids) {
+                if let Lookup::Found(public) = self.read_network::<PublicAddress>(id, deadline)? {
+                    instance.other_names.extend(public.address().map(str::to_owned));
+                }
             }
         }
         Ok(Some(instance.into_record()))
     }
 
-    /// The instance has no addresses yet, because those are in other resources. Azure leaves a field out, or sets
-    /// it to null, while it has no value for it.
-    fn read_machine(&self, id: &ResourceId, deadline: Deadline) -> Found<(Value, Instance)> {
-        let vm = match self.resource_manager.read(id, deadline)? {
-            Ok(resource) => resource,
-            Err(absent) => return Ok(Err(absent)),
+    /// Returns Azure's reply, and the same machine in the form that all clouds share. The latter has no addresses yet,
+    /// because Azure keeps those in other resources.
+    fn read_machine(&self, id: &ResourceId, deadline: Deadline) -> Result<Lookup<(VirtualMachine, Instance)>> {
+        let vm: VirtualMachine = match self.resource_manager.read(id, deadline)? {
+            Lookup::Found(vm) => vm,
+            Lookup::Absent(detail) => return Ok(Lookup::Absent(detail)),
         };
-        let Ok(vm_id) = vm.required("properties.vmId") else {
-            return Ok(Err(format!("Azure shows no vmId for {id} yet")));
+        let Some(vm_id) = vm.vm_id() else {
+            return Ok(Lookup::Absent(format!("Azure shows no vmId for {id} yet")));
         };
-        // The cloud controller finds a member of a scale set by its computer name, whatever we were told.
-        let is_standalone = !id.is_in_uniform_set() && vm.at("properties.virtualMachineScaleSet").is_null();
-        let has_vm_name = is_standalone && self.named_by == NamedBy::VmName;
-        // The instance view has a computer name too, but the guest reports that one, so it proves nothing.
-        let name = vm.required(if has_vm_name { "name" } else { "properties.osProfile.computerName" });
-        let statuses = vm.items("properties.instanceView.statuses");
-        let power_state = statuses.iter().find_map(|status| status["code"].as_str()?.strip_prefix("PowerState/"));
+        // The cloud controller finds a member of a scale set by its computer name, whatever --azure-node-name says.
+        let is_standalone = !id.is_in_uniform_set() && !vm.is_in_flexible_set();
+        let is_named_by_vm = is_standalone && self.named_by == NamedBy::VmName;
+        let name = if is_named_by_vm { vm.resource_name() } else { vm.computer_name() };
         let instance = Instance {
             identity: identity(vm_id),
             name: name.unwrap_or_default().to_owned(),
@@ -165,21 +164,24 @@ impl AzureAuthorizer {
                 is_same: |ours, theirs| ours.to_lowercase() == theirs.to_lowercase(),
                 is_needed_by_kubelet: self.gives_provider_id,
             },
-            state: power_state.unwrap_or("unknown").to_owned(),
+            state: vm.power_state().unwrap_or("unknown").to_owned(),
             addresses: Vec::new(),
             other_names: Vec::new(),
-            tags: vm.entries("tags").into_iter().map(|(name, value)| (name.to_lowercase(), value)).collect(),
+            tags: vm.tags(),
         };
-        Ok(Ok((vm, instance)))
+        Ok(Lookup::Found((vm, instance)))
     }
 
-    fn read_network(&self, id: &str, deadline: Deadline) -> Found<Value> {
+    fn read_network<T: DeserializeOwned>(&self, id: &str, deadline: Deadline) -> Result<Lookup<T>> {
         self.resource_manager.read(&id.parse().context("the machine's network interface")?, deadline)
     }
 
     /// Azure has no dry run for a read, so this asks for resources that do not exist.
     fn probe(&self, paths: [String; 2], deadline: Deadline) -> Result<()> {
-        paths.iter().try_for_each(|path| self.resource_manager.read(&self.scope.resource(path)?, deadline).map(drop))
+        for path in paths {
+            self.resource_manager.read::<IgnoredAny>(&self.scope.resource(&path)?, deadline)?;
+        }
+        Ok(())
     }
 }
 
@@ -189,7 +191,7 @@ impl Authorizer for AzureAuthorizer {
     }
 
     fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
-        let proof: Proof = from_json(join.document)
+        let proof: AzureProof = from_json(join.document)
             .map_err(|error| Reason::BadProof.because(error.context("the request is not a proof from Azure")))?;
         let signed = Signed::open(&proof.document)?;
         let attested = signed.verify(self.scope.cloud, &self.chains, join.now, join.deadline)?;
@@ -206,13 +208,13 @@ impl Authorizer for AzureAuthorizer {
         };
         let member = format!("Microsoft.Compute/virtualMachineScaleSets/{PROBE_NAME}/virtualMachines/0");
         let uniform = [member.clone(), format!("{member}/networkInterfaces/{PROBE_NAME}")];
-        self.probe(uniform, deadline).map_err(|error| match error.downcast_ref::<Denied>() {
-            Some(denied) if refusal.root_cause().to_string() != denied.0 => {
-                AttemptError::Stop(anyhow!("{refusal:#}; or, for uniform scale sets: {denied}"))
-            }
-            Some(_) => AttemptError::Stop(refusal),
-            None => AttemptError::TryAgain(error),
-        })
+        let Err(error) = self.probe(uniform, deadline) else { return Ok(()) };
+        let Some(denied) = error.downcast_ref::<Denied>() else { return Err(AttemptError::TryAgain(error)) };
+        // A failed sign-in refuses both probes alike, and is reported once.
+        if refusal.downcast_ref() == Some(denied) {
+            return Err(AttemptError::Stop(refusal));
+        }
+        Err(AttemptError::Stop(anyhow!("{refusal:#}; or, for uniform scale sets: {denied}")))
     }
 
     fn look_up(&self, node: &Whereabouts, deadline: Deadline) -> Result<Option<CloudRecord>, AttemptError> {
@@ -220,16 +222,12 @@ impl Authorizer for AzureAuthorizer {
     }
 }
 
-fn interface_ids(vm: &Value) -> impl Iterator<Item = &str> {
-    vm.items("properties.networkProfile.networkInterfaces").iter().filter_map(|it| it["id"].as_str())
-}
-
-fn private_addresses(interface: &Value) -> impl Iterator<Item = IpAddr> {
-    of_each_configuration(interface, "properties.privateIPAddress").filter_map(|address| address.parse().ok())
-}
-
-fn of_each_configuration<'a>(interface: &'a Value, path: &'a str) -> impl Iterator<Item = &'a str> {
-    interface.items("properties.ipConfigurations").iter().filter_map(move |it| it.required(path).ok())
+/// Azure shows new resources late, so a node whose resource is absent is told to try again.
+fn found_or_not_yet<T>(lookup: Lookup<T>) -> Result<T, Refusal> {
+    match lookup {
+        Lookup::Found(resource) => Ok(resource),
+        Lookup::Absent(detail) => Err(Reason::NotInCluster.because(detail)),
+    }
 }
 
 /// Azure ignores the case of a tag's name and allows no slash in it. kOps writes `_` for a slash.

@@ -6,19 +6,19 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::environment::Environment;
-use super::login::Origin;
+use super::login::IdentityOrigin;
 use super::resource_id::Name;
 
 /// A cloud, subscription or group that is `None` is that of the server's own machine.
 #[derive(Default)]
-pub struct Settings {
+pub struct AzureSettings {
     pub cloud: Option<&'static Environment>,
     pub subscription: Option<Name>,
     pub group: Option<Name>,
     pub named_by: NamedBy,
     pub certs: Option<PathBuf>,
     pub roots: Option<PathBuf>,
-    pub origin: Origin,
+    pub origin: IdentityOrigin,
     pub cache_ttl: Option<Duration>,
 }
 

@@ -6,7 +6,7 @@ use crate::base::retry::AttemptError;
 
 /// The cause of an error when a cloud has turned down the server's own credentials or permissions.
 /// Asking again will not help until an operator acts.
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Denied(pub String);
 
 impl std::error::Error for Denied {}

@@ -20,11 +20,11 @@ pub struct Expiring<T> {
 }
 
 pub struct Cached<T> {
-    state: Mutex<State<T>>,
+    state: Mutex<CacheState<T>>,
     fetched: Condvar,
 }
 
-struct State<T> {
+struct CacheState<T> {
     held: Option<Held<T>>,
     fetching: bool,
     failure: Option<Failure>,
@@ -44,7 +44,7 @@ struct Held<T> {
 
 impl<T> Default for Cached<T> {
     fn default() -> Self {
-        Self { state: Mutex::new(State { held: None, fetching: false, failure: None }), fetched: Condvar::new() }
+        Self { state: Mutex::new(CacheState { held: None, fetching: false, failure: None }), fetched: Condvar::new() }
     }
 }
 

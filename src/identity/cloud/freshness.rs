@@ -8,7 +8,7 @@ use zeroize::Zeroizing;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::{Deadline, rfc3339};
 use crate::identity::nonce::Nonce;
-use crate::identity::source::Prover;
+use crate::identity::prover::Prover;
 use crate::protocol::{Identity, NodeName, Reason, Refusal};
 
 /// The node asks the server for a nonce, and has the metadata service vouch for it. Every failure is worth

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
+use crate::identity::authorizer::CloudRecord;
 use crate::identity::machine::{Machine, Ownership, ProviderId, Role};
-use crate::identity::source::CloudRecord;
 use crate::pki::HostName;
 use crate::protocol::{Identity, NodeName, Reason, Refusal};
 

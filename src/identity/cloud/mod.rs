@@ -5,6 +5,7 @@ mod cache;
 mod endpoints;
 mod freshness;
 mod instance;
+mod settings;
 
 pub use super::nonce::Nonce;
 pub use access::{Denied, stop_if_denied};
@@ -12,6 +13,7 @@ pub use cache::{Cached, Expiring};
 pub use endpoints::{endpoint, service, service_with_roots_from, variable};
 pub use freshness::{CloudNode, check_valid};
 pub use instance::{ClusterTags, Instance};
+pub use settings::CloudSettings;
 
 /// The name of the machine that `check_access` asks for. No such machine needs to exist: a cloud checks the
 /// permission first, so "not found" shows that the server may read.

@@ -1,16 +1,14 @@
 //! Compute Engine's `instances.get`.
 
 use std::io::Read;
-use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::Deserialize;
-use serde_json::Value;
 
-use super::metadata::Metadata;
+use super::metadata::GcpMetadata;
+use super::summary::{InstanceMetadata, InstanceSummary, MetadataEntry, SUMMARY_FIELDS};
 use super::token::Place;
-use crate::base::json::Fields;
 use crate::base::secret::Secret;
 use crate::base::text::from_json;
 use crate::base::time::Deadline;
@@ -18,9 +16,7 @@ use crate::identity::cloud::{Cached, Denied, PROBE_NAME, endpoint, service};
 use crate::kube::Abridged;
 use crate::net::{Http, Reply, encode, form};
 
-/// This leaves out the metadata's values, which hold start-up scripts and can reach 512 KB.
-const SUMMARY_FIELDS: &str = "id,status,hostname,labels,metadata/items/key,\
-    networkInterfaces(networkIP,ipv6Address,accessConfigs/natIP,ipv6AccessConfigs/externalIpv6)";
+/// The `fields` parameter that asks for an [`InstanceWithValues`].
 const METADATA_FIELDS: &str = "id,metadata/items";
 /// JSON's escapes can take six bytes for one.
 const MAX_STREAM_BYTES: u64 = 4 << 20;
@@ -35,49 +31,54 @@ const REFUSALS: [&str; 3] = ["forbidden", "insufficientPermissions", "accessNotC
 pub struct Compute {
     http: Http,
     project: String,
-    metadata: Metadata,
+    metadata: GcpMetadata,
     access_token: Cached<Secret>,
 }
 
-/// The part of an `Instance` resource that [`METADATA_FIELDS`] asks for.
+/// An instance with the values of its metadata, which a summary leaves out.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Entries {
+struct InstanceWithValues {
     id: String,
-    metadata: Items,
+    metadata: InstanceMetadata,
+}
+
+/// The body of a reply whose status is an error.
+#[derive(Default, Deserialize)]
+struct ErrorReply {
+    error: ErrorList,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
-struct Items {
-    items: Vec<Entry>,
+struct ErrorList {
+    errors: Vec<ErrorCause>,
 }
 
 #[derive(Deserialize)]
-struct Entry {
-    key: String,
-    value: Option<String>,
+struct ErrorCause {
+    #[serde(default)]
+    reason: String,
 }
 
 impl Compute {
-    pub fn new(project: String, metadata: Metadata) -> Result<Self> {
+    pub fn new(project: String, metadata: GcpMetadata) -> Result<Self> {
         let url = endpoint("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", "https://compute.googleapis.com/compute/v1")?;
         Ok(Self { http: service(url)?, project, metadata, access_token: Cached::default() })
     }
 
-    /// The instance's [`SUMMARY_FIELDS`], or `None` if there is no such instance. A spent quota lasts up to a minute,
-    /// so retrying that is left to the node.
-    pub fn summary(&self, place: &Place, deadline: Deadline) -> Result<Option<Value>> {
+    /// `None` if there is no such instance. A call that exceeds the quota is not repeated here: the quota takes up to
+    /// a minute to refill, so the node has to ask again.
+    pub fn summary(&self, place: &Place, deadline: Deadline) -> Result<Option<InstanceSummary>> {
         let Some(reply) = self.get(place, SUMMARY_FIELDS, deadline).context("instances.get")? else { return Ok(None) };
-        let summary = reply.value().context("instances.get")?;
-        ensure!(summary.required("id").is_ok(), "instances.get: the reply has no id");
-        Ok(Some(summary))
+        reply.json().map(Some).context("instances.get")
     }
 
     /// The values of the metadata entries with these keys, of the instance with this id.
     pub fn values(&self, place: &Place, id: &str, keys: &[&str], deadline: Deadline) -> Result<Vec<String>> {
-        let reply = self.get(place, METADATA_FIELDS, deadline).context("instances.get")?;
-        reply.map_or(Ok(Vec::new()), |reply| values_in(&reply.body, id, keys).context("instances.get: malformed reply"))
+        match self.get(place, METADATA_FIELDS, deadline).context("instances.get")? {
+            Some(reply) => values_in(&reply.body, id, keys).context("instances.get: malformed reply"),
+            None => Ok(Vec::new()),
+        }
     }
 
     /// Google has no dry run for a read, so this asks for an instance that does not exist, in the server's own zone.
@@ -87,7 +88,8 @@ impl Compute {
     }
 
     fn get(&self, place: &Place, fields: &str, deadline: Deadline) -> Result<Option<Reply>> {
-        let (project, query) = (encode(&self.project), form(&[("fields", fields), ("prettyPrint", "false")]));
+        let project = encode(&self.project);
+        let query = form(&[("fields", fields), ("prettyPrint", "false")]);
         let path = format!("/projects/{project}/zones/{}/instances/{}?{query}", place.zone(), place.name());
         let bearer = self.access_token.get(deadline, &|| self.metadata.access_token(deadline))?.bearer();
         let call = self.http.call("GET", &path).header("Authorization", bearer.expose());
@@ -98,21 +100,27 @@ impl Compute {
         } else {
             call.send(deadline)?
         };
-        if reply.is_success() { Ok(Some(reply)) } else { self.check_is_absent(&reply).map(|()| None) }
+        if reply.is_success() {
+            return Ok(Some(reply));
+        }
+        self.check_is_absent(&reply)?;
+        Ok(None)
     }
 
+    /// Succeeds if an error reply says only that there is no such instance. Any other reply becomes an error, which is
+    /// [`Denied`] if an operator has to act.
     fn check_is_absent(&self, reply: &Reply) -> Result<()> {
         let complaint = reply.complaint();
-        let body = reply.value().unwrap_or_default();
-        let reasons = body.items("error.errors");
+        // A reply with no causes comes from a proxy and not from Google, so it says nothing about our rights.
+        let causes = reply.json::<ErrorReply>().unwrap_or_default().error.errors;
         let remedy = match reply.status {
-            404 if complaint.contains(&format!("'projects/{}'", self.project)) => "; check --gcp-project",
+            404 if is_about_project(&complaint, &self.project) => "; check --gcp-project",
             404 => return Ok(()),
             401 => {
                 self.access_token.forget_if_older(MIN_TOKEN_AGE);
-                if reasons.is_empty() { "" } else { "; check the master's service account" }
+                if causes.is_empty() { "" } else { "; check the master's service account" }
             }
-            403 if reasons.iter().any(|error| REFUSALS.iter().any(|refusal| error["reason"] == *refusal)) => {
+            403 if causes.iter().any(|cause| REFUSALS.contains(&cause.reason.as_str())) => {
                 "; the master needs the permission compute.instances.get, and the scope compute.readonly or cloud-platform"
             }
             _ => "",
@@ -121,23 +129,20 @@ impl Compute {
     }
 }
 
-fn values_in(json: &[u8], id: &str, keys: &[&str]) -> Result<Vec<String>> {
-    let entries: Entries = from_json(json)?;
-    // Another instance may have taken the name since the summary was read.
-    let is_wanted = |entry: &Entry| entries.id == id && keys.contains(&entry.key.as_str());
-    Ok(entries.metadata.items.into_iter().filter(is_wanted).filter_map(|entry| entry.value).collect())
+/// A missing project and a missing instance have the same status and reason. Only the resource that the message quotes
+/// tells them apart.
+fn is_about_project(message: &str, project: &str) -> bool {
+    message.contains(&format!("'projects/{project}'"))
 }
 
-/// The addresses in a summary. Alias ranges are left out, because they belong to pods.
-pub fn addresses(summary: &Value) -> Vec<IpAddr> {
-    let mut found = Vec::new();
-    for interface in summary.items("networkInterfaces") {
-        found.extend([&interface["networkIP"], &interface["ipv6Address"]]);
-        for config in interface.items("accessConfigs").iter().chain(interface.items("ipv6AccessConfigs")) {
-            found.extend([&config["natIP"], &config["externalIpv6"]]);
-        }
+fn values_in(json: &[u8], id: &str, keys: &[&str]) -> Result<Vec<String>> {
+    let instance: InstanceWithValues = from_json(json)?;
+    // Another instance may have taken the name since the summary was read.
+    if instance.id != id {
+        return Ok(Vec::new());
     }
-    found.into_iter().filter_map(|address| address.as_str()?.parse().ok()).collect()
+    let is_wanted = |entry: &MetadataEntry| keys.contains(&entry.key.as_str());
+    Ok(instance.metadata.items.into_iter().filter(is_wanted).filter_map(|entry| entry.value).collect())
 }
 
 #[cfg(test)]

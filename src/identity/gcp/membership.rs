@@ -1,10 +1,7 @@
 //! The labels and metadata by which kOps, Cluster API or an operator mark an instance.
 
-use serde_json::Value;
-
-use crate::base::json::Fields;
-use crate::identity::cloud::ClusterTags;
-use crate::identity::settings::ServerSettings;
+use super::summary::InstanceSummary;
+use crate::identity::cloud::{CloudSettings, ClusterTags};
 
 /// Both kOps and GKE put the cluster's name into this metadata entry.
 const CLUSTER_NAME_KEY: &str = "cluster-name";
@@ -18,26 +15,31 @@ pub struct Membership {
 }
 
 impl Membership {
-    pub fn new(ServerSettings { cluster_name, cluster_tag, .. }: &ServerSettings) -> Self {
+    pub fn new(CloudSettings { cluster_name, cluster_tag, .. }: CloudSettings) -> Self {
         let members = vec![
             ("k8s-io-cluster-name".to_owned(), Some(as_label(cluster_name))),
             (format!("capg-cluster-{}", as_label(cluster_name)), Some("owned".to_owned())),
             (as_label(cluster_tag), Some(as_label(cluster_name))),
-            (cluster_tag.clone(), Some(cluster_name.clone())),
+            (cluster_tag.to_owned(), Some(cluster_name.to_owned())),
         ];
         Self {
             cluster_tags: ClusterTags { members, kops_role_prefix: "k8s-io-role-", cluster_api_role_key: "capg-role" },
-            cluster_name: cluster_name.clone(),
-            cluster_tag: cluster_tag.clone(),
+            cluster_name: cluster_name.to_owned(),
+            cluster_tag: cluster_tag.to_owned(),
         }
     }
 
     /// The keys of this instance's metadata whose values could show that it is ours. `cluster-name` counts only on an
     /// instance of kOps, or the nodes of a GKE cluster that has our cluster's name would be admitted.
-    pub fn keys_to_read(&self, summary: &Value) -> Vec<&str> {
-        let has_key = |key: &str| summary.items("metadata.items").iter().any(|item| item["key"] == key);
-        let of_kops = has_key(KOPS_GROUP_KEY).then_some(CLUSTER_NAME_KEY);
-        of_kops.into_iter().chain([self.cluster_tag.as_str()]).filter(|key| has_key(key)).collect()
+    pub fn keys_to_read(&self, summary: &InstanceSummary) -> Vec<&str> {
+        let mut keys = Vec::new();
+        if summary.has_metadata_key(KOPS_GROUP_KEY) && summary.has_metadata_key(CLUSTER_NAME_KEY) {
+            keys.push(CLUSTER_NAME_KEY);
+        }
+        if summary.has_metadata_key(&self.cluster_tag) {
+            keys.push(self.cluster_tag.as_str());
+        }
+        keys
     }
 
     /// The cluster's tag, if one of the values that [`Self::keys_to_read`] chose names the cluster.

@@ -14,7 +14,7 @@ use crate::net::{BaseUrl, Http, Reply, form};
 const METADATA_HOST: &str = "169.254.169.254";
 const MAX_REPLY_BYTES: u64 = 16 << 10;
 
-pub struct Metadata(Http);
+pub struct GcpMetadata(Http);
 
 #[derive(Deserialize)]
 struct AccessToken {
@@ -22,7 +22,7 @@ struct AccessToken {
     expires_in: u64,
 }
 
-impl Metadata {
+impl GcpMetadata {
     pub fn new(flag: Option<&BaseUrl>) -> Result<Self> {
         let url = flag.cloned().map_or_else(|| metadata_at(variable("GCE_METADATA_HOST").as_deref()), Ok)?;
         Http::local(url).map(Self)

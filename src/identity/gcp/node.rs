@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use zeroize::Zeroizing;
 
-use super::metadata::Metadata;
+use super::metadata::GcpMetadata;
 use super::token::{IdentityToken, SOURCE_NAME, audience};
 use crate::base::time::Deadline;
 use crate::identity::cloud::{CloudNode, Nonce};
@@ -12,7 +12,7 @@ use crate::protocol::{Identity, NodeName};
 /// No server accepts a token for this audience.
 const NOBODY: &str = "node-authorizer/identity";
 
-impl CloudNode for Metadata {
+impl CloudNode for GcpMetadata {
     /// An instance with no service account has an id too, although it cannot get a token.
     fn identity(&self, deadline: Deadline) -> Result<Identity> {
         Ok(Identity::new(SOURCE_NAME, &self.instance_id(deadline)?))

@@ -3,27 +3,26 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
-use super::compute::{Compute, addresses};
+use super::compute::Compute;
 use super::keys::GoogleKeys;
 use super::membership::Membership;
-use super::metadata::Metadata;
+use super::metadata::GcpMetadata;
+use super::summary::InstanceSummary;
 use super::token::{Claims, IdentityToken, Place, SOURCE_NAME, audience};
-use crate::base::json::Fields;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::text::excerpt;
 use crate::base::time::Deadline;
-use crate::identity::cloud::{Instance, Nonce, stop_if_denied};
+use crate::identity::authorizer::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
+use crate::identity::cloud::{CloudSettings, Instance, Nonce, stop_if_denied};
+use crate::identity::field_types::non_empty;
 use crate::identity::machine::{Machine, ProviderId};
-use crate::identity::settings::ServerSettings;
-use crate::identity::source::{Authorizer, Challenge, CloudRecord, JoinRequest, Whereabouts};
 use crate::protocol::{Identity, Reason, Refusal};
 
 const START_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Default)]
-pub struct Settings {
+pub struct GcpSettings {
     /// `None` for that of the server's own machine.
     pub project: Option<String>,
     /// An empty list allows any.
@@ -53,19 +52,19 @@ pub struct GcpAuthorizer {
 }
 
 impl GcpAuthorizer {
-    pub fn new(settings: &ServerSettings) -> Result<Self, AttemptError> {
-        let Settings { project, service_accounts, named_by } = settings.gcp.clone();
-        let metadata = Metadata::new(settings.metadata_url.as_ref()).or_stop()?;
+    pub fn new(settings: CloudSettings, gcp: &GcpSettings) -> Result<Self, AttemptError> {
+        let GcpSettings { project, service_accounts, named_by } = gcp.clone();
+        let metadata = GcpMetadata::new(settings.metadata_url).or_stop()?;
         let project = match project {
             Some(project) => project,
             None => {
                 let own = metadata.project(Deadline::after(START_TIMEOUT));
-                parse_project(&own.context("cannot learn this machine's project; give --gcp-project").or_try_again()?)
-                    .or_stop()?
+                let own = own.context("cannot learn this machine's project; give --gcp-project").or_try_again()?;
+                parse_project(&own).or_stop()?
             }
         };
         Ok(Self {
-            cluster: settings.cluster_name.clone(),
+            cluster: settings.cluster_name.to_owned(),
             service_accounts,
             named_by,
             gives_provider_id: named_by == NamedBy::Hostname || settings.approves_serving_certificates,
@@ -82,7 +81,7 @@ impl GcpAuthorizer {
         let Claims { instance_id: id, place, .. } = claims;
         let (name, zone) = (place.name(), place.zone());
         match self.compute.summary(place, join.deadline)? {
-            Some(summary) if summary["id"] == **id => {
+            Some(summary) if summary.id.0 == *id => {
                 self.instance(place, summary, join.deadline)?.into_machine(&self.membership.cluster_tags)
             }
             // A name can be used again, but an id cannot.
@@ -106,19 +105,27 @@ impl GcpAuthorizer {
     }
 
     fn find_record(&self, node: &Whereabouts, deadline: Deadline) -> Result<Option<CloudRecord>> {
-        let path = node.provider_id.strip_prefix(&format!("gce://{}/", self.project));
-        let place = path.and_then(|path| path.split_once('/')).and_then(|(zone, name)| Place::new(zone, name).ok());
-        let Some(place) = place else { return Ok(None) };
+        let Some(place) = self.place_in(node.provider_id) else { return Ok(None) };
         let Some(summary) = self.compute.summary(&place, deadline)? else { return Ok(None) };
         let instance = self.instance(&place, summary, deadline)?;
         Ok(instance.is_node(node.name, &self.membership.cluster_tags).then(|| instance.into_record()))
     }
 
-    /// The metadata's values cost a second call, so they are read only if no label shows the cluster.
-    fn instance(&self, place: &Place, summary: Value, deadline: Deadline) -> Result<Instance> {
-        let id = summary.required("id")?;
-        // The API shows only a host name that the instance was given as its own.
-        let hostname = summary.required("hostname").map_or_else(|_| self.default_hostname(place), str::to_owned);
+    /// Reads a provider id of the form `gce://PROJECT/ZONE/NAME`. `None` if it is malformed or names another project.
+    fn place_in(&self, provider_id: &str) -> Option<Place> {
+        let path = provider_id.strip_prefix(&format!("gce://{}/", self.project))?;
+        let (zone, name) = path.split_once('/')?;
+        Place::new(zone, name).ok()
+    }
+
+    /// Turns Google's summary into the description that all clouds share. The values of the instance's metadata cost a
+    /// second call, so they are read only if the summary alone does not show a member of the cluster.
+    fn instance(&self, place: &Place, summary: InstanceSummary, deadline: Deadline) -> Result<Instance> {
+        let id = &summary.id.0;
+        let hostname = match non_empty(summary.hostname.as_deref()) {
+            Some(custom) => custom.to_owned(),
+            None => self.default_hostname(place),
+        };
         let keys = self.membership.keys_to_read(&summary);
         let mut instance = Instance {
             identity: Identity::new(SOURCE_NAME, id),
@@ -128,10 +135,10 @@ impl GcpAuthorizer {
                 is_same: str::eq,
                 is_needed_by_kubelet: self.gives_provider_id,
             },
-            addresses: addresses(&summary),
+            addresses: summary.addresses(),
             other_names: vec![hostname],
-            state: summary.required("status").unwrap_or_default().to_owned(),
-            tags: summary.entries("labels"),
+            state: summary.status.clone().unwrap_or_default(),
+            tags: summary.labels(),
         };
         if !keys.is_empty() && instance.check_is_member(&self.membership.cluster_tags).is_err() {
             let values = self.compute.values(place, id, &keys, deadline)?;

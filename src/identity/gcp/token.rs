@@ -2,20 +2,19 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ring::signature::{RSA_PKCS1_2048_8192_SHA256, RsaPublicKeyComponents};
 use serde::Deserialize;
-use serde_json::Value;
 
-use crate::base::json::Fields;
 use crate::base::text::from_json;
 use crate::base::time::from_unix_seconds;
 use crate::identity::cloud::check_valid;
+use crate::identity::field_types::{NonEmpty, Object, OrInvalid, non_empty};
 use crate::protocol::{Identity, Reason, Refusal};
 
-pub(super) const SOURCE_NAME: &str = "gcp";
+pub const SOURCE_NAME: &str = "gcp";
 const ISSUERS: [&str; 2] = ["https://accounts.google.com", "accounts.google.com"];
 const CLOCK_SKEW: Duration = Duration::from_secs(300);
 
@@ -49,11 +48,52 @@ pub struct Place {
 }
 
 #[derive(Deserialize)]
-struct Header {
+struct TokenHeader {
     alg: String,
     kid: String,
 }
 
+/// The token's payload, as Google writes it. [`Claims`] holds the same facts once they have been checked.
+#[derive(Deserialize)]
+struct Payload {
+    iss: NonEmpty,
+    aud: NonEmpty,
+    iat: u64,
+    exp: u64,
+    email: Option<String>,
+    email_verified: Option<OrInvalid<bool>>,
+    google: Option<Object<GoogleClaims>>,
+}
+
+#[derive(Deserialize)]
+struct GoogleClaims {
+    compute_engine: Option<Object<ComputeEngineClaims>>,
+}
+
+#[derive(Deserialize)]
+struct ComputeEngineClaims {
+    instance_id: NonEmpty,
+    instance_name: NonEmpty,
+    project_id: NonEmpty,
+    zone: NonEmpty,
+}
+
+/// A JSON Web Key Set, as Google publishes it.
+#[derive(Deserialize)]
+struct WebKeySet {
+    keys: Vec<OrInvalid<Object<WebKey>>>,
+}
+
+/// An RSA key. The modulus `n` and the exponent `e` are in base64url.
+#[derive(Deserialize)]
+struct WebKey {
+    kty: String,
+    kid: NonEmpty,
+    n: NonEmpty,
+    e: NonEmpty,
+}
+
+/// The keys with which Google signs identity tokens.
 pub struct KeySet(Vec<Key>);
 
 pub struct Key {
@@ -64,9 +104,9 @@ pub struct Key {
 impl<'a> IdentityToken<'a> {
     pub fn parse(document: &'a [u8]) -> Result<Self> {
         let text = str::from_utf8(document.trim_ascii()).unwrap_or_default();
-        let parts = text.rsplit_once('.').and_then(|(signed, last)| Some((signed, signed.split_once('.')?, last)));
-        let (signed, (header, payload), signature) = parts.context("it is not a JSON Web Token")?;
-        let header: Header = from_json(&decode(header)?)?;
+        let (signed, signature) = text.rsplit_once('.').context("it is not a JSON Web Token")?;
+        let (header, payload) = signed.split_once('.').context("it is not a JSON Web Token")?;
+        let Object::<TokenHeader>(header) = from_json(&decode(header)?)?;
         ensure!(header.alg == "RS256", "its algorithm is not RS256");
         Ok(Self { key_id: header.kid, signed, payload: decode(payload)?, signature: decode(signature)? })
     }
@@ -85,20 +125,24 @@ impl<'a> IdentityToken<'a> {
 
 impl Claims {
     fn parse(payload: &[u8]) -> Result<Self> {
-        let claims: Value = from_json(payload)?;
-        ensure!(ISSUERS.contains(&claims.required("iss")?), "its issuer is not Google");
-        // Whoever may use a service account can get its token, but only an instance gets this block.
-        let block = claims.at("google.compute_engine");
-        ensure!(!block.is_null(), "it has no compute_engine block, so it names no instance");
-        let time = |name: &str| claims[name].as_u64().with_context(|| format!("its {name} is not a time"));
+        let Object::<Payload>(payload) = from_json(payload)?;
+        ensure!(ISSUERS.contains(&payload.iss.0.as_str()), "its issuer is not Google");
+        // Whoever may use a service account can get a token for it, but only an instance gets this block.
+        let Some(Object(GoogleClaims { compute_engine: Some(Object(instance)) })) = payload.google else {
+            bail!("it has no compute_engine block, so it names no instance");
+        };
+        let service_account = match payload.email_verified {
+            Some(OrInvalid::Valid(true)) => non_empty(payload.email.as_deref()),
+            _ => None,
+        };
         Ok(Self {
-            instance_id: label(block.required("instance_id")?, "instance_id")?,
-            project: block.required("project_id")?.to_owned(),
-            place: Place::new(block.required("zone")?, block.required("instance_name")?)?,
-            service_account: claims.optional("email")?.filter(|_| claims["email_verified"] == true).map(str::to_owned),
-            audience: claims.required("aud")?.to_owned(),
-            issued: time("iat")?,
-            expires: time("exp")?,
+            instance_id: label(&instance.instance_id.0, "instance_id")?,
+            project: instance.project_id.0,
+            place: Place::new(&instance.zone.0, &instance.instance_name.0)?,
+            service_account: service_account.map(str::to_owned),
+            audience: payload.aud.0,
+            issued: payload.iat,
+            expires: payload.exp,
         })
     }
 
@@ -131,8 +175,9 @@ impl Place {
 impl KeySet {
     /// A JSON Web Key Set. Keys of other kinds are passed over.
     pub fn parse(json: &[u8]) -> Result<Self> {
-        let set: Value = from_json(json)?;
-        let keys: Vec<_> = set.items("keys").iter().filter_map(|key| Key::parse(key).ok()).collect();
+        let Object::<WebKeySet>(set) = from_json(json)?;
+        let web_keys = set.keys.iter().filter_map(OrInvalid::valid);
+        let keys: Vec<_> = web_keys.filter_map(|Object(key)| Key::parse(key).ok()).collect();
         ensure!(!keys.is_empty(), "the reply holds no RSA key");
         Ok(Self(keys))
     }
@@ -143,11 +188,11 @@ impl KeySet {
 }
 
 impl Key {
-    fn parse(key: &Value) -> Result<Self> {
-        ensure!(key["kty"] == "RSA", "not an RSA key");
-        let number = |name| decode(key.required(name)?.trim_end_matches('='));
-        let public = RsaPublicKeyComponents { n: number("n")?, e: number("e")? };
-        Ok(Self { id: key.required("kid")?.to_owned(), public })
+    fn parse(key: &WebKey) -> Result<Self> {
+        ensure!(key.kty == "RSA", "not an RSA key");
+        let number = |encoded: &NonEmpty| decode(encoded.0.trim_end_matches('='));
+        let public = RsaPublicKeyComponents { n: number(&key.n)?, e: number(&key.e)? };
+        Ok(Self { id: key.kid.0.clone(), public })
     }
 }
 

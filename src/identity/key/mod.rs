@@ -6,22 +6,8 @@ mod node;
 mod proof;
 mod server;
 
-use anyhow::ensure;
-
 pub use node::KEY_FILE;
 
-use crate::identity::source::{Naming, ProofKind, Source, WhenCopied};
-
-pub const SOURCE: Source = Source {
-    name: proof::SOURCE_NAME,
-    naming: Naming::Server,
-    id_is_key_hash: true,
-    is_cloud: false,
-    when_copied: WhenCopied::KeyOnDisk,
-    check: |settings| {
-        ensure!(settings.has_machines_file, "--authorizer=key needs --machines, the file of enrolled machines");
-        Ok(ProofKind::Fresh)
-    },
-    prover: |settings| Ok(Box::new(node::KeyProver::new(settings))),
-    authorizer: |settings| Ok(Box::new(server::KeyAuthorizer { cluster_name: settings.cluster_name.clone() })),
-};
+pub(super) use node::KeyProver;
+pub(super) use proof::SOURCE_NAME;
+pub(super) use server::KeyAuthorizer;

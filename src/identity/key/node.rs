@@ -6,15 +6,14 @@ use anyhow::{Context, Result, anyhow, bail};
 use log::{info, warn};
 use zeroize::Zeroizing;
 
-use super::proof::{Proof, identity_of};
+use super::proof::{KeyProof, identity_of};
 use crate::base::aside::Move;
 use crate::base::files;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
 use crate::identity::hardware::{Hardware, HardwareRecord};
 use crate::identity::nonce::Nonce;
-use crate::identity::settings::NodeSettings;
-use crate::identity::source::Prover;
+use crate::identity::prover::{NodeSettings, Prover};
 use crate::pki::PrivateKey;
 use crate::protocol::{Identity, NodeName};
 
@@ -30,7 +29,7 @@ pub struct KeyProver {
 }
 
 /// What the key's file holds.
-enum Stored {
+enum StoredKey {
     Key(PrivateKey),
     Nothing,
     Damaged(anyhow::Error),
@@ -45,15 +44,15 @@ impl KeyProver {
     }
 
     /// Fails on a read error, because such a file can still hold the enrolled key.
-    fn look(&self) -> Result<Stored> {
+    fn look(&self) -> Result<StoredKey> {
         let record = HardwareRecord::read(&self.state_dir)?;
         let is_copied = record.is_some_and(|record| record.hardware.difference_from(&Hardware::read()).is_some());
         match PrivateKey::read(&self.path) {
-            Err(error) if files::is_missing(&error) => Ok(Stored::Nothing),
+            Err(error) if files::is_missing(&error) => Ok(StoredKey::Nothing),
             Err(error) if files::is_read_error(&error) => Err(error),
-            _ if is_copied => Ok(Stored::Copied),
-            Ok(key) => Ok(Stored::Key(key)),
-            Err(error) => Ok(Stored::Damaged(error)),
+            _ if is_copied => Ok(StoredKey::Copied),
+            Ok(key) => Ok(StoredKey::Key(key)),
+            Err(error) => Ok(StoredKey::Damaged(error)),
         }
     }
 
@@ -62,10 +61,10 @@ impl KeyProver {
             return Ok(key.clone());
         }
         match self.look()? {
-            Stored::Key(key) => Ok(key),
-            Stored::Nothing => bail!("there is no {}; a new key is made when one is needed", self.path.display()),
-            Stored::Damaged(error) => bail!("{error:#}; a new key is made when one is needed"),
-            Stored::Copied => bail!("{} was made on other hardware; run the client here", self.path.display()),
+            StoredKey::Key(key) => Ok(key),
+            StoredKey::Nothing => bail!("there is no {}; a new key is made when one is needed", self.path.display()),
+            StoredKey::Damaged(error) => bail!("{error:#}; a new key is made when one is needed"),
+            StoredKey::Copied => bail!("{} was made on other hardware; run the client here", self.path.display()),
         }
     }
 
@@ -91,9 +90,9 @@ impl KeyProver {
 
     fn make_key_if_needed(&self) -> Result<()> {
         match self.look()? {
-            Stored::Key(_) | Stored::Copied => Ok(()),
-            Stored::Nothing => self.make_key(),
-            Stored::Damaged(error) => {
+            StoredKey::Key(_) | StoredKey::Copied => Ok(()),
+            StoredKey::Nothing => self.make_key(),
+            StoredKey::Damaged(error) => {
                 let why = format!("this machine's key is damaged: {error:#}");
                 Move { files: vec![self.path.clone()], why }.carry_out()?;
                 self.make_key()
@@ -109,10 +108,10 @@ impl Prover for KeyProver {
 
     fn prepare_for_dry_run(&mut self) -> Result<Option<String>, AttemptError> {
         let cause = match self.look().or_try_again()? {
-            Stored::Key(_) => return Ok(None),
-            Stored::Nothing => anyhow!("this machine has no key yet"),
-            Stored::Damaged(error) => error.context("this machine's key is damaged"),
-            Stored::Copied => anyhow!("the key on this disk was made on other hardware"),
+            StoredKey::Key(_) => return Ok(None),
+            StoredKey::Nothing => anyhow!("this machine has no key yet"),
+            StoredKey::Damaged(error) => error.context("this machine's key is damaged"),
+            StoredKey::Copied => anyhow!("the key on this disk was made on other hardware"),
         };
         self.stand_in = Some(PrivateKey::generate().or_try_again()?);
         Ok(Some(format!("{cause:#}, so a real run would make one; this run uses a key that it then forgets")))
@@ -124,7 +123,7 @@ impl Prover for KeyProver {
 
     fn prove(&mut self, challenge: &[u8], _: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError> {
         let Nonce { nonce, cluster, .. } = Nonce::parse(challenge).or_try_again()?;
-        let proof = Proof::sign(&self.key().or_try_again()?, &cluster, &nonce).or_stop()?;
+        let proof = KeyProof::sign(&self.key().or_try_again()?, &cluster, &nonce).or_stop()?;
         Ok(proof.to_json().or_try_again()?.into())
     }
 

@@ -14,14 +14,14 @@ pub const SOURCE_NAME: &str = "key";
 /// Both fields are in base64.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Body {
+struct EncodedProof {
     /// A P-256 key in PKIX form.
     public_key: String,
     /// ECDSA with SHA-256, in ASN.1.
     signature: String,
 }
 
-pub struct Proof {
+pub struct KeyProof {
     public_key: Vec<u8>,
     signature: Vec<u8>,
 }
@@ -30,7 +30,7 @@ pub fn identity_of(public_key: &[u8]) -> Identity {
     Identity::new(SOURCE_NAME, &sha256_hex(public_key))
 }
 
-impl Proof {
+impl KeyProof {
     pub fn sign(key: &PrivateKey, cluster_name: &str, nonce: &str) -> Result<Self> {
         let signer = key.signer.choose_scheme(&[SignatureScheme::ECDSA_NISTP256_SHA256]);
         let signer = signer.context("this machine's key is not a P-256 key")?;
@@ -49,12 +49,12 @@ impl Proof {
     }
 
     pub fn to_json(&self) -> Result<Vec<u8>> {
-        let body = Body { public_key: to_base64(&self.public_key), signature: to_base64(&self.signature) };
+        let body = EncodedProof { public_key: to_base64(&self.public_key), signature: to_base64(&self.signature) };
         Ok(serde_json::to_vec(&body)?)
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
-        let body: Body = from_json(json)?;
+        let body: EncodedProof = from_json(json)?;
         Ok(Self {
             public_key: from_base64(&body.public_key).context("PublicKey")?,
             signature: from_base64(&body.signature).context("Signature")?,
@@ -74,11 +74,11 @@ mod tests {
     #[test]
     fn a_proof_holds_only_for_its_key_its_cluster_and_its_nonce() {
         let [key, other_key] = [(); 2].map(|()| PrivateKey::generate().unwrap());
-        let proof = Proof::parse(&Proof::sign(&key, "cluster", "nonce").unwrap().to_json().unwrap()).unwrap();
+        let proof = KeyProof::parse(&KeyProof::sign(&key, "cluster", "nonce").unwrap().to_json().unwrap()).unwrap();
         assert_eq!(proof.verify("cluster", "nonce"), Some(identity_of(&key.public_key())));
         assert_eq!([proof.verify("other", "nonce"), proof.verify("cluster", "other")], [None, None]);
         for public_key in [other_key.public_key(), Vec::new()] {
-            let forged = Proof { public_key, signature: proof.signature.clone() };
+            let forged = KeyProof { public_key, signature: proof.signature.clone() };
             assert_eq!(forged.verify("cluster", "nonce"), None);
         }
     }

@@ -1,10 +1,10 @@
 //! The server's half. It does no I/O.
 
-use super::proof::Proof;
+use super::proof::KeyProof;
+use crate::identity::authorizer::{Authorizer, Challenge, JoinRequest};
 use crate::identity::enrolled::enrolled_machine;
 use crate::identity::machine::Machine;
 use crate::identity::nonce::Nonce;
-use crate::identity::source::{Authorizer, Challenge, JoinRequest};
 use crate::protocol::{Reason, Refusal};
 
 pub struct KeyAuthorizer {
@@ -17,7 +17,7 @@ impl Authorizer for KeyAuthorizer {
     }
 
     fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
-        let proof = Proof::parse(join.document).map_err(|error| {
+        let proof = KeyProof::parse(join.document).map_err(|error| {
             Reason::BadProof.because(error.context("this is not what a node with --authorizer=key sends"))
         })?;
         let identity = proof.verify(&self.cluster_name, Nonce::issued_for(join)?).ok_or_else(|| {

@@ -13,8 +13,7 @@ use super::messages::{Proof, PublicAreas};
 use super::public::EndorsementKey;
 use crate::base::retry::{AttemptError, OrRetry};
 use crate::base::time::Deadline;
-use crate::identity::settings::NodeSettings;
-use crate::identity::source::Prover;
+use crate::identity::prover::{NodeSettings, Prover};
 use crate::protocol::{Identity, NodeName};
 
 /// A join may overrun its deadline by this much, so that it leaves the TPM clean.

@@ -7,7 +7,7 @@ use super::wire::{Reader, sized};
 use crate::pki::sha256_hex;
 use crate::protocol::Identity;
 
-pub(super) const SOURCE_NAME: &str = "tpm";
+pub const SOURCE_NAME: &str = "tpm";
 
 pub(super) const ALG_SHA256: [u8; 2] = [0x00, 0x0b];
 pub(super) const ALG_NULL: [u8; 2] = [0x00, 0x10];

@@ -7,9 +7,9 @@ use super::credential::Credential;
 use super::messages::{Proof, PublicAreas};
 use super::public::{EndorsementKey, ObjectName};
 use crate::base::random;
+use crate::identity::authorizer::{Authorizer, Challenge, JoinRequest};
 use crate::identity::enrolled::enrolled_machine;
 use crate::identity::machine::Machine;
-use crate::identity::source::{Authorizer, Challenge, JoinRequest};
 use crate::protocol::{Identity, Reason, Refusal};
 
 const SECRET_BYTES: usize = 32;

@@ -19,7 +19,7 @@ fn what_is_not_an_azure_proof_is_refused() {
     }
     rig.lab.authorize(&server, "asked").is_refused(403, "bad-proof");
     let no_id = rig.send(&server, |nonce| proof(&json!({"nonce": nonce}), rig.cloud.signer(), &resource_id(NODE)));
-    assert_has(&no_id.is_refused(403, "bad-proof"), "vmId is missing");
+    assert_has(&no_id.is_refused(403, "bad-proof"), "vmId");
     assert!(rig.calls("/subscriptions/").is_empty());
 }
 

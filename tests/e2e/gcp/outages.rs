@@ -15,7 +15,7 @@ fn every_failure_of_the_compute_api_means_retry() {
         (|| cloud::error(503, "Backend Error").header("Retry-After", "60"), "Backend Error"),
         (|| MockReply::new(302, "").header("Location", "/compute/v1/"), "status 302"),
         (|| MockReply::new(200, "<html>"), "malformed reply"),
-        (|| MockReply::new(200, "{}"), "has no id"),
+        (|| MockReply::new(200, "{}"), "`id`"),
         (|| MockReply(Vec::new()), "instances.get"),
     ];
     for (failure, detail) in failures {

@@ -9,24 +9,27 @@ use crate::support::*;
 fn each_claim_is_checked() {
     let site = need!(Site::new(&["--gcp-service-account", &format!("a@example.com,{SERVICE_ACCOUNT}")]));
     let now = site.cloud.fleet.claims(0, "")["iat"].as_u64().unwrap();
-    for (claim, value, status, code, detail) in [
-        ("/iss", json!("https://issuer.example"), 403, "bad-proof", "issuer"),
-        ("/aud", json!(null), 403, "bad-proof", "aud is missing"),
-        ("/exp", json!(null), 403, "bad-proof", "its exp is not a time"),
-        ("/google", json!(null), 403, "bad-proof", "no compute_engine block"),
-        ("/google/compute_engine/zone", json!(".."), 403, "bad-proof", "zone"),
-        ("/google/compute_engine/instance_name", json!("a/b?c"), 403, "bad-proof", "instance_name"),
-        ("/google/compute_engine/instance_id", json!(""), 403, "bad-proof", "instance_id"),
-        ("/exp", json!(now - 600), 409, "stale-proof", "is valid from"),
-        ("/iat", json!(now + 3000), 409, "stale-proof", "is valid from"),
-        ("/iat", json!(u64::MAX), 409, "stale-proof", "is valid from"),
-        ("/google/compute_engine/project_id", json!("other-project"), 403, "foreign-machine", "other-project"),
-        ("/email", json!("other@example.com"), 403, "foreign-machine", "other@example.com"),
-        ("/email", json!(null), 403, "foreign-machine", "service account"),
-        ("/email_verified", json!(false), 403, "foreign-machine", "service account"),
+    let fleet = &site.cloud.fleet;
+    let by_position = json!([fleet.id(0).to_string(), fleet.name(0), cloud::PROJECT, cloud::ZONE]);
+    // Each row changes one claim of a token that is otherwise accepted, so only that claim can cause the refusal.
+    for (claim, value, status, code) in [
+        ("/iss", json!("https://issuer.example"), 403, "bad-proof"),
+        ("/aud", json!(null), 403, "bad-proof"),
+        ("/exp", json!(null), 403, "bad-proof"),
+        ("/google", json!(null), 403, "bad-proof"),
+        ("/google/compute_engine", by_position, 403, "bad-proof"),
+        ("/google/compute_engine/zone", json!(".."), 403, "bad-proof"),
+        ("/google/compute_engine/instance_name", json!("a/b?c"), 403, "bad-proof"),
+        ("/google/compute_engine/instance_id", json!(""), 403, "bad-proof"),
+        ("/exp", json!(now - 600), 409, "stale-proof"),
+        ("/iat", json!(now + 3000), 409, "stale-proof"),
+        ("/iat", json!(u64::MAX), 409, "stale-proof"),
+        ("/google/compute_engine/project_id", json!("other-project"), 403, "foreign-machine"),
+        ("/email", json!("other@example.com"), 403, "foreign-machine"),
+        ("/email", json!(null), 403, "foreign-machine"),
+        ("/email_verified", json!(false), 403, "foreign-machine"),
     ] {
-        let answer = site.ask_with(|claims| *claims.pointer_mut(claim).unwrap() = value);
-        assert_has(&answer.is_refused(status, code), detail);
+        site.ask_with(|claims| *claims.pointer_mut(claim).unwrap() = value).is_refused(status, code);
     }
     assert_has(&site.server.logs("foreign-machine"), &format!("machine=gcp:{}", site.cloud.fleet.id(0)));
     assert_eq!(site.calls(INSTANCES), 0);

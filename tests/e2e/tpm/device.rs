@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use node_authorizer::base::time::Deadline;
 use node_authorizer::identity::NodeSettings;
-use node_authorizer::identity::tpm::SOURCE;
+use node_authorizer::identity::sources::TPM;
 
 use super::relay::{self, ACTIVATE_CREDENTIAL, CREATE_PRIMARY};
 use super::{Site, assert_empty, handles, judged_tpm};
@@ -199,6 +199,6 @@ fn describing_does_not_wait_past_its_deadline_for_a_slow_tpm() {
         tpm: socket.into(),
         state_dir: tpm.file("").into(),
     };
-    let outcome = (SOURCE.prover)(&settings).unwrap().identify(Deadline::after(Duration::from_millis(300)));
+    let outcome = (TPM.prover)(&settings).unwrap().identify(Deadline::after(Duration::from_millis(300)));
     assert_has(&format!("{:#}", outcome.err().unwrap().error()), "did not answer in time");
 }

@@ -93,13 +93,13 @@ fn another_tpm_that_presents_the_enrolled_key_gets_nothing() {
 #[test]
 #[ignore = "needs tests/run"]
 fn a_machine_that_is_removed_after_its_challenge_is_refused() {
-    use node_authorizer::identity::{JoinRequest, ServerSettings, tpm::SOURCE};
+    use node_authorizer::identity::{JoinRequest, ServerSettings, sources::TPM};
     use node_authorizer::inventory::Machines;
 
     // In process, so that no connection has to outlast a reload.
     let tpm = need!(judged_tpm());
     let enrolled = Machines::parse(&tpm.enrolment("edge"), node_authorizer::identity::check_identity).unwrap();
-    let authorizer = (SOURCE.authorizer)(&ServerSettings { has_machines_file: true, ..Default::default() }).unwrap();
+    let authorizer = (TPM.authorizer)(&ServerSettings { has_machines_file: true, ..Default::default() }).unwrap();
     let issued = authorizer.challenge(public_areas(&tpm).to_string().as_bytes()).unwrap();
     let answer = Answer { status: 200, headers: Default::default(), body: String::from_utf8(issued.reply).unwrap() };
     let proof = activate(&tpm, &answer).unwrap();

@@ -2,6 +2,7 @@
 
 mod certificate;
 mod cluster_identity;
+mod manifests;
 mod namespaces;
 mod principal;
 
@@ -13,7 +14,7 @@ use anyhow::{Context, Result};
 use log::info;
 
 use super::environment::Environment;
-use super::metadata::Metadata;
+use super::metadata::AzureMetadata;
 use crate::base::secret::Secret;
 use crate::base::sync::lock;
 use crate::base::time::Deadline;
@@ -26,7 +27,7 @@ const MIN_TOKEN_AGE: Duration = Duration::from_secs(2);
 
 /// Where the identity is described.
 #[derive(Clone, Default)]
-pub enum Origin {
+pub enum IdentityOrigin {
     #[default]
     ThisMachine,
     File {
@@ -36,19 +37,19 @@ pub enum Origin {
 }
 
 pub struct Login {
-    origin: Origin,
+    origin: IdentityOrigin,
     cloud: &'static Environment,
     authority: BaseUrl,
-    metadata: Metadata,
-    session: Mutex<Arc<Session>>,
+    metadata: AzureMetadata,
+    session: Mutex<Arc<LoginSession>>,
 }
 
-struct Session {
+struct LoginSession {
     principal: Principal,
     token: Cached<Secret>,
 }
 
-impl Origin {
+impl IdentityOrigin {
     pub fn read(&self) -> Result<Principal> {
         match self {
             Self::ThisMachine => Ok(Principal::Managed { client_id: variable("AZURE_CLIENT_ID") }),
@@ -60,8 +61,13 @@ impl Origin {
 }
 
 impl Login {
-    pub fn new(origin: Origin, principal: Principal, cloud: &'static Environment, metadata: Metadata) -> Result<Self> {
-        let session = Mutex::new(Session::start(principal, cloud)?);
+    pub fn new(
+        origin: IdentityOrigin,
+        principal: Principal,
+        cloud: &'static Environment,
+        metadata: AzureMetadata,
+    ) -> Result<Self> {
+        let session = Mutex::new(LoginSession::start(principal, cloud)?);
         Ok(Self { origin, cloud, authority: endpoint("AZURE_AUTHORITY_HOST", cloud.authority)?, metadata, session })
     }
 
@@ -78,18 +84,18 @@ impl Login {
 
     /// Reads the files each time, which costs far less than the call that follows. So a rotation or
     /// a withdrawn permission counts at once, and not when the token ends.
-    fn current_session(&self) -> Result<Arc<Session>> {
+    fn current_session(&self) -> Result<Arc<LoginSession>> {
         let mut session = lock(&self.session);
         let principal = self.origin.read()?;
         if principal.replaces(&session.principal) {
-            *session = Session::start(principal, self.cloud)?;
+            *session = LoginSession::start(principal, self.cloud)?;
             info!("the Azure identity has changed, and the new one is in use");
         }
         Ok(session.clone())
     }
 }
 
-impl Session {
+impl LoginSession {
     fn start(principal: Principal, cloud: &Environment) -> Result<Arc<Self>> {
         principal.check(cloud).context("--azure-identity")?;
         Ok(Arc::new(Self { principal, token: Cached::default() }))

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use serde_json::Value;
 
-use crate::base::text::from_value;
+use crate::identity::field_types::{Object, OrInvalid};
 use crate::inventory::check_key_and_value;
 
 pub type Labels = BTreeMap<String, String>;
@@ -17,17 +16,20 @@ const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 /// Unknown fields are errors, because a misspelt one would leave an empty object, and that allows every namespace.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Allowed {
+pub struct AllowedNamespaces {
     list: Option<Vec<String>>,
-    /// It is parsed only when it is needed, because an invalid selector leaves the list in force.
-    selector: Option<Value>,
+    /// An invalid selector selects nothing, and leaves the list in force.
+    selector: Option<OrInvalid<Object<Selector>>>,
 }
+
+/// `spec.allowedNamespaces` as it was written: absent, of a wrong shape, or valid.
+pub type WrittenRule = Option<OrInvalid<Object<AllowedNamespaces>>>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct Selector {
     match_labels: Option<Labels>,
-    match_expressions: Option<Vec<Expression>>,
+    match_expressions: Option<Vec<Object<Expression>>>,
 }
 
 /// One condition of a selector.
@@ -38,20 +40,33 @@ struct Expression {
     values: Option<Vec<String>>,
 }
 
-/// `labels` are those of the Namespace called `name`, if we have it. An error says why it is not allowed.
-pub fn check(allowed: Value, name: &str, labels: Option<&Labels>) -> Result<()> {
-    ensure!(!allowed.is_null(), "spec.allowedNamespaces is absent, which allows no namespace");
-    const SHAPE: &str = "spec.allowedNamespaces may have only the fields list and selector";
-    ensure!(allowed.is_object(), SHAPE);
-    let Allowed { list, selector } = from_value(allowed).context(SHAPE)?;
-    if (list.is_none() && selector.is_none()) || list.iter().flatten().any(|listed| listed == name) {
+/// Fails, with the reason, unless the rule allows the namespace called `name`. `labels` are that Namespace's labels, or
+/// `None` if the identity's file does not hold the Namespace.
+pub fn check(rule: WrittenRule, name: &str, labels: Option<&Labels>) -> Result<()> {
+    let AllowedNamespaces { list, selector } = match rule {
+        None => bail!("spec.allowedNamespaces is absent, which allows no namespace"),
+        Some(OrInvalid::Invalid(_)) => {
+            bail!("spec.allowedNamespaces may have only the fields list and selector, and list must be a list of names")
+        }
+        Some(OrInvalid::Valid(Object(allowed))) => allowed,
+    };
+    let allows_all = list.is_none() && selector.is_none();
+    let is_listed = list.iter().flatten().any(|listed| listed == name);
+    if allows_all || is_listed {
         return Ok(());
     }
     check_selected(selector, name, labels).context("it is not in spec.allowedNamespaces.list")
 }
 
-fn check_selected(selector: Option<Value>, name: &str, labels: Option<&Labels>) -> Result<()> {
-    let conditions = selector.map_or(Ok(Vec::new()), conditions_of).context("the selector is invalid")?;
+fn check_selected(selector: Option<OrInvalid<Object<Selector>>>, name: &str, labels: Option<&Labels>) -> Result<()> {
+    let conditions = match selector {
+        None => Vec::new(),
+        Some(OrInvalid::Invalid(_)) => bail!(
+            "the selector is invalid: it may have only matchLabels, whose values are strings, and matchExpressions, \
+             each with a key and an operator"
+        ),
+        Some(OrInvalid::Valid(Object(selector))) => conditions_of(selector).context("the selector is invalid")?,
+    };
     ensure!(!conditions.is_empty(), "an absent or empty selector selects nothing");
     let labels = labels.context("the selector needs its Namespace, which is not in the file")?;
     for Expression { key, operator, values } in conditions {
@@ -64,11 +79,11 @@ fn check_selected(selector: Option<Value>, name: &str, labels: Option<&Labels>) 
     Ok(())
 }
 
-fn conditions_of(selector: Value) -> Result<Vec<Expression>> {
-    let Selector { match_labels, match_expressions } = from_value(selector)?;
+/// All of a selector's conditions as expressions. Fails if Kubernetes would reject one of them.
+fn conditions_of(Selector { match_labels, match_expressions }: Selector) -> Result<Vec<Expression>> {
     let as_expression = |(key, value)| Expression { key, operator: "In".to_owned(), values: Some(vec![value]) };
     let mut conditions: Vec<_> = match_labels.unwrap_or_default().into_iter().map(as_expression).collect();
-    conditions.extend(match_expressions.unwrap_or_default());
+    conditions.extend(match_expressions.into_iter().flatten().map(|Object(expression)| expression));
     for Expression { key, operator, values } in &conditions {
         let values = values.as_deref().unwrap_or_default();
         match operator.as_str() {
@@ -76,6 +91,7 @@ fn conditions_of(selector: Value) -> Result<Vec<Expression>> {
             "Exists" | "DoesNotExist" => ensure!(values.is_empty(), "{operator} takes no values"),
             _ => bail!("{operator:?} is not one of In, NotIn, Exists, DoesNotExist"),
         }
+        // The empty value is valid, and has the key checked even if there are no values.
         for value in values.iter().map(String::as_str).chain([""]) {
             check_key_and_value(key, value).with_context(|| format!("the label {key:?}"))?;
         }
@@ -85,13 +101,18 @@ fn conditions_of(selector: Value) -> Result<Vec<Expression>> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
+    use crate::base::text::from_json;
+
+    fn rule(written: Value) -> WrittenRule {
+        from_json(written.to_string().as_bytes()).unwrap()
+    }
 
     /// For the namespace `team`, which has the label `env=prod`.
     fn allows(allowed: Value) -> bool {
-        check(allowed, "team", Some(&[("env".to_owned(), "prod".to_owned())].into())).is_ok()
+        check(rule(allowed), "team", Some(&[("env".to_owned(), "prod".to_owned())].into())).is_ok()
     }
 
     fn expression(key: &str, operator: &str, values: &[&str]) -> Value {
@@ -175,6 +196,7 @@ mod tests {
             expression("Example.com/a", "DoesNotExist", &[]),
             expression("env", "NotIn", &["not a value"]),
             json!({"matchLabels": {"env": "prod"}, "matchExpression": []}),
+            json!([{"env": "prod"}, null]),
         ] {
             assert!(!allows(json!({"selector": selector})), "{selector}");
             assert!(allows(json!({"list": ["team"], "selector": selector})), "{selector}");
@@ -184,15 +206,20 @@ mod tests {
     #[test]
     fn without_the_namespace_only_the_list_counts() {
         let selector = expression("tier", "DoesNotExist", &[]);
-        assert!(check(json!({"selector": selector}), "team", None).is_err());
-        assert!(check(json!({"list": ["team"], "selector": selector}), "team", None).is_ok());
+        assert!(check(rule(json!({"selector": selector})), "team", None).is_err());
+        assert!(check(rule(json!({"list": ["team"], "selector": selector})), "team", None).is_ok());
     }
 
     #[test]
     fn a_misspelt_rule_is_not_an_empty_one() {
-        for allowed in
-            [json!({"lists": ["other"]}), json!(["other"]), json!([]), json!("team"), json!({"list": "team"})]
-        {
+        for allowed in [
+            json!({"lists": ["other"]}),
+            json!(["other"]),
+            json!([]),
+            json!([null, null]),
+            json!("team"),
+            json!({"list": "team"}),
+        ] {
             assert!(!allows(allowed.clone()), "{allowed}");
         }
     }

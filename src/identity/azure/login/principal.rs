@@ -5,7 +5,6 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::certificate::CertificateBundle;
 use crate::base::files;
@@ -13,9 +12,10 @@ use crate::base::secret::Secret;
 use crate::base::text::excerpt;
 use crate::base::time::{Deadline, unix_seconds};
 use crate::identity::azure::environment::Environment;
-use crate::identity::azure::metadata::Metadata;
+use crate::identity::azure::metadata::AzureMetadata;
 use crate::identity::azure::resource_id::Name;
 use crate::identity::cloud::{Denied, Expiring, service};
+use crate::identity::field_types::OrInvalid;
 use crate::net::{BaseUrl, Reply, encode, form};
 
 const JWT_BEARER: &str = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer";
@@ -60,10 +60,19 @@ pub struct CredentialsFile {
 #[serde(default)]
 struct TokenReply {
     access_token: Option<Secret>,
-    /// Entra writes these two as numbers, and the metadata service as strings.
-    expires_in: Value,
-    expires_on: Value,
+    /// The token's lifetime.
+    expires_in: Option<OrInvalid<Seconds>>,
+    /// The end of the token's life, in Unix time.
+    expires_on: Option<OrInvalid<Seconds>>,
     error_description: Option<String>,
+}
+
+/// Entra writes a count of seconds as a number, and the metadata service writes it as a string.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Seconds {
+    Number(u64),
+    Text(String),
 }
 
 impl Principal {
@@ -97,7 +106,7 @@ impl Principal {
         &self,
         audience: &str,
         authority: &BaseUrl,
-        metadata: &Metadata,
+        metadata: &AzureMetadata,
         deadline: Deadline,
     ) -> Result<Expiring<Secret>> {
         let reply = match self {
@@ -158,10 +167,15 @@ fn read_federated_token(path: &Path) -> Result<Secret> {
 
 /// The metadata service hands out tokens that it has cached, so `expires_on` may come before `expires_in` is up.
 fn access_token(reply: TokenReply, now: SystemTime) -> Result<Expiring<Secret>> {
-    let number = |field: &Value| field.as_u64().or_else(|| field.as_str()?.parse().ok());
-    let until_expiry =
-        number(&reply.expires_on).map(|end| end.saturating_sub(unix_seconds(now))).filter(|left| *left > 0);
-    let seconds = number(&reply.expires_in).into_iter().chain(until_expiry).min().context("expires_in is missing")?;
+    let seconds_in = |field: Option<OrInvalid<Seconds>>| match field?.valid()? {
+        Seconds::Number(seconds) => Some(*seconds),
+        Seconds::Text(text) => text.parse().ok(),
+    };
+    let now = unix_seconds(now);
+    // An end that has passed is ignored, because our clock may be the one that is wrong.
+    let until_end = seconds_in(reply.expires_on).filter(|end| *end > now).map(|end| end - now);
+    let lifetimes = [seconds_in(reply.expires_in), until_end];
+    let seconds = lifetimes.into_iter().flatten().min().context("expires_in is missing")?;
     let lifetime = Duration::from_secs(seconds.min(LONGEST_TOKEN_LIFETIME));
     let value = reply.access_token.filter(|token| !token.expose().is_empty()).context("access_token is missing")?;
     Ok(Expiring { value, lifetime })
@@ -169,16 +183,17 @@ fn access_token(reply: TokenReply, now: SystemTime) -> Result<Expiring<Secret>> 
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
+    use crate::base::text::from_json;
     use crate::base::time::from_unix_seconds;
 
     #[test]
     fn a_token_lasts_until_the_earlier_of_its_two_ends() {
         let lifetime = |expires_in: Value, expires_on: Value| {
-            let reply =
-                TokenReply { access_token: Some(Secret::new("a")), expires_in, expires_on, error_description: None };
+            let reply = json!({"access_token": "a", "expires_in": expires_in, "expires_on": expires_on});
+            let reply = from_json(reply.to_string().as_bytes()).unwrap();
             access_token(reply, from_unix_seconds(1000)).ok().map(|token| token.lifetime.as_secs())
         };
         assert_eq!(lifetime(json!(3599), Value::Null), Some(3599));
