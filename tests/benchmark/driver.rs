@@ -8,6 +8,7 @@ mod bans;
 mod check_in;
 mod clouds;
 mod commands;
+mod enrol;
 mod faults;
 mod kubeadm;
 mod latency;
@@ -30,6 +31,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("afar", load::tokens_from_afar),
     ("stalls", load::stalls),
     ("storm", storm::whole_joins),
+    ("enrol", enrol::run),
     ("limited", storm::under_the_cpu_limit),
     ("soak", soak::run),
     ("latency", latency::speed),

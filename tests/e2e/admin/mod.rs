@@ -2,6 +2,7 @@
 
 mod ban;
 mod certs;
+mod enrol;
 mod failing_calls;
 mod hostile_objects;
 mod install;

@@ -3,6 +3,7 @@
 mod bans;
 mod calls;
 mod client_certificates;
+mod enrol;
 mod files;
 mod git;
 mod losses;

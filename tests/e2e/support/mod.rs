@@ -2,6 +2,7 @@
 #![allow(dead_code, unused_imports, unused_macros, reason = "each uses a part")]
 
 mod api_proxy;
+mod board;
 mod clock;
 mod cluster;
 pub mod csr;
@@ -30,6 +31,7 @@ use std::time::{Duration, Instant};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use api_proxy::{ApiCall, ApiFault, ApiProxy};
+pub use board::{Board, on_board};
 pub use clock::Clock;
 pub use cluster::{Cluster, Decision};
 pub use csr::CsrShape;
