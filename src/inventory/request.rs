@@ -84,6 +84,7 @@ impl Request {
                 excerpt(machine)
             );
         }
+        ensure!(machine.contains(':'), "{}; start a title or a header with #", names_no_machine(machine));
         let request = Self::new(machine, name, words, check)?;
         // A spreadsheet leaves a closing quote and the separators of empty cells after a remark.
         let remark = row.remark.map(|remark| remark.trim_matches(is_separator)).filter(|remark| !remark.is_empty());
@@ -96,16 +97,17 @@ impl MachineQuery {
         if let Some(number) = Serial::number_in(word) {
             return Serial::new(number).map(Self::Serial).context("the number must follow `serial:` with no space");
         }
-        ensure!(
-            word.contains(':'),
-            "{:?} does not name a machine; expected serial:NUMBER, an identity such as key:HASH, or the start of one",
-            excerpt(word)
-        );
+        ensure!(word.contains(':'), names_no_machine(word));
         let identity: Identity = word.parse()?;
         let Err(error) = check(&identity) else { return Ok(Self::Identity(identity)) };
         let completed = Identity::new(identity.source(), &format!("{:0<64}", identity.id()));
         if check(&completed).is_ok() { Ok(Self::Prefix(identity.to_string())) } else { Err(error) }
     }
+}
+
+fn names_no_machine(word: &str) -> String {
+    let expected = "serial:NUMBER, an identity such as key:HASH, or the start of one";
+    format!("{:?} does not name a machine; expected {expected}", excerpt(word))
 }
 
 impl fmt::Display for MachineQuery {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::node_reports::ShownReport;
 use crate::admin::roster::Roster;
 use crate::admin::unapplied::{self, OtherTaints};
 use crate::inventory::Machines;
@@ -48,6 +49,8 @@ pub struct Row {
     pub unapplied: Vec<String>,
     /// The line that would enrol a waiting machine.
     pub line: Option<String>,
+    /// What its Node says of itself.
+    pub report: ShownReport,
 }
 
 impl Row {
@@ -63,6 +66,7 @@ impl Row {
             refused: None,
             unapplied: Vec::new(),
             line: None,
+            report: ShownReport::default(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Checking a machines file, and comparing it with the cluster.
 
 mod fleet;
+mod node_reports;
 pub mod output;
 
 use std::path::Path;
@@ -9,6 +10,7 @@ use anyhow::{Context, Result};
 use log::warn;
 
 use self::fleet::Row;
+use self::node_reports::NodeReports;
 use super::cluster_file::ClusterFile;
 use super::roster::Roster;
 use super::{Kubeconfig, Say, calls};
@@ -45,5 +47,13 @@ pub fn compare(file: Option<(String, Machines)>, kubeconfig: &Kubeconfig) -> Res
     if refused.is_full() {
         warn!("the list of refused machines is full, so more may be waiting; the servers' audit log has them all");
     }
-    Ok(fleet::rows(&machines, &roster, &refused))
+    let reports = NodeReports::read(api).or_give_up()?;
+    for warning in reports.warnings() {
+        warn!("{warning}");
+    }
+    let mut rows = fleet::rows(&machines, &roster, &refused);
+    for row in rows.iter_mut().filter(|row| row.is_ready.is_some()) {
+        row.report = row.name.as_ref().map(|name| reports.shown_for(name)).unwrap_or_default();
+    }
+    Ok(rows)
 }

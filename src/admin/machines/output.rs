@@ -57,6 +57,7 @@ pub fn json(rows: &[Row]) -> String {
             })),
             "unapplied": row.unapplied,
             "line": row.line,
+            "report": row.report.json,
         })
     };
     format!("{:#}", Value::Array(rows.iter().map(object).collect()))
@@ -108,6 +109,9 @@ fn state_cell(row: &Row) -> String {
     }
     if !row.unapplied.is_empty() {
         text.push_str("; its name or taints differ from the file");
+    }
+    for remark in &row.report.remarks {
+        let _ = write!(text, "; {remark}");
     }
     if let Some(refused) = &row.refused {
         text.push_str(&describe(refused));

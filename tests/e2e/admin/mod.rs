@@ -9,6 +9,7 @@ mod install;
 mod kubeconfigs;
 mod like_kubectl;
 mod machines;
-mod recipes;
+mod node_reports;
+pub mod recipes;
 pub mod setup;
 mod uninstall;

@@ -9,7 +9,7 @@ use super::setup::*;
 use crate::support::*;
 
 /// The shell blocks under this heading, up to the next one.
-fn steps_of<const COUNT: usize>(heading: &str) -> [String; COUNT] {
+pub fn steps_of<const COUNT: usize>(heading: &str) -> [String; COUNT] {
     let page = std::fs::read_to_string(project("docs/backup.md")).unwrap();
     let (_, rest) = page.split_once(&format!("# {heading}\n")).unwrap();
     let section = rest.split("\n#").next().unwrap();
@@ -18,7 +18,7 @@ fn steps_of<const COUNT: usize>(heading: &str) -> [String; COUNT] {
 }
 
 /// Runs in the lab, whose folder `setup` is the cluster's. This cluster runs no pods, so `install` waits for none.
-fn shell(cluster: &Cluster, lab: &Lab, step: &str) -> Command {
+pub fn shell(cluster: &Cluster, lab: &Lab, step: &str) -> Command {
     let program = r#"node-authorizer() { if [[ $1 == install ]]; then "$0" "$@" --timeout=0s; else "$0" "$@"; fi; }"#;
     let script = format!("{program}\n{step}");
     let mut shell = admin(cluster, &["-ec", &script, binary_path().to_str().unwrap()]).with_program("/bin/bash");

@@ -7,6 +7,7 @@ use node_authorizer::kube::Api;
 use node_authorizer::kube::refused_list::RefusedList;
 
 use super::*;
+use crate::admin::recipes;
 
 const MACHINES_FILE: &str = "/node-authorizer-machines";
 
@@ -53,7 +54,9 @@ impl WaitingBoard {
     fn joins_as(&mut self, site: &Site, name: &str) {
         self.client.wait().succeeds();
         site.cluster.redeem(&self.board.token().unwrap(), name);
-        site.cluster.add_node(name, "Unknown", json!({}));
+        if site.cluster.node(name).is_none() {
+            site.cluster.add_node(name, "Unknown", json!({}));
+        }
         until("the board has left the list", || !is_listed(site, &self.identity));
     }
 }
@@ -96,25 +99,30 @@ fn a_box_is_enrolled_as_its_boards_boot_and_install_takes_the_lines_into_the_fol
 #[test]
 #[ignore = "needs tests/run"]
 fn a_board_with_a_new_card_gets_its_name_back_unless_it_is_banned() {
+    // As in the recipe of `docs/backup.md`.
+    const SERIAL: &str = "10000000a1b2c3d4";
+    let by_serial = format!("serial:{SERIAL}");
     let (site, pod) = need!(site_for_boards());
-    let mut first = WaitingBoard::boot(&site, &pod, "a1");
-    site.admin(&["enrol", "edge-7", "serial:a1", "site=lyon"]).succeeds();
+    let mut first = WaitingBoard::boot(&site, &pod, SERIAL);
+    site.admin(&["enrol", "edge-7", &by_serial, "site=lyon"]).succeeds();
     first.joins_as(&site, "edge-7");
     site.install("a", &[]).succeeds();
 
-    let mut second = WaitingBoard::boot(&site, &pod, "a1");
-    site.admin(&["enrol", "edge-7", "serial:a1"]).ends(2, "--replace");
-    site.admin(&["enrol", "edge-7", "serial:a1", "--replace"]).succeeds();
+    let mut second = WaitingBoard::boot(&site, &pod, SERIAL);
+    site.admin(&["enrol", "edge-7", &by_serial]).ends(2, "--replace");
+    std::os::unix::fs::symlink("a", site.lab.file("setup")).unwrap();
+    let [replace, take_in] = recipes::steps_of("A new board, card or TPM");
+    recipes::shell(&site.cluster, &site.lab, &replace).finish().succeeds();
     second.joins_as(&site, "edge-7");
-    site.install("a", &[]).succeeds();
-    assert_has(&site.machines("a"), &format!("{} edge-7 site=lyon # serial:a1\n", second.identity));
+    recipes::shell(&site.cluster, &site.lab, &take_in).finish().succeeds();
+    assert_has(&site.machines("a"), &format!("{} edge-7 site=lyon # {by_serial}\n", second.identity));
     assert!(!site.machines("a").contains(&first.identity));
 
     let in_git = site.lab.write("in-git", site.machines("a"));
     site.admin(&["ban", "edge-7"]).succeeds();
     let before = site.cluster_machines();
-    let _third = WaitingBoard::boot(&site, &pod, "a1");
-    for (name, machine) in [("edge-7", "serial:a1"), ("edge-8", "serial:a1"), ("edge-8", &second.identity)] {
+    let _third = WaitingBoard::boot(&site, &pod, SERIAL);
+    for (name, machine) in [("edge-7", &by_serial), ("edge-8", &by_serial), ("edge-8", &second.identity)] {
         site.admin(&["enrol", name, machine, "--replace"]).ends(2, "banned");
         site.admin(&["enrol", name, machine, "--replace", "--file", &in_git]).ends(2, "banned");
     }

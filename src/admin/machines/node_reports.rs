@@ -1,0 +1,276 @@
+//! What `machines` shows of the reports that nodes put on their own Nodes, and of certificates that will soon expire.
+//!
+//! A report is the node's word. Only values that have been parsed are shown, and nothing is decided by them.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use log::warn;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::admin::workload::{NAME, read_data};
+use crate::admin::{calls, expiry};
+use crate::base::text::{excerpt, from_base64, from_json, printable};
+use crate::base::time::rfc3339;
+use crate::kube::objects::NODES;
+use crate::kube::{Api, Part, cluster_info};
+use crate::pki::{CaPin, Certificate, pem};
+use crate::protocol::{NodeName, NodeReport};
+
+pub struct NodeReports {
+    /// A Node without a report has no entry. The entry of one whose report makes no sense is `None`.
+    reports: BTreeMap<NodeName, Option<Report>>,
+    /// The cluster CAs that our servers hand to nodes. `None` if they could not be read.
+    published: Option<Vec<CaPin>>,
+    /// The certificates that the servers run with: what each is called, and when it expires.
+    servers_certificates: Vec<(&'static str, SystemTime)>,
+    now: SystemTime,
+}
+
+/// What the table and the JSON show of one Node's report.
+#[derive(Default)]
+pub struct ShownReport {
+    /// There are none while all is well.
+    pub remarks: Vec<String>,
+    /// `Null` if the Node has no report that can be read.
+    pub json: Value,
+}
+
+/// A [`NodeReport`] with its values parsed.
+struct Report {
+    version: String,
+    cluster_cas: Vec<CaPin>,
+    client_certificate_expires: Option<SystemTime>,
+    ca_expires: Option<SystemTime>,
+}
+
+#[derive(Deserialize)]
+struct Node {
+    metadata: Metadata,
+}
+
+#[derive(Deserialize)]
+struct Metadata {
+    name: String,
+    #[serde(default)]
+    annotations: Annotations,
+}
+
+#[derive(Default, Deserialize)]
+struct Annotations {
+    /// [`NodeReport::ANNOTATION`]
+    #[serde(rename = "node-authorizer-client/report")]
+    report: Option<String>,
+}
+
+impl NodeReports {
+    /// Somebody who may list Nodes but read no Secret still sees the fleet, with a warning of what was not checked.
+    pub fn read(api: &Api) -> Result<Self> {
+        let mut reports = BTreeMap::new();
+        api.list(NODES, Part::Metadata, &mut |Node { metadata }| {
+            if let (Ok(name), Some(text)) = (metadata.name.parse(), metadata.annotations.report) {
+                reports.insert(name, Report::parse(&text).ok());
+            }
+        })?;
+        let published = published_cas(api).inspect_err(|error| warn!("not checked: the nodes' cluster CAs: {error:#}"));
+        let servers_certificates = servers_certificates(api)
+            .inspect_err(|error| warn!("not checked: when our CA and the server's certificate expire: {error:#}"));
+        Ok(Self {
+            reports,
+            published: published.ok(),
+            servers_certificates: servers_certificates.unwrap_or_default(),
+            now: SystemTime::now(),
+        })
+    }
+
+    pub fn shown_for(&self, name: &NodeName) -> ShownReport {
+        ShownReport { remarks: self.remarks(name), json: self.json(name) }
+    }
+
+    fn remarks(&self, name: &NodeName) -> Vec<String> {
+        let report = match self.reports.get(name) {
+            Some(Some(report)) => report,
+            Some(None) => return vec!["its report cannot be read".to_owned()],
+            // During a rotation, a node that has said nothing must not look like one that has the new CA.
+            None if self.is_rotating() => return vec!["it has not reported its cluster CAs".to_owned()],
+            None => return Vec::new(),
+        };
+        let mut remarks = Vec::new();
+        for pin in self.lacking_cas(report).unwrap_or_default() {
+            remarks.push(format!("it lacks the cluster CA {:.15}", pin.to_string()));
+        }
+        for (what, end) in report.expiries() {
+            remarks.extend(end.and_then(|end| expiry::warning(&format!("its {what}"), end, self.now)));
+        }
+        remarks
+    }
+
+    fn json(&self, name: &NodeName) -> Value {
+        let Some(Some(report)) = self.reports.get(name) else { return Value::Null };
+        let as_texts = |pins: &[CaPin]| pins.iter().map(CaPin::to_string).collect::<Vec<_>>();
+        json!({
+            "version": report.version,
+            "clusterCas": as_texts(&report.cluster_cas),
+            "lacksClusterCas": self.lacking_cas(report).as_deref().map(as_texts),
+            "clientCertificateExpires": report.client_certificate_expires.map(rfc3339),
+            "caExpires": report.ca_expires.map(rfc3339),
+        })
+    }
+
+    /// One for each kind of certificate that will soon expire, however many nodes have one.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (what, end) in &self.servers_certificates {
+            warnings.extend(expiry::warning(what, *end, self.now));
+        }
+        let mut expiring: BTreeMap<&str, Vec<(SystemTime, &NodeName)>> = BTreeMap::new();
+        for (name, report) in &self.reports {
+            for (what, end) in report.iter().flat_map(Report::expiries) {
+                if let Some(end) = end.filter(|end| expiry::is_near(*end, self.now)) {
+                    expiring.entry(what).or_default().push((end, name));
+                }
+            }
+        }
+        for (what, nodes) in expiring {
+            let Some((end, name)) = nodes.iter().min() else { continue };
+            let subject = match nodes.len() {
+                1 => format!("{name} reports that its {what}"),
+                count => format!("{name}, the first of {count} such nodes, reports that its {what}"),
+            };
+            warnings.extend(expiry::warning(&subject, *end, self.now));
+        }
+        let remedy = "to renew it, see \"A CA that expires\" in the manual's backup.md";
+        warnings.into_iter().map(|warning| format!("{warning}; {remedy}")).collect()
+    }
+
+    fn is_rotating(&self) -> bool {
+        self.published.as_ref().is_some_and(|published| published.len() > 1)
+    }
+
+    /// `None` if it is not known which CAs the cluster publishes.
+    fn lacking_cas(&self, report: &Report) -> Option<Vec<CaPin>> {
+        Some(self.published.as_ref()?.iter().copied().filter(|pin| !report.cluster_cas.contains(pin)).collect())
+    }
+}
+
+impl Report {
+    fn parse(text: &str) -> Result<Self> {
+        let stated: NodeReport = from_json(text.as_bytes())?;
+        let time = |text: Option<String>| text.as_deref().map(humantime::parse_rfc3339).transpose();
+        Ok(Self {
+            version: printable(&excerpt(&stated.version)),
+            cluster_cas: stated.cluster_cas.iter().map(|pin| pin.parse()).collect::<Result<_>>()?,
+            client_certificate_expires: time(stated.client_certificate_expires)?,
+            ca_expires: time(stated.ca_expires)?,
+        })
+    }
+
+    fn expiries(&self) -> [(&'static str, Option<SystemTime>); 2] {
+        [("client certificate", self.client_certificate_expires), ("copy of our CA", self.ca_expires)]
+    }
+}
+
+/// A server with a `KUBEAPI_URL` hands out the CAs that its pod is given, and any other those of `cluster-info`.
+fn published_cas(api: &Api) -> Result<Vec<CaPin>> {
+    let has_own_url = read_data(api, "configmaps", NAME)?["KUBEAPI_URL"].is_string();
+    let cluster_info = if has_own_url { None } else { cluster_info::read(api, calls::deadline())? };
+    let authorities = match cluster_info {
+        Some(published) => published.authorities,
+        None => cas_of_pods(api)?,
+    };
+    let mut pins: Vec<_> = authorities.iter().map(Certificate::pin).collect();
+    // A CA that was renewed for the same key may be published twice.
+    pins.sort_unstable();
+    pins.dedup();
+    Ok(pins)
+}
+
+fn cas_of_pods(api: &Api) -> Result<Vec<Certificate>> {
+    match read_data(api, "configmaps", "kube-root-ca.crt")?["ca.crt"].as_str() {
+        Some(bundle) => pem::certificates(bundle.as_bytes()),
+        None => Ok(api.roots.clone()),
+    }
+}
+
+/// There are none if every server runs outside a pod.
+fn servers_certificates(api: &Api) -> Result<Vec<(&'static str, SystemTime)>> {
+    let secret = read_data(api, "secrets", NAME)?;
+    let certificates_in = |file: &str| match secret[file].as_str() {
+        Some(content) => from_base64(content).and_then(|pem| pem::certificates(&pem)).context(file.to_owned()),
+        None => Ok(Vec::new()),
+    };
+    let mut ends = Vec::new();
+    // While one of our CAs replaces another, it is the newer that has to last.
+    let ca_end = certificates_in("ca.pem")?.iter().map(Certificate::not_after).max();
+    ends.extend(ca_end.map(|end| ("our CA", end)));
+    let server_end = certificates_in("server.pem")?.first().map(Certificate::not_after);
+    ends.extend(server_end.map(|end| ("the server's certificate", end)));
+    Ok(ends)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pin(digit: &str) -> String {
+        format!("sha256:{}", digit.repeat(64))
+    }
+
+    fn report(cas: &[&str], client_certificate_expires: &str) -> String {
+        let cas: Vec<_> = cas.iter().map(|digit| pin(digit)).collect();
+        json!({"version": "1\u{202e}", "clusterCas": cas, "clientCertificateExpires": client_certificate_expires})
+            .to_string()
+    }
+
+    fn fleet(published: &[&str], reports: &[(&str, String)]) -> NodeReports {
+        NodeReports {
+            reports: reports.iter().map(|(name, text)| (name.parse().unwrap(), Report::parse(text).ok())).collect(),
+            published: Some(published.iter().map(|digit| pin(digit).parse().unwrap()).collect()),
+            servers_certificates: Vec::new(),
+            now: humantime::parse_rfc3339("2030-01-01T00:00:00Z").unwrap(),
+        }
+    }
+
+    #[test]
+    fn a_rotation_shows_each_node_that_may_lack_the_new_ca() {
+        const LATER: &str = "2040-01-01T00:00:00Z";
+        let reports = [
+            ("ahead", report(&["a", "b", "c"], LATER)),
+            ("behind", report(&["a"], LATER)),
+            ("cut", report(&["a", "b"], LATER)[..100].to_owned()),
+            ("bad-ca", report(&["a", "b", "\u{1b}"], LATER)),
+            ("bad-time", report(&["a", "b"], "soon")),
+        ];
+        let rotating = fleet(&["a", "b"], &reports);
+        for (name, expected) in [
+            ("ahead", ""),
+            ("behind", "it lacks the cluster CA sha256:bbbbbbbb"),
+            ("cut", "its report cannot be read"),
+            ("bad-ca", "its report cannot be read"),
+            ("bad-time", "its report cannot be read"),
+            ("silent", "it has not reported its cluster CAs"),
+        ] {
+            assert_eq!(rotating.remarks(&name.parse().unwrap()).concat(), expected, "{name}");
+        }
+        assert!(fleet(&["a"], &reports).remarks(&"silent".parse().unwrap()).is_empty());
+
+        let expected = json!({
+            "version": r"1\u{202e}", "clusterCas": [pin("a")], "lacksClusterCas": [pin("b")],
+            "clientCertificateExpires": LATER, "caExpires": null,
+        });
+        assert_eq!(rotating.json(&"behind".parse().unwrap()), expected);
+    }
+
+    #[test]
+    fn a_fleet_of_expiring_certificates_is_one_warning_that_names_the_first() {
+        let ends = [("a", "2030-04-01T00:00:00Z"), ("b", "2030-01-11T00:00:00Z"), ("c", "2030-04-01T00:00:01Z")];
+        let fleet = fleet(&["a"], &ends.map(|(name, end)| (name, report(&["a"], end))));
+        let [warning] = fleet.warnings().try_into().unwrap();
+        assert!(
+            warning.starts_with("b, the first of 2 such nodes, reports that its client certificate expires in 10 ")
+        );
+        assert_eq!(ends.map(|(name, _)| fleet.remarks(&name.parse().unwrap()).len()), [1, 1, 0]);
+    }
+}
