@@ -15,33 +15,34 @@ use crate::protocol::{Identity, NodeName, Refusal};
 
 /// The server's half of a source.
 pub trait Authorizer: Send + Sync {
-    /// Answers `POST /challenge`. It runs on the thread that serves all sockets, so it must do no I/O.
+    /// Answers `POST /challenge`. This runs on the thread that serves all sockets, so it must do no I/O.
     fn challenge(&self, request: &[u8]) -> Result<Challenge, Refusal>;
 
     /// Checks the proof, and says which machine made it.
     fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal>;
 
-    /// How many joins the server may decide at the same time. Each takes a thread and a connection, about 125 KiB
-    /// together, and this many fit the server's memory budget.
+    /// How many joins the server may decide at the same time. Each join takes a thread and a connection, about 125 KiB
+    /// together. The default is the number that fits the server's memory limit.
     fn joins_at_once(&self) -> usize {
         32
     }
 
     /// Tries the server's own credentials and permissions, so that a mistake shows before the first join.
-    /// `Stop` is a definite refusal that names what is missing, and `TryAgain` is an outage. A source that
-    /// calls no service has nothing to try.
+    /// `Stop` means that the cloud has refused the server, and its error names what is missing. `TryAgain` means an
+    /// outage. A source that calls no service has nothing to check.
     fn check_access(&self, _deadline: Deadline) -> Result<(), AttemptError> {
         Ok(())
     }
 
-    /// What the cloud says now of the cluster's running machine that has this node name, masters included.
-    /// `None` if there is no such machine, or if the source is no cloud.
+    /// Asks the cloud for the names and addresses of a Node's machine, to judge its kubelet's serving certificate.
+    /// Masters are found too. `None` if no running machine of the cluster has this node name, or if the source is not
+    /// a cloud.
     fn look_up(&self, _node: &Whereabouts, _deadline: Deadline) -> Result<Option<CloudRecord>, AttemptError> {
         Ok(None)
     }
 }
 
-/// Where to look for a Node's machine. Only the name is certain: the rest is what its kubelet says.
+/// Where to look for a Node's machine. Only the name is authenticated; the other fields are what its kubelet claims.
 pub struct Whereabouts<'a> {
     pub name: &'a NodeName,
     /// Empty if the Node has none yet.
@@ -57,21 +58,25 @@ pub struct CloudRecord {
     pub names: Vec<HostName>,
 }
 
+/// The result of `POST /challenge`: something that the node must include in its proof, so that no old proof can pass.
 pub struct Challenge {
     /// JSON for the node.
     pub reply: Vec<u8>,
-    /// What the server needs to check the answer. It stays with the connection, and serves for one proof.
+    /// What the server needs to check the node's answer. The server keeps it with the connection and uses it once.
     pub kept: Zeroizing<Vec<u8>>,
 }
 
 /// A node's request, as the server received it.
 pub struct JoinRequest<'a> {
+    /// The node name in the request's path. Only `alwaysallow` grants it as asked.
     pub asked_name: &'a NodeName,
+    /// The request's body, which is the proof. Each source has its own format.
     pub document: &'a [u8],
-    /// What was kept of this connection's challenge.
+    /// [`Challenge::kept`], if this connection has asked for a challenge and has not used it yet.
     pub challenge: Option<&'a [u8]>,
     pub peer: IpAddr,
     pub certificate: Option<&'a ClientCertificate>,
+    /// The current contents of the machines file.
     pub machines: &'a Machines,
     pub now: SystemTime,
     pub deadline: Deadline,
@@ -82,6 +87,6 @@ pub struct ClientCertificate {
     pub common_name: Option<String>,
     /// The SHA-256 of the public key in PKIX form, in hex.
     pub key_hash: String,
-    /// Whether it has the key, the common name or a host name of our serving certificate.
+    /// Whether this certificate shares its key, its common name or a host name with the server's own certificate.
     pub resembles_our_certificate: bool,
 }

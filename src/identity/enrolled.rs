@@ -1,18 +1,19 @@
-//! Naming a machine that is known only by its key.
+//! Finds the node name of a `tpm` or `key` machine in the machines file.
 
 use super::machine::Machine;
 use crate::inventory::Machines;
 use crate::protocol::{Identity, Reason, Refusal};
 
-/// Call this only once the machine has proved that it holds the key, because a refusal puts it on the list from which
-/// operators enrol. A machine that is both enrolled and banned passes here, and the rules of admission refuse it.
+/// Call this only after the machine has proved that it holds the key, because a refusal puts the machine on the list
+/// from which operators enrol. A machine that is both enrolled and banned passes here; the server refuses it later.
 pub fn enrolled_machine(identity: Identity, machines: &Machines) -> Result<Machine, Refusal> {
-    let refusal = match machines.enrolled(&identity) {
-        Some(enrolled) => return Ok(Machine::owning_name(identity, enrolled.name)),
-        None if machines.bans_identity(&identity) => {
-            Reason::Banned.because(format!("the machine {identity} is banned"))
-        }
-        None => Reason::NotEnrolled.because(format!("{identity} is not enrolled")),
+    if let Some(enrolled) = machines.enrolled(&identity) {
+        return Ok(Machine::owning_name(identity, enrolled.name));
+    }
+    let refusal = if machines.bans_identity(&identity) {
+        Reason::Banned.because(format!("the machine {identity} is banned"))
+    } else {
+        Reason::NotEnrolled.because(format!("{identity} is not enrolled"))
     };
     Err(refusal.of(&identity))
 }

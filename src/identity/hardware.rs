@@ -1,4 +1,4 @@
-//! The hardware's own numbers, by which a machine notices that its disk has been copied from another.
+//! The hardware's serial numbers. When they change, the client knows that its disk was copied from another machine.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,10 +10,11 @@ use crate::base::files;
 use crate::base::text::from_json;
 use crate::protocol::Identity;
 
-/// In the state folder.
+/// The file in the state folder that holds the [`HardwareRecord`].
 pub const HARDWARE_FILE: &str = "hardware.json";
 
-/// Where most ARM boards, and where PCs and VMs, show their numbers. The one that is printed on the case comes first.
+/// The name of each serial number, and the file in which Linux shows it. ARM boards have the first; PCs and VMs have
+/// the other two. Numbers that are usually printed on the case come first.
 const READINGS: [(&str, &str); 3] = [
     ("serial-number", "/sys/firmware/devicetree/base/serial-number"),
     ("product_serial", "/sys/class/dmi/id/product_serial"),
@@ -40,7 +41,7 @@ const PLACEHOLDERS: [&str; 16] = [
     "03000200040005000006000700080009",
 ];
 
-/// The readings by their names. One that is missing or a placeholder is left out.
+/// A machine's serial numbers, by their names. A number that is missing or is only a placeholder is left out.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Hardware(BTreeMap<String, String>);
 
@@ -62,7 +63,7 @@ impl Hardware {
         Self::of(READINGS.map(|(name, path)| (name, std::fs::read_to_string(path).unwrap_or_default())))
     }
 
-    /// From each reading's name and the text of its file.
+    /// Takes the name of each serial number, with the text of its file.
     pub fn of<const COUNT: usize>(readings: [(&str, String); COUNT]) -> Self {
         let mut numbers = BTreeMap::new();
         for (name, text) in readings {
@@ -80,15 +81,20 @@ impl Hardware {
         READINGS.iter().find_map(|(name, _)| self.0.get(*name)).map(String::as_str)
     }
 
-    /// What shows that `now` is other hardware than this. A reading that only one of them has shows nothing.
+    /// Describes the first serial number that differs in `now`, or returns `None` if this may be the same hardware.
+    /// A number that only one of the two has is ignored.
     pub fn difference_from(&self, now: &Self) -> Option<String> {
-        self.0.iter().find_map(|(name, then)| {
-            let now = now.0.get(name).filter(|now| !now.eq_ignore_ascii_case(then))?;
-            Some(format!("its {name} was {then}, and is now {now}"))
-        })
+        for (name, recorded) in &self.0 {
+            if let Some(current) = now.0.get(name)
+                && !current.eq_ignore_ascii_case(recorded)
+            {
+                return Some(format!("its {name} was {recorded}, and is now {current}"));
+            }
+        }
+        None
     }
 
-    /// These readings, and those of `earlier` that are missing today.
+    /// Adds the serial numbers that `earlier` has and that could not be read this time.
     pub fn completed_from(mut self, earlier: &Self) -> Self {
         for (name, number) in &earlier.0 {
             self.0.entry(name.clone()).or_insert_with(|| number.clone());
@@ -98,7 +104,8 @@ impl Hardware {
 }
 
 impl HardwareRecord {
-    /// `None` if the file is missing or damaged, because that is no evidence. A read error may hide some.
+    /// `None` if the file is missing or damaged, because neither shows that the disk was copied. A failure to read the
+    /// file is an error, because the file may be intact and describe other hardware.
     pub fn read(state_dir: &Path) -> Result<Option<Self>> {
         let bytes = match files::read(&state_dir.join(HARDWARE_FILE)) {
             Ok(bytes) => bytes,
@@ -123,7 +130,7 @@ impl HardwareRecord {
 fn is_placeholder(number: &str) -> bool {
     let mut letters_and_digits: Vec<_> = number.bytes().filter(u8::is_ascii_alphanumeric).collect();
     letters_and_digits.make_ascii_lowercase();
-    // Such as all zeros, or all F. This is also true of nothing at all.
+    // One repeated character, such as all zeros or all F. Empty text counts too.
     let is_one_character = letters_and_digits.windows(2).all(|pair| pair[0] == pair[1]);
     is_one_character || PLACEHOLDERS.iter().any(|placeholder| placeholder.as_bytes() == letters_and_digits)
 }

@@ -30,9 +30,9 @@ pub enum Ownership {
 #[derive(Clone, Debug)]
 pub struct ProviderId {
     pub(super) text: String,
-    /// Whether two spellings name the same machine. Each cloud has its own rule.
+    /// Whether two provider ids name the same machine. Each cloud allows different spellings.
     pub(super) is_same: fn(&str, &str) -> bool,
-    /// Set where the controller cannot find the machine by its node name, and so must be told the id by kubelet.
+    /// Whether kubelet must be given `--provider-id`, because nothing else would put the id on the Node.
     pub(super) is_needed_by_kubelet: bool,
 }
 
@@ -42,14 +42,14 @@ pub enum Role {
     ControlPlane,
 }
 
-/// One line of the machines file.
+/// A machine's identity and node name. It is displayed as the line that enrols the machine in the machines file.
 pub struct Enrolment {
     pub identity: Identity,
     pub name: NodeName,
 }
 
 impl Machine {
-    /// A worker that is known by a key, not by where it runs.
+    /// A worker outside a cloud. No other machine can prove its name, and its addresses are unknown.
     pub(super) fn owning_name(identity: Identity, name: NodeName) -> Self {
         Self { identity, name, ownership: Ownership::Name, addresses: None, role: Role::Worker }
     }
@@ -92,7 +92,7 @@ impl Machine {
 /// Lets unit tests of the server's decisions make a machine without a proof.
 #[cfg(test)]
 impl Machine {
-    /// A worker that owns its name, as a TPM's does.
+    /// A worker that owns its name, like a machine with an enrolled TPM.
     pub fn for_test(identity: &str, name: &str) -> Self {
         Self::owning_name(identity.parse().unwrap(), name.parse().unwrap())
     }

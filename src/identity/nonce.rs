@@ -1,4 +1,4 @@
-//! The challenge of the sources that sign: a random number, which the server keeps with the connection.
+//! The challenge that the clouds and the `key` source use: a random number, which the server keeps with the connection.
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ pub struct Nonce {
     /// 32 hex digits.
     pub nonce: String,
     pub cluster: String,
-    /// Only on AWS. A signature covers the host, so the node must know which one the server will call.
+    /// Only on AWS. The node signs a request to STS, and the signature covers the host that the server will send it to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sts_url: Option<String>,
 }

@@ -12,12 +12,13 @@ use crate::protocol::{Identity, NodeName};
 
 /// The node's half of a source.
 pub trait Prover {
-    /// Makes on the disk what a proof needs, if that is not there yet. Most sources need nothing.
+    /// Creates the files that a proof needs, if they are missing. Only the `key` source has such files.
     fn prepare(&mut self) -> Result<(), AttemptError> {
         Ok(())
     }
 
-    /// The same with no change to the disk. It says what a real run would make, if anything.
+    /// Like [`Self::prepare`], but leaves the disk unchanged. Returns a sentence about what a real run would create, or
+    /// `None` if it would create nothing.
     fn prepare_for_dry_run(&mut self) -> Result<Option<String>, AttemptError> {
         Ok(None)
     }
@@ -25,11 +26,11 @@ pub trait Prover {
     /// The body of `POST /challenge`, or `None` for a source that needs no challenge.
     fn challenge_request(&mut self, deadline: Deadline) -> Result<Option<Vec<u8>>, AttemptError>;
 
-    /// The identity document, made from the server's answer to the challenge, if there was one.
+    /// Makes the proof, which is the body of `POST /authorize`. `challenge` is the server's reply to `POST /challenge`.
     fn prove(&mut self, challenge: &[u8], deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError>;
 
-    /// Which machine this is, without asking the server. Every boot calls it, so it is cheap, keeps to its deadline,
-    /// and needs nothing of the machine but its id.
+    /// Finds this machine's identity without asking the server. The client calls this at every boot, so it must be
+    /// cheap, keep to the deadline, and work on a machine that could not make a proof.
     fn identify(&mut self, deadline: Deadline) -> Result<Identity, AttemptError>;
 
     /// The node name that this machine expects. With [`Naming::Server`], the server may decide otherwise.
@@ -41,8 +42,11 @@ pub trait Prover {
 pub struct NodeSettings {
     /// `--node-name`, or else the hostname.
     pub node_name: NodeName,
+    /// `--tls-cert`, which names the machine under the `x509` source.
     pub certificate: Option<PathBuf>,
+    /// Replaces the address of the cloud's metadata service.
     pub metadata_url: Option<BaseUrl>,
+    /// The TPM's device, or an emulator's socket.
     pub tpm: PathBuf,
     /// Where the `key` source keeps its key.
     pub state_dir: PathBuf,

@@ -1,4 +1,4 @@
-//! The description of a source: its name, its traits, and how to make its two halves.
+//! The description of a source: its name, how it behaves, and how to make its two halves.
 
 use anyhow::Result;
 
@@ -12,16 +12,16 @@ pub struct Source {
     /// The value of `--authorizer`, and the part of an identity before the colon.
     pub name: &'static str,
     pub naming: Naming,
-    /// Whether its machines are known by the SHA-256 of a key, so that a shortened one is a mistake.
+    /// Whether the part of an identity after the colon is the SHA-256 of a key, and so must have 64 hex digits.
     pub id_is_key_hash: bool,
     /// Whether a cloud vouches for its machines' addresses, through [`Authorizer::look_up`].
     pub is_cloud: bool,
     pub when_copied: WhenCopied,
-    /// Checks the server's settings without touching a file or the network, and says what kind of proof they ask for.
+    /// Checks the server's settings without touching a file or the network, and returns the kind of proof they select.
     pub check: fn(&ServerSettings) -> Result<ProofKind>,
-    /// Makes the node's half. It touches no network or device yet.
+    /// Makes the node's half. This does not use the network or a device yet.
     pub prover: fn(&NodeSettings) -> Result<Box<dyn Prover>>,
-    /// Makes the server's half. It may ask the metadata service for the settings that were left out.
+    /// Makes the server's half. This may ask the metadata service for settings that the flags leave out.
     pub authorizer: fn(&ServerSettings) -> Result<Box<dyn Authorizer>, AttemptError>,
 }
 
@@ -47,7 +47,7 @@ pub enum WhenCopied {
     KeyOnDisk,
 }
 
-/// Decides which of the server's other checks may be turned off.
+/// How well a proof resists being copied. This decides which of the server's other checks may be turned off.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ProofKind {
     /// The proof answers one challenge and is useless afterwards, so it is safe without a client certificate.

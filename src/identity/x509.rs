@@ -23,6 +23,7 @@ pub fn authorizer(shared_name: String) -> impl Authorizer {
     CertificateAuthorizer { recognise_machine: move |join: &JoinRequest| authorize(join, &shared_name) }
 }
 
+/// The identity and node name in a certificate file. Of several certificates, the one that expires last counts.
 fn enrolment(certificate: &Path) -> Result<Enrolment> {
     let leaves = pem::read_certificates(certificate)?.into_iter().filter(|certificate| !certificate.is_ca());
     let path = certificate.display();
@@ -33,10 +34,12 @@ fn enrolment(certificate: &Path) -> Result<Enrolment> {
 }
 
 fn authorize(join: &JoinRequest, shared_name: &str) -> Result<Machine, Refusal> {
-    let certificate = join.certificate.ok_or_else(|| Reason::BadClientCert.because("none was presented"))?;
+    let certificate =
+        join.certificate.ok_or_else(|| Reason::BadClientCert.because("no client certificate was presented"))?;
     let identity = Identity::new(SOURCE_NAME, &certificate.key_hash);
     let refuse = |detail| Reason::BadClientCert.because(detail).of(&identity);
-    let common_name = certificate.common_name.as_deref().ok_or_else(|| refuse("it does not have one common name"))?;
+    let common_name =
+        certificate.common_name.as_deref().ok_or_else(|| refuse("the certificate does not have one common name"))?;
     let shared_names = [shared_name, crate::protocol::DEFAULT_CLIENT_COMMON_NAME];
     if shared_names.iter().any(|shared| common_name.trim().eq_ignore_ascii_case(shared)) {
         return Err(refuse("the shared client certificate names no machine"));

@@ -19,10 +19,10 @@ const MAX_REPLY_BYTES: u64 = 512 << 10;
 const THROTTLED: [&str; 4] = ["Throttling", "ThrottlingException", "RequestLimitExceeded", "EC2ThrottledException"];
 /// How often a call is usually repeated after a server error.
 pub const USUAL_RETRIES: u32 = 2;
-/// Longer words are left out of error messages. An ARN is shorter than this, and any token is longer.
+/// Longer words are left out of error messages, because they may be tokens. An ARN is shorter than this.
 const LONGEST_SHOWN_WORD: usize = 200;
 
-/// One service in one region: what a signature needs to know of it.
+/// One service in one region, with the facts about it that a request's signature covers.
 pub struct Endpoint {
     service: &'static str,
     pub region: Region,
@@ -65,11 +65,15 @@ impl Api {
         const OWN_ROOTS: &str = "AWS_CA_BUNDLE";
         let url = url_of(name, region, &variable)?;
         let endpoint = Endpoint::new(name, region, &url);
-        let http = if variable(OWN_ROOTS).is_some() { service_with_roots_from(OWN_ROOTS, url) } else { service(url) }?;
+        let http = match variable(OWN_ROOTS) {
+            Some(_) => service_with_roots_from(OWN_ROOTS, url)?,
+            None => service(url)?,
+        };
         Ok(Self { endpoint, http })
     }
 
-    /// A throttled call is repeated until the deadline, and one that meets a server error up to `retries` times.
+    /// Repeats a throttled call until the deadline, and repeats a call that meets a server error up to `retries` times.
+    /// The outer error means that no usable reply came. The inner one is AWS's own error reply.
     pub fn post(
         &self,
         headers: &[(&str, &str)],
@@ -78,15 +82,21 @@ impl Api {
         deadline: Deadline,
     ) -> Result<Result<Reply, Fault>> {
         let call = self.http.call("POST", "/").header("Host", &self.endpoint.host).body(FORM, form.as_bytes());
-        let call = headers.iter().fold(call.limit(MAX_REPLY_BYTES), |call, (name, value)| call.header(name, value));
+        let mut call = call.limit(MAX_REPLY_BYTES);
+        for (name, value) in headers {
+            call = call.header(name, value);
+        }
         let server_errors = Cell::new(0);
         let should_repeat = |reply: &Reply| {
             if reply.is_success() {
                 return false;
             }
             let fault = Fault::of(reply);
-            server_errors.update(|count| count + u32::from(fault.is_server_error()));
-            fault.is_throttling() || (fault.is_server_error() && server_errors.get() <= retries)
+            if fault.is_server_error() {
+                server_errors.set(server_errors.get() + 1);
+                return server_errors.get() <= retries;
+            }
+            fault.is_throttling()
         };
         let reply = call.send_retrying(deadline, &should_repeat)?;
         Ok(if reply.is_success() { Ok(reply) } else { Err(Fault::of(&reply)) })
@@ -113,6 +123,7 @@ impl Fault {
 
     fn of(reply: &Reply) -> Self {
         let document = xml::parse(reply).ok();
+        // EC2 uses the first path, and STS the second.
         let error = document.as_ref().and_then(|document| {
             ["Errors/Error", "Error"].iter().find_map(|path| xml::all(document.root_element(), path).pop())
         });
@@ -127,7 +138,7 @@ impl Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self.code.as_str() {
-            "" => write!(formatter, "status {}, with no error code of AWS's", self.status),
+            "" => write!(formatter, "status {}, without an AWS error code", self.status),
             code => write!(formatter, "{code} (status {}): {}", self.status, excerpt(&self.message)),
         }
     }

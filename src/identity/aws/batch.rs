@@ -10,17 +10,17 @@ use super::ids::InstanceId;
 use crate::base::sync::{catch_panic, spawn};
 use crate::base::time::Deadline;
 
-/// A batch stops waiting for more members when it has this many. The server has more workers than that, so a
-/// batch can fill while other joins are at STS or the API server.
+/// A batch stops waiting for more look-ups when it has this many. The server decides more joins than this at once, so
+/// a batch can fill while other joins are waiting for STS or the API server.
 const ENOUGH: usize = 16;
 /// A batch also takes the look-ups that are already waiting, up to this size. It bounds the memory for a reply.
 const LARGEST: usize = 40;
-/// A smaller batch goes when nobody has joined it for this long.
+/// A batch with fewer than [`ENOUGH`] look-ups is sent when no new one has arrived for this long.
 const GAP: Duration = Duration::from_millis(150);
-/// The wait is longer after a large batch, because its members keep their workers busy for a while.
+/// The wait is longer after a large batch, because the joins of that batch keep the server's threads busy for a while.
 const GAP_AFTER_FULL_BATCH: Duration = Duration::from_millis(300);
 const LONGEST_GATHERING: Duration = Duration::from_secs(1);
-/// For this long after look-ups overlapped, more are expected.
+/// After this long without a call, the next look-up is sent without waiting for others.
 const EXPECT_MORE_FOR: Duration = Duration::from_secs(1);
 
 /// The error is text, because several look-ups may share it.
@@ -56,27 +56,36 @@ impl<T: Send + 'static> Batcher<T> {
 }
 
 fn serve<T>(questions: &Receiver<Question<T>>, call: &Call<T>) {
-    let (mut gap, mut expect_more_until, mut overlapping) = (Duration::ZERO, Deadline::after(Duration::ZERO), None);
+    let mut gap = Duration::ZERO;
+    let mut expect_more_until = Deadline::after(Duration::ZERO);
+    // A question that arrived while the previous call was running.
+    let mut overlapping = None;
     while let Some(first) = overlapping.take().or_else(|| questions.recv().ok()) {
-        let batch = gather(first, questions, if expect_more_until.passed() { Duration::ZERO } else { gap });
+        if expect_more_until.passed() {
+            gap = Duration::ZERO;
+        }
+        let batch = gather(first, questions, gap);
         let Some(deadline) = batch.iter().map(|question| question.deadline).max() else { continue };
         let ids: Vec<_> = batch.iter().map(|question| question.id.clone()).collect();
         // After a panic there are no answers, so the questions are dropped and their askers get an error.
         let answers = catch_panic(|| call(&ids, deadline)).unwrap_or_default();
 
-        // This comes before the answers go out. Otherwise a join that merely follows this one would seem to overlap it.
+        // Look for an overlap before sending the answers. Otherwise a join that follows this one would seem to overlap.
         overlapping = questions.try_recv().ok();
-        (gap, expect_more_until) = (gap_after(batch.len(), overlapping.is_some()), Deadline::after(EXPECT_MORE_FOR));
+        gap = gap_after(batch.len(), overlapping.is_some());
+        expect_more_until = Deadline::after(EXPECT_MORE_FOR);
         for (question, answer) in batch.into_iter().zip(answers) {
             let _asker_may_have_left = question.answer.send(answer);
         }
     }
 }
 
+/// Collects a batch that starts with `first`, waiting up to `gap` for each further question.
 fn gather<T>(first: Question<T>, questions: &Receiver<Question<T>>, gap: Duration) -> Vec<Question<T>> {
-    // Most of the time that the oldest member has left is kept for the call.
+    // Gathering may use only a quarter of the time that the first question has left. The rest is for the call.
     let latest = Deadline::after(LONGEST_GATHERING.min(first.deadline.left() / 4));
-    let (mut batch, mut next) = (Vec::new(), Some(first));
+    let mut batch = Vec::new();
+    let mut next = Some(first);
     while let Some(question) = next {
         if !question.deadline.passed() {
             batch.push(question);

@@ -1,4 +1,4 @@
-//! Where the server's own credentials come from, in the SDKs' order.
+//! Where the server's own credentials come from, in the order in which AWS's SDKs look for them.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
@@ -70,7 +70,8 @@ impl CredentialProvider {
                 token_file: token_file.into(),
             }
         } else if let Some((url, path)) = container_agent(&variable)? {
-            CredentialOrigin::Container { agent: if url.https { service(url) } else { Http::local(url) }?, path }
+            let agent = if url.https { service(url)? } else { Http::local(url)? };
+            CredentialOrigin::Container { agent, path }
         } else {
             CredentialOrigin::InstanceProfile(Imds::new(metadata_url)?)
         };
@@ -95,6 +96,7 @@ impl CredentialProvider {
         })
     }
 
+    /// Makes the next call fetch new credentials, after AWS has refused the current ones.
     pub fn forget(&self) {
         self.cached.forget_if_older(SHORTEST_USE);
     }
@@ -111,14 +113,15 @@ impl CredentialProvider {
                     Some(file) => Some(files::read_text(file.as_ref())?),
                     None => variable("AWS_CONTAINER_AUTHORIZATION_TOKEN").map(Zeroizing::new),
                 };
-                let call =
-                    token.iter().fold(agent.call("GET", path), |call, it| call.header("Authorization", it.trim()));
+                let mut call = agent.call("GET", path);
+                if let Some(token) = &token {
+                    call = call.header("Authorization", token.trim());
+                }
                 let reply = call.send(deadline)?;
-                let is_denied = matches!(reply.status, 401 | 403);
-                ensure!(
-                    reply.is_success(),
-                    Denied::when(is_denied, format!("{} answered {}", agent.base(), reply.status))
-                );
+                if !reply.is_success() {
+                    let is_denied = matches!(reply.status, 401 | 403);
+                    return Err(Denied::when(is_denied, format!("{} answered {}", agent.base(), reply.status)));
+                }
                 reply.json()
             }
             CredentialOrigin::InstanceProfile(imds) => {
@@ -126,7 +129,10 @@ impl CredentialProvider {
                 let roles = imds.get_if_present(folder, deadline)?;
                 let role = roles.as_ref().and_then(|roles| roles.text().ok()?.split_whitespace().next());
                 let role = role.ok_or_else(|| {
-                    Denied("it has no role; give the master one that allows ec2:DescribeInstances".to_owned())
+                    Denied(
+                        "the server's instance has no IAM role; give it one that allows ec2:DescribeInstances"
+                            .to_owned(),
+                    )
                 })?;
                 imds.get(&format!("{folder}{role}"), deadline)?.json()
             }
@@ -148,12 +154,12 @@ fn assume_role(sts: &Api, role: &str, session: &str, token: &str, deadline: Dead
         Denied::when(refusals.contains(&fault.code.as_str()), format!("STS answered {fault}"))
     })?;
     let document = xml::parse(&reply)?;
-    let field = |name: &str| match xml::text(
-        document.root_element(),
-        &format!("AssumeRoleWithWebIdentityResult/Credentials/{name}"),
-    ) {
-        "" => bail!("STS's reply has no {name}"),
-        value => Ok(value.trim().to_owned()),
+    let field = |name: &str| {
+        let path = format!("AssumeRoleWithWebIdentityResult/Credentials/{name}");
+        match xml::text(document.root_element(), &path) {
+            "" => bail!("STS's reply has no {name}"),
+            value => Ok(value.trim().to_owned()),
+        }
     };
     Ok(Credentials {
         access_key_id: field("AccessKeyId")?,
@@ -163,13 +169,18 @@ fn assume_role(sts: &Api, role: &str, session: &str, token: &str, deadline: Dead
     })
 }
 
-/// The origin, and the path with its query, of ECS's or EKS Pod Identity's agent.
+/// Finds the agent that hands out credentials on ECS or with EKS Pod Identity. Returns its URL in two parts: the scheme
+/// with the host, and the path with the query.
 fn container_agent(variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<(BaseUrl, String)>> {
     const FULL: &str = "AWS_CONTAINER_CREDENTIALS_FULL_URI";
     let relative = variable("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI");
     let relative = relative.map(|path| format!("http://{ECS_AGENT}/{}", path.trim_start_matches('/')));
     let Some(url) = relative.or_else(|| variable(FULL)) else { return Ok(None) };
-    let (origin, path) = url.match_indices('/').nth(2).map_or((url.as_str(), "/"), |(index, _)| url.split_at(index));
+    // The path starts at the third slash, after the two of `http://`.
+    let (origin, path) = match url.match_indices('/').nth(2) {
+        Some((path_start, _)) => url.split_at(path_start),
+        None => (url.as_str(), "/"),
+    };
     let origin: BaseUrl = origin.parse().with_context(|| format!("${FULL}"))?;
     let is_near = origin.is_loopback() || origin.ip().is_some_and(|ip| CONTAINER_AGENTS.contains(&ip));
     ensure!(origin.https || is_near, "${FULL} must be https, or on loopback or a container agent's address");

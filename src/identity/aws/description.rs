@@ -18,10 +18,11 @@ const OTHER_NAME_PATHS: [&str; 6] = [
     "networkInterfaceSet/item/ipv6AddressesSet/item/ipv6Address",
 ];
 
-/// A field that EC2 does not show, or does not show yet, is empty.
+/// What EC2 says of one instance. A field that EC2 does not show, or does not show yet, is empty.
 #[derive(Clone)]
 pub struct Description {
     pub id: InstanceId,
+    /// The id of the account that owns the instance.
     pub owner: String,
     pub vpc: String,
     pub profile_arn: String,

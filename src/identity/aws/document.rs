@@ -13,7 +13,7 @@ use crate::pki::cms::SignedData;
 use crate::pki::{Certificate, pem};
 use crate::protocol::{Reason, Refusal};
 
-/// Which instance this is. Both kinds of proof establish these three facts.
+/// Which instance a node is. Both kinds of proof, the STS request and the signed document, establish these facts.
 pub struct InstanceIdentity {
     pub account: Account,
     pub region: Region,

@@ -18,12 +18,23 @@ use crate::protocol::NodeName;
 
 /// A page may be empty and still have a next one, so the number of instances does not bound the pages.
 const MAX_PAGES: usize = 50;
-/// The least time from one call for a batch to the next. EC2 refills its smaller bucket at ten calls a second.
+/// The least time from one call for a batch to the next. EC2's stricter rate limit allows ten calls a second.
 const CALL_SPACING: Duration = Duration::from_millis(100);
 
 pub struct Ec2 {
     pub api: Api,
     pub credentials: CredentialProvider,
+}
+
+/// What to do after one call for a group of instances.
+enum NextStep {
+    /// EC2 has answered. An instance that is not among these does not exist.
+    Finish(Vec<Description>),
+    /// Ask again without the instances that EC2 does not know. These are the ones that remain, which may be none.
+    AskFor(Vec<usize>),
+    /// One instance fails the call, and it is not known which, so ask for each half of the group.
+    Split,
+    Fail(anyhow::Error),
 }
 
 impl Ec2 {
@@ -49,8 +60,10 @@ impl Ec2 {
         }
     }
 
-    /// Asks by `InstanceId.N`, because a call with only filters can fail while any zone is disrupted. A single bad id
-    /// fails such a call for all, so this narrows the failure down and asks again for the other ids.
+    /// Returns an answer for each id, in the same order. `None` means that EC2 knows no such instance.
+    ///
+    /// The ids are sent as `InstanceId.N`, because a call with only filters can fail while any zone is disrupted. One
+    /// bad id fails such a call for all ids, so this narrows the failure down and asks again for the others.
     pub fn describe_each(&self, ids: &[InstanceId], deadline: Deadline) -> Vec<Answer<Option<Description>>> {
         let mut answers = vec![Ok(None); ids.len()];
         // Each group holds positions in `ids`.
@@ -59,39 +72,53 @@ impl Ec2 {
         while let Some(mut group) = groups.pop() {
             deadline.pause(next_call.left());
             next_call = Deadline::after(CALL_SPACING);
-            let asked = group.iter().zip(1..).map(|(index, number)| format!("InstanceId.{number}={}", ids[*index]));
-            let can_split = group.len() > 1;
-            let retries = if can_split { 0 } else { USUAL_RETRIES };
-            let error = match self.read_pages(&asked.collect::<Vec<_>>().join("&"), retries, deadline) {
-                Ok(Ok(found)) => {
+            match self.describe_group(ids, &group, deadline) {
+                NextStep::Finish(found) => {
                     for index in group {
                         answers[index] = Ok(found.iter().find(|described| described.id == ids[index]).cloned());
                     }
-                    continue;
                 }
-                // The ids that are taken out keep the answer "no such instance".
-                Ok(Err(fault)) if fault.code.starts_with("InvalidInstanceID.") => {
-                    let before = group.len();
-                    group.retain(|index| can_split && !mentions(&fault.message, &ids[*index]));
-                    if group.len() < before {
-                        groups.extend(Some(group).filter(|rest| !rest.is_empty()));
-                        continue;
+                NextStep::AskFor(rest) if rest.is_empty() => {}
+                NextStep::AskFor(rest) => groups.push(rest),
+                NextStep::Split => {
+                    let second_half = group.split_off(group.len() / 2);
+                    groups.push(second_half);
+                    groups.push(group);
+                }
+                NextStep::Fail(error) => {
+                    for index in group {
+                        answers[index] = Err(format!("{error:#}"));
                     }
-                    None
                 }
-                // An instance in a disrupted zone fails the call, and the error does not say which one it is.
-                Ok(Err(fault)) if can_split && fault.is_server_error() => None,
-                // Instances with hundreds of pod addresses each can overfill one reply.
-                Err(error) if can_split && error.is::<TooLarge>() => None,
-                Ok(Err(fault)) => Some(self.explain(&fault)),
-                Err(error) => Some(error),
-            };
-            match error {
-                Some(error) => group.into_iter().for_each(|index| answers[index] = Err(format!("{error:#}"))),
-                None => groups.extend([group.split_off(group.len() / 2), group]),
             }
         }
         answers
+    }
+
+    /// Makes one call for the ids at the positions in `group`.
+    fn describe_group(&self, ids: &[InstanceId], group: &[usize], deadline: Deadline) -> NextStep {
+        let numbered = group.iter().zip(1..);
+        let parameters: Vec<_> =
+            numbered.map(|(index, number)| format!("InstanceId.{number}={}", ids[*index])).collect();
+        let can_split = group.len() > 1;
+        let retries = if can_split { 0 } else { USUAL_RETRIES };
+        match self.read_pages(&parameters.join("&"), retries, deadline) {
+            Ok(Ok(found)) => NextStep::Finish(found),
+            Ok(Err(fault)) if fault.code.starts_with("InvalidInstanceID.") => {
+                if !can_split {
+                    return NextStep::Finish(Vec::new());
+                }
+                let mut rest = group.to_vec();
+                rest.retain(|index| !mentions(&fault.message, &ids[*index]));
+                if rest.len() < group.len() { NextStep::AskFor(rest) } else { NextStep::Split }
+            }
+            // An instance in a disrupted zone fails the call, and the error does not say which one it is.
+            Ok(Err(fault)) if can_split && fault.is_server_error() => NextStep::Split,
+            // Instances with hundreds of pod addresses each can overfill one reply.
+            Err(error) if can_split && error.is::<TooLarge>() => NextStep::Split,
+            Ok(Err(fault)) => NextStep::Fail(self.explain(&fault)),
+            Err(error) => NextStep::Fail(error),
+        }
     }
 
     fn read_pages(
@@ -100,7 +127,8 @@ impl Ec2 {
         retries: u32,
         deadline: Deadline,
     ) -> Result<Result<Vec<Description>, Fault>> {
-        let (mut found, mut page) = (Vec::new(), String::new());
+        let mut found = Vec::new();
+        let mut page = String::new();
         for _ in 0..MAX_PAGES {
             let reply = match self.call(&format!("{parameters}{page}"), retries, deadline)? {
                 Ok(reply) => reply,
@@ -131,11 +159,13 @@ impl Ec2 {
         self.api.post(&headers, &form, retries, deadline)
     }
 
+    /// Turns EC2's error reply into an error. If EC2 has refused the server's credentials, the error is [`Denied`] and
+    /// says what to do, and the cached credentials are dropped.
     fn explain(&self, fault: &Fault) -> anyhow::Error {
         let remedy = match fault.code.as_str() {
             "UnauthorizedOperation" | "AccessDenied" => "allow them ec2:DescribeInstances",
             "AuthFailure" | "RequestExpired" | "ExpiredToken" | "InvalidClientTokenId" | "SignatureDoesNotMatch" => {
-                "check them, and its clock"
+                "check those credentials, and the server's clock"
             }
             _ => return anyhow!("EC2 answered {fault}"),
         };
@@ -146,7 +176,8 @@ impl Ec2 {
     }
 }
 
-/// Whether a message such as `The instance IDs 'i-1, i-2' do not exist` names this id.
+/// Whether a message such as `The instance IDs 'i-1, i-2' do not exist` names this id. EC2 lists the unknown ids
+/// nowhere else. If the wording changes, the group is split instead, which gives the same answers with more calls.
 fn mentions(message: &str, id: &InstanceId) -> bool {
     message.split([' ', ',', '\'', '"']).any(|word| word == id.as_str())
 }

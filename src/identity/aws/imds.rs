@@ -32,7 +32,10 @@ struct ImdsSession {
 
 impl Imds {
     pub fn new(flag: Option<&BaseUrl>) -> Result<Self> {
-        Self::at(flag.map_or_else(|| urls(&variable), |url| Ok(vec![url.clone()]))?)
+        match flag {
+            Some(url) => Self::at(vec![url.clone()]),
+            None => Self::at(urls(&variable)?),
+        }
     }
 
     fn at(urls: Vec<BaseUrl>) -> Result<Self> {
@@ -47,7 +50,10 @@ impl Imds {
     /// The VPC of the primary interface.
     pub fn vpc(&self, deadline: Deadline) -> Result<VpcId> {
         let mac = self.text("meta-data/mac", deadline)?;
-        ensure!(mac.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b':'), "metadata gave a malformed MAC");
+        ensure!(
+            mac.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b':'),
+            "the metadata service gave a malformed MAC address"
+        );
         VpcId::parse(&self.text(&format!("meta-data/network/interfaces/macs/{mac}/vpc-id"), deadline)?)
     }
 
@@ -74,7 +80,7 @@ impl Imds {
             reply = ask()?;
         }
         ensure!(reply.is_success() || reply.status == 404, "the metadata service answered {} for {path}", reply.status);
-        Ok(Some(reply).filter(Reply::is_success))
+        Ok(if reply.is_success() { Some(reply) } else { None })
     }
 
     fn open_session(&self, deadline: Deadline) -> Result<Expiring<ImdsSession>> {
@@ -97,7 +103,7 @@ fn request_token(http: &Http, deadline: Deadline) -> Result<Secret> {
     match call.limit(MAX_REPLY_BYTES).send_retrying(deadline.within(ITEM_TIMEOUT), &is_worth_retrying) {
         Ok(reply) if reply.is_success() => Ok(Secret::new(reply.text()?.trim())),
         Ok(reply) if reply.status == 403 => {
-            bail!("{} answered 403, so it is turned off for this instance", http.base())
+            bail!("{} answered 403, so the metadata service is turned off for this instance", http.base())
         }
         Ok(reply) => bail!("{} answered {}; IMDSv2 is required", http.base(), reply.status),
         Err(error) if error.is::<TimedOut>() => Err(anyhow!(
@@ -107,7 +113,7 @@ fn request_token(http: &Http, deadline: Deadline) -> Result<Secret> {
     }
 }
 
-/// A 404 counts too, because items are missing for a moment after an instance starts.
+/// A 404 is retried too, because items are missing for a moment after an instance starts.
 fn is_worth_retrying(reply: &Reply) -> bool {
     reply.status == 404 || reply.is_transient()
 }

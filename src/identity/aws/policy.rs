@@ -10,12 +10,13 @@ use crate::identity::cloud::{CloudSettings, ClusterTags, Instance};
 use crate::identity::machine::Machine;
 use crate::protocol::{NodeName, Reason, Refusal};
 
-/// An account, region or VPC that is `None` is that of the server's own machine.
+/// The `--aws-*` flags. An account, region or VPC that is `None` is taken from the server's own machine.
 #[derive(Clone, Default)]
 pub struct AwsSettings {
     pub account: Option<Account>,
     pub region: Option<Region>,
     pub vpc: Option<VpcId>,
+    /// AWS's certificates for identity documents. With them, the signed document is the proof and STS is not called.
     pub identity_cert: Option<PathBuf>,
     /// `None` unless `verify-iam-profile` is on.
     pub profile: Option<ProfileName>,
@@ -29,7 +30,7 @@ pub enum NamedBy {
     InstanceId,
 }
 
-/// The settings, with nothing left open.
+/// What an instance must match to be admitted: the flags, completed from the server's own machine.
 pub struct Policy {
     pub account: Account,
     pub region: Region,
@@ -70,7 +71,8 @@ impl Policy {
         self.named(described).into_machine(&self.cluster_tags)
     }
 
-    /// The instance profile is not checked here, because masters have another one and need serving certificates too.
+    /// The names that the Node's serving certificate may have, if this instance is that Node's machine. The instance
+    /// profile is not checked, because masters have a different profile and need serving certificates too.
     pub fn vouch_for(&self, name: &NodeName, described: Description) -> Option<CloudRecord> {
         self.check_network(&described).ok()?;
         let instance = self.named(described);
@@ -89,7 +91,8 @@ impl Policy {
         }
     }
 
-    /// The name of one of our account's profiles, whatever its path. Any other ARN stays whole.
+    /// Reduces the ARN of an instance profile in our account to the profile's name. Any other ARN is returned whole, so
+    /// it matches no name.
     fn profile_name<'a>(&self, arn: &'a str) -> &'a str {
         let ours = format!("arn:{}:iam::{}:instance-profile/", self.region.partition().name, self.account);
         arn.strip_prefix(&ours).and_then(|path| path.rsplit('/').next()).unwrap_or(arn)

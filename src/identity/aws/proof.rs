@@ -1,4 +1,5 @@
-//! The body that a node sends: both kinds of proof, so that it need not know the server's mode.
+//! The body of `POST /authorize`. It holds both the signed identity document and a signed STS request, so the node does
+//! not need to know which of the two the server checks.
 
 use serde::{Deserialize, Serialize};
 
@@ -26,9 +27,12 @@ impl AwsProof {
     }
 
     pub fn signed_document(&self) -> Result<SignedData, Refusal> {
-        let ber = from_base64(&self.document).and_then(|text| from_base64(&String::from_utf8_lossy(&text)));
-        let signed = ber.and_then(|ber| SignedData::parse(&ber));
-        let signed = signed.map_err(|error| Reason::BadProof.because(error.context("malformed identity document")))?;
+        let parse = || {
+            let metadata_text = from_base64(&self.document)?;
+            let ber = from_base64(&String::from_utf8_lossy(&metadata_text))?;
+            SignedData::parse(&ber)
+        };
+        let signed = parse().map_err(|error| Reason::BadProof.because(error.context("malformed identity document")))?;
         if signed.is_signed_with_dsa() {
             return Err(Reason::BadProof.because(
                 "the identity document is signed with DSA and SHA-1, as the original Go client sends it, \
@@ -39,10 +43,11 @@ impl AwsProof {
     }
 
     pub fn signed_request(&self) -> Result<&SignedRequest, Refusal> {
-        self.sts.as_ref().ok_or_else(|| {
-            let no_request =
-                || Reason::BadProof.because("the proof has no signed STS request; upgrade the node's client");
-            self.signed_document().err().unwrap_or_else(no_request)
-        })
+        if let Some(request) = &self.sts {
+            return Ok(request);
+        }
+        // A fault in the document is reported first, because it recognises the original Go client by its signature.
+        self.signed_document()?;
+        Err(Reason::BadProof.because("the proof has no signed STS request; upgrade the node's client"))
     }
 }

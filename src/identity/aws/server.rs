@@ -25,11 +25,12 @@ use crate::identity::machine::Machine;
 use crate::protocol::Refusal;
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
-const NO_METADATA: &str = "cannot tell where this machine is, so give --aws-account, --aws-region and --aws-vpc";
+const NO_METADATA: &str = "cannot learn the server's account, region and VPC from the metadata service; \
+                           give --aws-account, --aws-region and --aws-vpc";
 
 pub struct AwsAuthorizer {
     policy: Policy,
-    /// With these, the signed document is the proof, and STS is never called.
+    /// Set by `--aws-identity-cert`. The signed document is then the proof, and STS is never called.
     signers: Option<Signers>,
     sts: Sts,
     ec2: Arc<Ec2>,
@@ -74,7 +75,8 @@ impl Authorizer for AwsAuthorizer {
         admit().map_err(|refusal| refusal.of(&proven.instance.identity()))
     }
 
-    /// A join waits for STS, then for its batch, and then for EC2. With fewer, the batches would be small and slow.
+    /// A join waits for STS, then for its batch, and then for EC2. With the default limit, too few joins would
+    /// be waiting at once to fill a batch.
     fn joins_at_once(&self) -> usize {
         64
     }

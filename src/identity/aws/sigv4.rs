@@ -35,9 +35,10 @@ pub fn timestamp(time: SystemTime) -> String {
 impl Request<'_> {
     pub fn signature(&self, secret_key: &Secret) -> String {
         let scope = self.scope();
-        let first_key = Key::new(HMAC_SHA256, Zeroizing::new(format!("AWS4{}", secret_key.expose())).as_bytes());
-        let derive = |key, part: &str| Key::new(HMAC_SHA256, hmac::sign(&key, part.as_bytes()).as_ref());
-        let key = scope.split('/').fold(first_key, derive);
+        let mut key = Key::new(HMAC_SHA256, Zeroizing::new(format!("AWS4{}", secret_key.expose())).as_bytes());
+        for part in scope.split('/') {
+            key = Key::new(HMAC_SHA256, hmac::sign(&key, part.as_bytes()).as_ref());
+        }
         let digest = sha256_hex(self.canonical().as_bytes());
         hex::encode(hmac::sign(&key, format!("{ALGORITHM}\n{}\n{scope}\n{digest}", self.date()).as_bytes()))
     }
@@ -58,9 +59,7 @@ impl Request<'_> {
 
     fn canonical_headers(&self) -> BTreeMap<String, String> {
         let squeezed = |value: &str| value.split_ascii_whitespace().collect::<Vec<_>>().join(" ");
-        let mut headers = BTreeMap::new();
-        headers.extend(self.headers.iter().map(|(name, value)| (name.to_ascii_lowercase(), squeezed(value))));
-        headers
+        self.headers.iter().map(|(name, value)| (name.to_ascii_lowercase(), squeezed(value))).collect()
     }
 
     fn header_names(&self) -> String {

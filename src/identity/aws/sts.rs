@@ -1,4 +1,5 @@
-//! The fresh proof: a GetCallerIdentity request that the node signs and the server sends.
+//! The default proof on AWS: a GetCallerIdentity request that the node signs and the server sends to STS. The signature
+//! covers the server's nonce, so the proof cannot be replayed.
 
 use std::time::SystemTime;
 
@@ -41,7 +42,7 @@ pub struct SignedRequest {
     signature: String,
 }
 
-/// The server's half.
+/// The server's client for STS, which asks STS who has signed a node's request.
 pub struct Sts {
     api: Api,
     cluster: String,
@@ -106,7 +107,7 @@ impl Sts {
     pub fn verify(&self, request: &SignedRequest, join: &JoinRequest) -> Result<InstanceIdentity, Refusal> {
         let region = &self.api.endpoint.region;
         if request.nonce != Nonce::issued_for(join)? {
-            return Err(Reason::StaleProof.because("the proof answers another challenge than this connection's"));
+            return Err(Reason::StaleProof.because("the proof was made for another challenge"));
         }
         if request.cluster != self.cluster {
             let cluster = excerpt(&request.cluster);
@@ -131,7 +132,7 @@ impl Sts {
         let authorization = authorization.authorization(&request.access_key_id, &request.signature);
         let headers = [&signed[..], &[("Authorization", &authorization)]].concat();
         let reply = self.api.post(&headers, GET_CALLER_IDENTITY, USUAL_RETRIES, deadline);
-        let reply = reply.context("cannot reach STS (for a VPC with no way to it, see --aws-identity-cert)")?;
+        let reply = reply.context("cannot reach STS (if the VPC has no route to STS, see --aws-identity-cert)")?;
         let reply = reply.map_err(refusal_for)?;
         let document = xml::parse(&reply).context("STS")?;
         match xml::text(document.root_element(), "GetCallerIdentityResult/Arn").trim() {
@@ -141,30 +142,39 @@ impl Sts {
     }
 }
 
-/// Only STS's own verdict on the signature is final. A proxy's or an endpoint policy's 403 is not.
+/// The node is refused for good only if STS itself rejects the signature. After any other error, such as a 403 from a
+/// proxy or from a VPC endpoint's policy, the node may try again.
 fn refusal_for(fault: Fault) -> Refusal {
-    let is_about_time =
-        ["Signature expired", "Signature not yet current"].iter().any(|it| fault.message.starts_with(it));
     let reason = match fault.code.as_str() {
         "ExpiredToken" | "RequestExpired" => Reason::StaleProof,
-        _ if is_about_time => Reason::StaleProof,
+        _ if is_about_the_clock(&fault) => Reason::StaleProof,
         "SignatureDoesNotMatch" | "IncompleteSignature" | "InvalidClientTokenId" => Reason::BadSignature,
         _ => Reason::Unavailable,
     };
     reason.because(format!("STS answered {fault}"))
 }
 
-/// Replies have `sts` as the ARN's service, and the EC2 guide prints `iam`.
+/// STS has one error code for a wrong signature and for a right one made with a wrong clock. Only its message differs.
+fn is_about_the_clock(fault: &Fault) -> bool {
+    fault.message.starts_with("Signature expired") || fault.message.starts_with("Signature not yet current")
+}
+
 fn instance_of(arn: &str, region: &Region) -> Result<InstanceIdentity, Refusal> {
-    let parse = || {
-        let ["arn", partition, "sts" | "iam", "", account, role] = arn.splitn(6, ':').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let instance = InstanceId::parse(role.strip_prefix(INSTANCE_IDENTITY_ROLE)?).ok()?;
-        let document = InstanceIdentity { account: Account::parse(account).ok()?, region: region.clone(), instance };
-        (partition == region.partition().name).then_some(document)
-    };
-    parse().ok_or_else(|| {
-        Reason::ForeignMachine.because(format!("{} signed, which is not an instance identity role", excerpt(arn)))
+    parse_instance_arn(arn, region).ok_or_else(|| {
+        let signer = excerpt(arn);
+        Reason::ForeignMachine
+            .because(format!("the proof is signed by {signer}, which is not an instance identity role"))
     })
+}
+
+/// Reads `arn:PARTITION:sts::ACCOUNT:assumed-role/aws:ec2-instance/INSTANCE`. The service may also be `iam`, which is
+/// how the EC2 guide prints this ARN.
+fn parse_instance_arn(arn: &str, region: &Region) -> Option<InstanceIdentity> {
+    let parts: Vec<_> = arn.splitn(6, ':').collect();
+    let ["arn", partition, "sts" | "iam", "", account, role] = parts[..] else { return None };
+    if partition != region.partition().name {
+        return None;
+    }
+    let instance = InstanceId::parse(role.strip_prefix(INSTANCE_IDENTITY_ROLE)?).ok()?;
+    Some(InstanceIdentity { account: Account::parse(account).ok()?, region: region.clone(), instance })
 }

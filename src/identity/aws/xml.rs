@@ -16,9 +16,11 @@ pub fn parse(reply: &Reply) -> Result<Document<'_>> {
 
 /// Every element at a path such as `tagSet/item`.
 pub fn all<'a, 'input>(from: Node<'a, 'input>, path: &str) -> Vec<Node<'a, 'input>> {
-    path.split('/').fold(vec![from], |parents, name| {
-        parents.iter().flat_map(Node::children).filter(|child| child.tag_name().name() == name).collect()
-    })
+    let mut found = vec![from];
+    for name in path.split('/') {
+        found = found.iter().flat_map(Node::children).filter(|child| child.tag_name().name() == name).collect();
+    }
+    found
 }
 
 /// The text of the first element at a path, which is empty if there is none.
@@ -26,10 +28,17 @@ pub fn text<'a>(from: Node<'a, '_>, path: &str) -> &'a str {
     all(from, path).first().and_then(Node::text).unwrap_or_default()
 }
 
+/// How deeply the elements are nested, counted without parsing the document.
 fn depth(text: &str) -> usize {
-    let (mut open, mut deepest) = (0_usize, 0);
-    for tag in text.split('<').skip(1).map(|rest| rest.split_once('>').map_or(rest, |(tag, _)| tag)) {
-        open = if tag.starts_with('/') { open.saturating_sub(1) } else { open + usize::from(!tag.ends_with('/')) };
+    let mut open = 0_usize;
+    let mut deepest = 0;
+    for rest in text.split('<').skip(1) {
+        let tag = rest.split_once('>').map_or(rest, |(tag, _)| tag);
+        if tag.starts_with('/') {
+            open = open.saturating_sub(1);
+        } else if !tag.ends_with('/') {
+            open += 1;
+        }
         deepest = deepest.max(open);
     }
     deepest

@@ -24,9 +24,9 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 pub struct ResourceManager {
     http: Http,
     login: Login,
-    /// The end of the wait that Azure has asked of every request.
+    /// When Azure throttles the whole subscription or tenant, no request is sent before this time.
     all_paused_until: Mutex<Deadline>,
-    /// The same for single requests. Azure also throttles single machines, and that must not stop the rest.
+    /// The pauses for single resources, by request. When Azure throttles one machine, the others must not wait.
     pauses: Mutex<Recent<Deadline>>,
 }
 
@@ -60,7 +60,7 @@ impl ResourceManager {
             let status = reply.status;
             let code = error_code(&reply);
             let denied = |remedy: &str| Denied(format!("status {status}: {}; {remedy}", reply.complaint()));
-            // A proxy's 401 or 403 has no error code of Azure's, and says nothing about our permissions.
+            // A proxy's 401 or 403 has no Azure error code, and says nothing about our permissions.
             match (status, code.as_str()) {
                 (404, "ResourceGroupNotFound" | "SubscriptionNotFound") => {
                     bail!(denied("check --azure-subscription and --azure-resource-group"))
@@ -76,14 +76,15 @@ impl ResourceManager {
         read().with_context(|| format!("cannot read {id} from Azure"))
     }
 
-    /// Azure does not process a request that comes before the end of a pause, so all threads keep to it.
+    /// Waits out any pause that Azure has asked for, because Azure rejects a request that is sent during one.
     fn get(&self, request: &str, deadline: Deadline) -> Result<Reply> {
         let mut backoff = Backoff::up_to(SHORTEST_PAUSE);
         loop {
             let wait = self.pause_left(request);
-            let may_go = wait.is_zero() || deadline.pause(backoff.next_pause_from(wait));
-            ensure!(may_go, "it is throttling us and asked us to wait, and {}s of that are left", wait.as_secs() + 1);
             if !wait.is_zero() {
+                let has_waited = deadline.pause(backoff.next_pause_from(wait));
+                let seconds = wait.as_secs() + 1;
+                ensure!(has_waited, "Azure is throttling the server and asked us to wait {seconds}s more");
                 // Another thread may have been given a new pause meanwhile.
                 continue;
             }
@@ -95,16 +96,17 @@ impl ResourceManager {
             if reply.status == 401 {
                 self.login.forget_token();
             }
-            if !asks_for_pause(&reply)
-                || !self.start_pause(request, &reply)
-                || self.pause_left(request) >= deadline.left()
-            {
+            if !asks_for_pause(&reply) {
+                return Ok(reply);
+            }
+            let is_pause_recorded = self.start_pause(request, &reply);
+            if !is_pause_recorded || self.pause_left(request) >= deadline.left() {
                 return Ok(reply);
             }
         }
     }
 
-    /// Returns false if too many pauses are running to note another.
+    /// Records the pause that this reply asks for. Returns false if the list of pauses is full.
     fn start_pause(&self, request: &str, reply: &Reply) -> bool {
         let pause = reply.retry_after().clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         if matches!(error_code(reply).as_str(), "SubscriptionRequestsThrottled" | "TenantRequestsThrottled") {

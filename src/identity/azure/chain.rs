@@ -1,4 +1,5 @@
-//! The chain from a document's signer to a root. Azure sends no intermediates, and changes them unannounced.
+//! Verifies the certificate chain from an attested document's signer to a trusted root. Azure does not send the
+//! intermediate certificates and changes them without notice, so missing ones are downloaded.
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -16,13 +17,14 @@ use crate::identity::cloud::check_valid;
 use crate::pki::{self, Certificate, pem};
 use crate::protocol::{Reason, Refusal};
 
+/// The most intermediates that are downloaded for one signer.
 const MAX_HOPS: usize = 4;
 const MAX_PROVEN: usize = 32;
 
 type Der = CertificateDer<'static>;
 
 pub struct Chains {
-    /// `None` for the built-in roots of the public web. `$SSL_CERT_FILE` has no say here, because whoever runs a
+    /// `None` for the built-in roots of the public web. `$SSL_CERT_FILE` is ignored here, because whoever runs a
     /// proxy that inspects TLS must not be able to sign attested documents.
     roots: Option<Vec<TrustAnchor<'static>>>,
     intermediates_file: Option<PathBuf>,
@@ -56,7 +58,9 @@ impl Chains {
             return Ok(());
         }
         known.extend(self.read_intermediates()?.iter().chain(sent).map(|certificate| certificate.der().clone()));
-        let (mut last, mut hops) = (signer.clone(), 0);
+        // Each round downloads the issuer of the last certificate in the chain so far.
+        let mut last = signer.clone();
+        let mut hops = 0;
         loop {
             let Err(flaw) = self.find_path(signer, &known, now) else { return Ok(()) };
             let issuer = || excerpt(&last.issuer_common_name().unwrap_or_default());
@@ -76,11 +80,12 @@ impl Chains {
         }
     }
 
-    /// Read whenever a chain is new, so that an operator's addition needs no restart.
+    /// Reads `--azure-certs`. This happens for every new chain, so an operator can add to the file without a restart.
     fn read_intermediates(&self) -> Result<Vec<Certificate>> {
         self.intermediates_file.as_deref().map_or(Ok(Vec::new()), pem::read_certificates).context("--azure-certs")
     }
 
+    /// Succeeds if `intermediates` link the signer to a root, and remembers the ones that were used.
     fn find_path(&self, signer: &Certificate, intermediates: &[Der], now: SystemTime) -> Result<(), webpki::Error> {
         let signer = EndEntityCert::try_from(signer.der())?;
         let path = signer.verify_for_usage(

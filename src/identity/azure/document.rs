@@ -27,7 +27,7 @@ pub struct AzureProof {
     /// The attested document's `signature`, in base64.
     #[serde(rename = "Document")]
     pub document: String,
-    /// This is not signed. It only says where to look for the machine with the signed `vmId`.
+    /// The resource id is not signed. It only tells the server where to look for the machine with the signed `vmId`.
     #[serde(rename = "ResourceID")]
     pub resource_id: String,
 }

@@ -1,5 +1,5 @@
-//! Fetching the certificate that another names as its issuer. That URL is untrusted, so it may only
-//! choose a file name in one of the folders on our list.
+//! Downloads the certificate of a certificate's issuer, from the URL in its Authority Information Access extension.
+//! That URL comes from a stranger, so it may only choose a file name in one of the folders on our list.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -57,16 +57,19 @@ impl Issuers {
     pub(super) fn issuer_of(&self, certificate: &Certificate, deadline: Deadline) -> Result<Option<Certificate>> {
         let mut first_failure = None;
         for url in issuer_urls(certificate).iter().take(MAX_URLS_PER_CERTIFICATE) {
-            let location = self.locate(url).ok_or_else(|| anyhow!("it is not in a folder of ${FOLDERS_VARIABLE}"));
+            let location = self.locate(url).ok_or_else(|| anyhow!("the URL is not in a folder of ${FOLDERS_VARIABLE}"));
             match location.and_then(|location| self.download(location, deadline.within(FETCH_TIMEOUT))) {
                 Ok(issuer) if certificate.names_as_issuer(&issuer) => return Ok(Some((*issuer).clone())),
                 outcome => {
-                    let error = outcome.err().unwrap_or_else(|| anyhow!("it holds another CA's certificate"));
+                    let error = outcome.err().unwrap_or_else(|| anyhow!("the file holds another CA's certificate"));
                     first_failure.get_or_insert(error.context(format!("cannot fetch {:?}", excerpt(url))));
                 }
             }
         }
-        first_failure.map_or(Ok(None), Err)
+        match first_failure {
+            Some(error) => Err(error),
+            None => Ok(None),
+        }
     }
 
     /// Where to fetch `url`, if its folder is on our list. The list decides between http and https.
@@ -92,13 +95,18 @@ impl Issuers {
         })
     }
 
+    /// The cache entry for one file. Requests for the same file share it, and so share one download.
     fn slot_for(&self, Location { folder, file }: &Location) -> Result<Arc<Cached<Certificate>>> {
-        let (mut recent, url) = (lock(&self.recent), format!("{folder}{file}"));
+        let url = format!("{folder}{file}");
+        let mut recent = lock(&self.recent);
         if let Some(slot) = recent.of(&url).next() {
             return Ok(slot.clone());
         }
         let slot = Arc::<Cached<_>>::default();
-        ensure!(recent.add(&url, slot.clone(), WINDOW), "too many different issuers were asked for just now");
+        ensure!(
+            recent.add(&url, slot.clone(), WINDOW),
+            "too many different issuer certificates have been requested recently"
+        );
         Ok(slot)
     }
 }
@@ -153,7 +161,7 @@ mod tests {
         let slot = |number| issuers.slot_for(&issuers.locate(&format!("http://127.0.0.1:9/{number}.crt")).unwrap());
         assert!((0..MAX_RECENT).all(|number| slot(number).is_ok()));
         assert!(slot(MAX_RECENT).is_err() && slot(0).is_ok());
-        lock(&issuers.recent).entries[3].0 = Deadline::after(Duration::ZERO);
+        lock(&issuers.recent).entries[3].expires = Deadline::after(Duration::ZERO);
         assert!(slot(MAX_RECENT).is_ok());
     }
 }

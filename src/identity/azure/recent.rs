@@ -1,4 +1,4 @@
-//! A list of things that expire. It is bounded, because those who ask to join choose what goes into it.
+//! A list of entries that expire. Its length is limited, because the machines that ask to join decide what is added.
 
 use std::time::Duration;
 
@@ -6,7 +6,13 @@ use crate::base::time::Deadline;
 
 pub struct Recent<T> {
     capacity: usize,
-    pub(super) entries: Vec<(Deadline, String, T)>,
+    pub(super) entries: Vec<Entry<T>>,
+}
+
+pub(super) struct Entry<T> {
+    pub(super) expires: Deadline,
+    key: String,
+    value: T,
 }
 
 impl<T> Recent<T> {
@@ -16,18 +22,15 @@ impl<T> Recent<T> {
 
     /// The values that have this key and have not expired.
     pub fn of(&self, key: &str) -> impl Iterator<Item = &T> {
-        self.entries
-            .iter()
-            .filter(move |(until, its_key, _)| its_key == key && !until.passed())
-            .map(|(.., value)| value)
+        self.entries.iter().filter(move |entry| entry.key == key && !entry.expires.passed()).map(|entry| &entry.value)
     }
 
     /// Returns false if the list is full.
     pub fn add(&mut self, key: &str, value: T, lifetime: Duration) -> bool {
-        self.entries.retain(|(until, ..)| !until.passed());
+        self.entries.retain(|entry| !entry.expires.passed());
         let has_room = self.entries.len() < self.capacity;
         if has_room {
-            self.entries.push((Deadline::after(lifetime), key.to_owned(), value));
+            self.entries.push(Entry { expires: Deadline::after(lifetime), key: key.to_owned(), value });
         }
         has_room
     }

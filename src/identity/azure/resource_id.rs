@@ -17,7 +17,7 @@ pub struct ResourceId {
     pub subscription: Name,
     pub group: Name,
     kind: &'static Kind,
-    /// One for each of the kind's types.
+    /// One name for each of the words in [`Kind::types`].
     names: Vec<Name>,
 }
 
@@ -68,7 +68,7 @@ impl Name {
         &self.0
     }
 
-    /// Azure's services disagree about the case of names.
+    /// Compares without regard to case, because Azure's services spell the same name in different cases.
     pub fn is(&self, other: &str) -> bool {
         self.0.to_lowercase() == other.to_lowercase()
     }
@@ -111,7 +111,7 @@ impl ResourceId {
         format!("{}/{}/read", self.kind.provider, self.kind.types.join("/"))
     }
 
-    /// As the cloud controller writes it, with the group in lower case.
+    /// The Node's `providerID` as the cloud controller writes it, with the group in lower case.
     pub fn provider_id(&self) -> String {
         format!("azure://{}", Self { group: Name(self.group.0.to_lowercase()), ..self.clone() })
     }
@@ -121,27 +121,28 @@ impl FromStr for ResourceId {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        // An id alternates between fixed words, in any case, and names.
-        let parts: Vec<_> = text.split('/').collect();
-        let words = parts.iter().skip(1).step_by(2).map(|word| word.to_ascii_lowercase()).collect::<Vec<_>>().join(" ");
-        let names = parts.iter().skip(2).step_by(2).map(|name| name.parse()).collect::<Result<Vec<Name>>>()?;
         let unknown = || format!("{:?} is not the id of a virtual machine or a network interface", excerpt(text));
-        let (Some(&""), Some(types), [subscription, group, provider, names @ ..]) =
-            (parts.first(), words.strip_prefix("subscriptions resourcegroups providers "), &names[..])
-        else {
-            bail!(unknown());
-        };
+        // An id alternates between fixed words, in any case, and names:
+        // `/subscriptions/NAME/resourceGroups/NAME/providers/NAME/virtualMachines/NAME`.
+        let parts: Vec<_> = text.split('/').collect();
+        let words: Vec<_> = parts.iter().skip(1).step_by(2).map(|word| word.to_ascii_lowercase()).collect();
+        let words = words.join(" ");
+        let names = parts.iter().skip(2).step_by(2).map(|name| name.parse()).collect::<Result<Vec<Name>>>()?;
+        ensure!(text.starts_with('/'), unknown());
+        let types = words.strip_prefix("subscriptions resourcegroups providers ").with_context(unknown)?;
+        let [subscription, group, provider, names @ ..] = &names[..] else { bail!(unknown()) };
         let is_meant = |kind: &&Kind| {
             provider.is(kind.provider)
                 && kind.types.len() == names.len()
                 && kind.types.join(" ").eq_ignore_ascii_case(types)
         };
-        let (kind, names) = match (KINDS.iter().find(is_meant).with_context(unknown)?, names) {
-            // A flexible set's member has a name where a uniform set's has a number. It can be read only as an ordinary VM.
-            (kind, [_, member]) if *kind == UNIFORM_VM && !member.0.bytes().all(|byte| byte.is_ascii_digit()) => {
-                (&VM, &names[1..])
-            }
-            other => other,
+        let kind = KINDS.iter().find(is_meant).with_context(unknown)?;
+        // A member of a uniform scale set has a number. A member of a flexible one has a name in that place, and Azure
+        // lets it be read only as an ordinary VM.
+        let is_number = |name: &Name| name.0.bytes().all(|byte| byte.is_ascii_digit());
+        let (kind, names) = match names {
+            [_scale_set, member] if *kind == UNIFORM_VM && !is_number(member) => (&VM, &names[1..]),
+            _ => (kind, names),
         };
         Ok(Self { subscription: subscription.clone(), group: group.clone(), kind, names: names.to_vec() })
     }

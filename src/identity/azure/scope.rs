@@ -1,4 +1,4 @@
-//! Where the cluster's machines are.
+//! The Azure cloud, subscription and resource group that hold the cluster's machines.
 
 use std::time::Duration;
 
@@ -58,8 +58,8 @@ impl Scope {
         expect("subscription", &self.subscription, theirs)
     }
 
-    /// The id of a virtual machine that a node claims, if it is in our group. The result has our own spelling of the
-    /// subscription and the group.
+    /// Parses the resource id that a node claims, and refuses it unless it is a virtual machine in our resource group.
+    /// The result has our own spelling of the subscription and the group.
     pub fn confine(&self, claimed: &str) -> Result<ResourceId, Refusal> {
         let mut id: ResourceId = claimed.parse().map_err(|error| Reason::BadProof.because(error))?;
         if !id.is_vm() {

@@ -29,7 +29,7 @@ use crate::identity::cloud::{
 use crate::identity::machine::{Machine, ProviderId};
 use crate::protocol::{Reason, Refusal};
 
-/// Azure allows 12 reads a minute for one machine. At this pace, three replicas make nine.
+/// Azure allows 12 reads a minute for one machine. With one read every 20 seconds, three replicas make nine.
 const DEFAULT_CACHE_TTL: Duration = Duration::from_secs(20);
 /// Azure's rate limit lets us read fewer machines than this within the default `--azure-cache-ttl`.
 const MAX_VERDICTS: usize = 1024;
@@ -39,13 +39,15 @@ pub struct AzureAuthorizer {
     scope: Scope,
     chains: Chains,
     resource_manager: ResourceManager,
-    /// A refused machine asks again every few seconds, and Azure allows only a few reads a minute for one machine.
-    /// Admissions are kept too, because the server may still turn the machine away, as when its name is in use.
+    /// Recent decisions, by `vmId`. A refused machine asks again every few seconds, and Azure allows only a few reads a
+    /// minute for one machine. Successes are kept too, because the server may still refuse the machine later, as when
+    /// its name is in use.
     verdicts: Mutex<Recent<Result<Machine, Refusal>>>,
     verdict_lifetime: Duration,
     cluster_tags: ClusterTags,
     named_by: NamedBy,
-    /// Judging a serving certificate needs the Node's `providerID`, and no cloud controller may be there to set it.
+    /// Whether nodes are told to give kubelet `--provider-id`. Approving a serving certificate needs the Node's
+    /// `providerID`, and the cluster may have no cloud controller to set it.
     gives_provider_id: bool,
 }
 
@@ -104,7 +106,7 @@ impl AzureAuthorizer {
         if instance.identity != identity(signed_vm_id) {
             return Err(Reason::ForeignMachine.because(format!("{id} is not the machine in the attested document")));
         }
-        // This comes before the interfaces, so that a machine which is refused costs only one read.
+        // Membership is checked before the interfaces are read, so that a refused machine costs only one read.
         instance.check_is_member(&self.cluster_tags)?;
         for id in vm.interface_ids() {
             let interface: NetworkInterface = found_or_not_yet(self.read_network(id, deadline)?)?;
@@ -176,7 +178,7 @@ impl AzureAuthorizer {
         self.resource_manager.read(&id.parse().context("the machine's network interface")?, deadline)
     }
 
-    /// Azure has no dry run for a read, so this asks for resources that do not exist.
+    /// Azure cannot dry-run a read, so this asks for resources that do not exist.
     fn probe(&self, paths: [String; 2], deadline: Deadline) -> Result<()> {
         for path in paths {
             self.resource_manager.read::<IgnoredAny>(&self.scope.resource(&path)?, deadline)?;
@@ -198,7 +200,7 @@ impl Authorizer for AzureAuthorizer {
         self.judge(&attested, &proof.resource_id, join).map_err(|refusal| refusal.of(&identity(&attested.vm_id)))
     }
 
-    /// A role may cover only ordinary machines or only uniform scale sets, so either is enough.
+    /// The server's role may allow reading only ordinary machines or only uniform scale sets. Either is enough.
     fn check_access(&self, deadline: Deadline) -> Result<(), AttemptError> {
         let ordinary = ["Compute/virtualMachines", "Network/networkInterfaces"]
             .map(|kind| format!("Microsoft.{kind}/{PROBE_NAME}"));

@@ -9,16 +9,19 @@ use super::environment::Environment;
 use super::login::IdentityOrigin;
 use super::resource_id::Name;
 
-/// A cloud, subscription or group that is `None` is that of the server's own machine.
+/// The `--azure-*` flags. A cloud, subscription or group that is `None` is taken from the server's own machine.
 #[derive(Default)]
 pub struct AzureSettings {
     pub cloud: Option<&'static Environment>,
     pub subscription: Option<Name>,
     pub group: Option<Name>,
     pub named_by: NamedBy,
+    /// Intermediate certificates for attested documents, for a server that cannot download them.
     pub certs: Option<PathBuf>,
+    /// Replaces the built-in root certificates for attested documents.
     pub roots: Option<PathBuf>,
     pub origin: IdentityOrigin,
+    /// How long the decision about one machine is remembered.
     pub cache_ttl: Option<Duration>,
 }
 
@@ -31,6 +34,6 @@ pub enum NamedBy {
 
 pub fn parse_subscription(text: &str) -> Result<Name> {
     let is_id = text.len() == 36 && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
-    ensure!(is_id, "it takes the subscription's id, a GUID, not {text:?}");
+    ensure!(is_id, "expected the subscription's id, a GUID, not {text:?}");
     text.parse()
 }

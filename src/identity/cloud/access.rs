@@ -24,7 +24,7 @@ impl Denied {
     }
 }
 
-/// Everything but a definite refusal counts as an outage.
+/// Stops retrying if the error is [`Denied`]. Every other error counts as an outage, and is worth another attempt.
 pub fn stop_if_denied(error: anyhow::Error) -> AttemptError {
     if error.is::<Denied>() { AttemptError::Stop(error) } else { AttemptError::TryAgain(error) }
 }

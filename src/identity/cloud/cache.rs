@@ -10,8 +10,9 @@ use super::access::Denied;
 use crate::base::sync::{catch_panic, lock, wait};
 use crate::base::time::Deadline;
 
+/// A value is fetched again this long before it expires, or at half its lifetime if that is later.
 const REFRESH_AHEAD: Duration = Duration::from_secs(300);
-/// After a fetch fails, callers get the same error for this long, so that a storm makes one call and not thousands.
+/// After a fetch fails, callers get the same error for this long, so that a burst of joins makes only one call.
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 pub struct Expiring<T> {
@@ -53,16 +54,22 @@ impl<T> Cached<T> {
     pub fn get(&self, deadline: Deadline, fetch: &dyn Fn() -> Result<Expiring<T>>) -> Result<Arc<T>> {
         let mut state = lock(&self.state);
         loop {
-            let failure = state.failure.as_ref().filter(|failure| !failure.repeated_until.passed());
-            match (state.held.as_ref().filter(|held| held.is_valid()), failure) {
-                (Some(held), _) if !held.needs_refresh() || state.fetching || failure.is_some() => {
+            let recent_failure = state.failure.as_ref().filter(|failure| !failure.repeated_until.passed());
+            if let Some(held) = state.valid_value() {
+                let should_refresh = held.needs_refresh() && !state.fetching && recent_failure.is_none();
+                if !should_refresh {
                     return Ok(held.value.clone());
                 }
-                (None, Some(failure)) => return Err(Denied::when(failure.is_denied, failure.message.clone())),
-                _ if !state.fetching => break,
-                _ if deadline.passed() => bail!("timed out waiting for the cloud's credentials or keys"),
-                _ => state = wait(&self.fetched, state, deadline.left()),
+            } else if let Some(failure) = recent_failure {
+                return Err(Denied::when(failure.is_denied, failure.message.clone()));
             }
+            if !state.fetching {
+                break;
+            }
+            if deadline.passed() {
+                bail!("timed out waiting for the cloud's credentials or keys");
+            }
+            state = wait(&self.fetched, state, deadline.left());
         }
         state.fetching = true;
         drop(state);
@@ -74,7 +81,9 @@ impl<T> Cached<T> {
         self.fetched.notify_all();
         match outcome {
             Ok(Expiring { value, lifetime }) => {
-                Ok(state.held.insert(Held { value: Arc::new(value), since, lifetime }).value.clone())
+                let value = Arc::new(value);
+                state.held = Some(Held { value: value.clone(), since, lifetime });
+                Ok(value)
             }
             Err(error) => {
                 state.failure = Some(Failure {
@@ -82,17 +91,23 @@ impl<T> Cached<T> {
                     message: format!("{error:#}"),
                     is_denied: error.is::<Denied>(),
                 });
-                let Some(held) = state.held.as_ref().filter(|held| held.is_valid()) else { return Err(error) };
-                warn!("cannot refresh, so what was fetched before stays in use: {error:#}");
+                let Some(held) = state.valid_value() else { return Err(error) };
+                warn!("cannot refresh the cloud's credentials or keys, so the previous ones stay in use: {error:#}");
                 Ok(held.value.clone())
             }
         }
     }
 
-    /// Drops a value that the cloud no longer accepts. One that is younger than `min_age` stays, so that
+    /// Drops a value that the cloud no longer accepts. A value younger than `min_age` stays, so that
     /// callers cannot cause a flood of fetches.
     pub fn forget_if_older(&self, min_age: Duration) {
         lock(&self.state).held.take_if(|held| held.since.elapsed() >= min_age);
+    }
+}
+
+impl<T> CacheState<T> {
+    fn valid_value(&self) -> Option<&Held<T>> {
+        self.held.as_ref().filter(|held| held.is_valid())
     }
 }
 

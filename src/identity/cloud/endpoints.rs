@@ -21,9 +21,11 @@ pub fn service(url: BaseUrl) -> Result<Http> {
     service_with_roots_from("SSL_CERT_FILE", url)
 }
 
-/// The same, for a cloud that has a variable of its own for the roots.
+/// Like [`service`], but the environment variable `name` gives the file of roots.
 pub fn service_with_roots_from(name: &str, url: BaseUrl) -> Result<Http> {
-    let roots = variable(name).map(|file| pem::read_certificates(file.as_ref()));
-    let roots = roots.transpose().with_context(|| format!("${name}"))?;
+    let roots = match variable(name) {
+        Some(file) => Some(pem::read_certificates(file.as_ref()).with_context(|| format!("${name}"))?),
+        None => None,
+    };
     Http::new(url, Trust { roots: roots.as_deref(), ..Trust::default() }, Route::Environment)
 }

@@ -11,8 +11,9 @@ use crate::identity::nonce::Nonce;
 use crate::identity::prover::Prover;
 use crate::protocol::{Identity, NodeName, Reason, Refusal};
 
-/// The node asks the server for a nonce, and has the metadata service vouch for it. Every failure is worth
-/// another attempt, because metadata services are slow to start and are updated while machines run.
+/// The node's half of a cloud source. The node asks the server for a nonce, and gets a proof that includes the nonce
+/// from the metadata service. Every failure is retried, because metadata services are slow to start and are updated
+/// while machines run.
 pub trait CloudNode {
     fn proof(&self, challenge: Nonce, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>>;
     fn identity(&self, deadline: Deadline) -> Result<Identity>;
@@ -38,11 +39,12 @@ impl<T: CloudNode> Prover for T {
     }
 }
 
-/// Our own clock may be the wrong one, so this is no refusal for good.
+/// Checks that `now` is between `start` and `end`, give or take `skew`. The refusal lets the node try again, because
+/// the server's clock may be the one that is wrong.
 pub fn check_valid(what: &str, [start, end]: [SystemTime; 2], skew: Duration, now: SystemTime) -> Result<(), Refusal> {
     if start <= now + skew && now <= end + skew {
         return Ok(());
     }
     let [start, end, now] = [start, end, now].map(rfc3339);
-    Err(Reason::StaleProof.because(format!("{what} is valid from {start} to {end}, and our clock says {now}")))
+    Err(Reason::StaleProof.because(format!("{what} is valid from {start} to {end}, and the server's clock says {now}")))
 }

@@ -30,16 +30,16 @@ pub struct Instance {
 
 /// The tags by which a cloud's tools mark machines.
 pub struct ClusterTags {
-    /// Any one of these marks a machine of the cluster. With no value here, the tag may have any.
+    /// Tag names and values, any one of which marks a machine of the cluster. `None` accepts any value.
     pub members: Vec<(String, Option<String>)>,
-    /// kOps puts a machine's role into a tag's name, after this.
+    /// kOps marks a machine's role with a tag whose name is this prefix followed by the role.
     pub kops_role_prefix: &'static str,
-    /// Cluster API puts it into the value of this tag.
+    /// Cluster API marks a machine's role with a tag of this name, whose value is the role.
     pub cluster_api_role_key: &'static str,
 }
 
 impl Instance {
-    /// Whether it is a running machine of the cluster, and no bastion. This needs no address.
+    /// Refuses a bastion, a machine that is not running, and one without the cluster's tag. Addresses are not checked.
     pub(in crate::identity) fn check_is_member(&self, cluster_tags: &ClusterTags) -> Result<(), Refusal> {
         if self.has_role(BASTION_ROLE, cluster_tags) {
             return Err(Reason::ForeignMachine.because("the instance is a bastion by its role tag"));
@@ -49,15 +49,16 @@ impl Instance {
         }
         let members = &cluster_tags.members;
         if !members.iter().any(|(key, value)| self.has_tag(key, value.as_deref())) {
-            let shown = members.iter().map(|(key, value)| format!("{key}={}", value.as_deref().unwrap_or("*")));
-            return Err(not_yet(&format!(
-                "the instance has none of the tags {}",
-                shown.collect::<Vec<_>>().join(", ")
-            )));
+            let mut wanted = Vec::new();
+            for (key, value) in members {
+                wanted.push(format!("{key}={}", value.as_deref().unwrap_or("*")));
+            }
+            return Err(not_yet(&format!("the instance has none of the tags {}", wanted.join(", "))));
         }
         Ok(())
     }
 
+    /// Call this only for the instance that a verified proof names, because a [`Machine`] can be given a token.
     pub(in crate::identity) fn into_machine(self, cluster_tags: &ClusterTags) -> Result<Machine, Refusal> {
         self.check_is_member(cluster_tags)?;
         if self.name.is_empty() || self.addresses.is_empty() {
@@ -73,8 +74,8 @@ impl Instance {
         })
     }
 
-    /// Whether it is the cluster's machine for this node name. A kubelet can point us at any machine, so nothing
-    /// else may be used for its serving certificate.
+    /// Whether this instance belongs to the cluster and has this node name. A kubelet can claim any provider id, so an
+    /// instance that fails this check must not vouch for the kubelet's serving certificate.
     pub(in crate::identity) fn is_node(&self, name: &NodeName, cluster_tags: &ClusterTags) -> bool {
         self.name.eq_ignore_ascii_case(name.as_str()) && self.check_is_member(cluster_tags).is_ok()
     }
@@ -93,7 +94,7 @@ impl Instance {
     }
 
     fn has_tag(&self, key: &str, value: Option<&str>) -> bool {
-        self.tags.iter().any(|tag| tag.0 == key && value.is_none_or(|value| tag.1 == value))
+        self.tags.iter().any(|(its_key, its_value)| its_key == key && value.is_none_or(|value| its_value == value))
     }
 }
 

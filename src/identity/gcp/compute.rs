@@ -18,9 +18,9 @@ use crate::net::{Http, Reply, encode, form};
 
 /// The `fields` parameter that asks for an [`InstanceWithValues`].
 const METADATA_FIELDS: &str = "id,metadata/items";
-/// JSON's escapes can take six bytes for one.
+/// An instance's metadata has at most 512 KB, and JSON's escapes can turn one byte into six.
 const MAX_STREAM_BYTES: u64 = 4 << 20;
-/// This is longer than any cluster's name, and spares us holding the start-up scripts.
+/// Longer values are not kept whole, so that start-up scripts take no memory. Any cluster's name is shorter.
 const LONGEST_VALUE: usize = 254;
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 /// A token that Google rejects is replaced no more often than this.
@@ -81,7 +81,7 @@ impl Compute {
         }
     }
 
-    /// Google has no dry run for a read, so this asks for an instance that does not exist, in the server's own zone.
+    /// Google cannot dry-run a read, so this asks for an instance that does not exist, in the server's own zone.
     pub fn check_access(&self, deadline: Deadline) -> Result<()> {
         let zone = self.metadata.zone(deadline)?;
         self.summary(&Place::new(&zone, PROBE_NAME)?, deadline).map(drop)
@@ -121,7 +121,8 @@ impl Compute {
                 if causes.is_empty() { "" } else { "; check the master's service account" }
             }
             403 if causes.iter().any(|cause| REFUSALS.contains(&cause.reason.as_str())) => {
-                "; the master needs the permission compute.instances.get, and the scope compute.readonly or cloud-platform"
+                "; the master needs the permission compute.instances.get, \
+                 and the scope compute.readonly or cloud-platform"
             }
             _ => "",
         };

@@ -18,7 +18,8 @@ const RECHECK_AFTER: Duration = Duration::from_secs(10);
 pub struct GoogleKeys {
     http: Http,
     known: Cached<KeySet>,
-    /// The set that is fetched for an unknown key id. It is kept apart, so that a made-up id cannot evict keys that work.
+    /// The keys that were fetched because a token named an unknown key id. They are cached apart from `known`, so that
+    /// a made-up id cannot evict keys that work.
     latest: Cached<KeySet>,
 }
 
@@ -34,7 +35,10 @@ impl GoogleKeys {
         }
         // `Cached` refreshes a short-lived value at half its lifetime, so this one is renewed after `RECHECK_AFTER`.
         let latest = self.latest.get(deadline, &|| self.fetch(2 * RECHECK_AFTER, deadline))?;
-        let unknown = || Reason::Unavailable.because("the identity token's key is not among Google's, or not yet");
+        let unknown = || {
+            Reason::Unavailable
+                .because("the identity token's key is not among Google's published keys; it may be too new")
+        };
         let key = latest.find(&token.key_id).ok_or_else(unknown)?;
         self.known.forget_if_older(RECHECK_AFTER);
         token.verify(key)

@@ -10,7 +10,7 @@ use crate::base::time::Deadline;
 use crate::identity::cloud::{Denied, Expiring, variable};
 use crate::net::{BaseUrl, Http, Reply, form};
 
-/// As in Google's own libraries, an address, so that it does not depend on DNS.
+/// An address and not a name, as in Google's own libraries, so that it works without DNS.
 const METADATA_HOST: &str = "169.254.169.254";
 const MAX_REPLY_BYTES: u64 = 16 << 10;
 
@@ -24,7 +24,10 @@ struct AccessToken {
 
 impl GcpMetadata {
     pub fn new(flag: Option<&BaseUrl>) -> Result<Self> {
-        let url = flag.cloned().map_or_else(|| metadata_at(variable("GCE_METADATA_HOST").as_deref()), Ok)?;
+        let url = match flag {
+            Some(url) => url.clone(),
+            None => metadata_at(variable("GCE_METADATA_HOST").as_deref())?,
+        };
         Http::local(url).map(Self)
     }
 
@@ -45,7 +48,7 @@ impl GcpMetadata {
         Ok(id.to_string())
     }
 
-    /// Only the full format names the instance.
+    /// Asks for `format=full`, because only a token in that format names the instance.
     pub fn identity_token(&self, audience: &str, deadline: Deadline) -> Result<Reply> {
         let query = form(&[("audience", audience), ("format", "full")]);
         self.of_service_account(&format!("identity?{query}"), deadline).context("cannot get an identity token")

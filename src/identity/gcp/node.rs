@@ -13,12 +13,12 @@ use crate::protocol::{Identity, NodeName};
 const NOBODY: &str = "node-authorizer/identity";
 
 impl CloudNode for GcpMetadata {
-    /// An instance with no service account has an id too, although it cannot get a token.
+    /// Reads the id directly and not from a token, because an instance with no service account cannot get a token.
     fn identity(&self, deadline: Deadline) -> Result<Identity> {
         Ok(Identity::new(SOURCE_NAME, &self.instance_id(deadline)?))
     }
 
-    /// This is read from a token, which also shows that the instance can get one.
+    /// Reads the name from a token, so that an instance that cannot get tokens learns that before it tries to join.
     fn default_name(&self, deadline: Deadline) -> Result<NodeName> {
         let reply = self.identity_token(NOBODY, deadline)?;
         let claims = parse(&reply.body)?.unverified_claims().context("the metadata server's identity token")?;
@@ -27,7 +27,7 @@ impl CloudNode for GcpMetadata {
 
     fn proof(&self, challenge: Nonce, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>> {
         let reply = self.identity_token(&audience(&challenge.cluster, &challenge.nonce), deadline)?;
-        // A malformed token is caught here and retried. The server would refuse it for good.
+        // A malformed token fails here, where it is retried. If it were sent, the server would refuse it for good.
         parse(&reply.body)?;
         Ok(reply.body)
     }

@@ -1,4 +1,4 @@
-//! The server's half: the signature, then freshness, then the look-up.
+//! The server's half. It checks the token's signature and that the token is fresh, and then looks the instance up.
 
 use std::time::Duration;
 
@@ -23,9 +23,9 @@ const START_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Default)]
 pub struct GcpSettings {
-    /// `None` for that of the server's own machine.
+    /// `None` means the project of the server's own machine.
     pub project: Option<String>,
-    /// An empty list allows any.
+    /// The service accounts that a node may have. An empty list allows any.
     pub service_accounts: Vec<String>,
     pub named_by: NamedBy,
 }
@@ -40,11 +40,11 @@ pub enum NamedBy {
 pub struct GcpAuthorizer {
     project: String,
     cluster: String,
-    /// An empty list allows any.
+    /// The service accounts that a node may have. An empty list allows any.
     service_accounts: Vec<String>,
     named_by: NamedBy,
-    /// The cloud controller cannot find an instance by a host name. And judging a serving certificate needs the
-    /// Node's `providerID` even where no controller is there to set it.
+    /// Whether nodes are told to give kubelet `--provider-id`. The cloud controller cannot find an instance by its host
+    /// name, and approving a serving certificate needs the Node's `providerID` even in a cluster with no controller.
     gives_provider_id: bool,
     membership: Membership,
     keys: GoogleKeys,
@@ -85,7 +85,7 @@ impl GcpAuthorizer {
                 self.instance(place, summary, join.deadline)?.into_machine(&self.membership.cluster_tags)
             }
             // A name can be used again, but an id cannot.
-            Some(_) => Err(Reason::NotInCluster.because(format!("{name} in {zone} is another instance than {id}"))),
+            Some(_) => Err(Reason::NotInCluster.because(format!("{name} in {zone} is now another instance, not {id}"))),
             None => Err(Reason::NotInCluster.because(format!("Compute Engine shows no {name} in {zone}"))),
         }
     }
@@ -147,7 +147,7 @@ impl GcpAuthorizer {
         Ok(instance)
     }
 
-    /// The name in zonal DNS, in which a domain-scoped project's domain comes after its name.
+    /// The instance's name in zonal DNS. A project such as `example.com:fleet` appears there as `fleet.example.com`.
     fn default_hostname(&self, place: &Place) -> String {
         let project = self.project.rsplit(':').collect::<Vec<_>>().join(".");
         format!("{}.{}.c.{project}.internal", place.name(), place.zone())

@@ -18,6 +18,7 @@ pub const SOURCE_NAME: &str = "gcp";
 const ISSUERS: [&str; 2] = ["https://accounts.google.com", "accounts.google.com"];
 const CLOCK_SKEW: Duration = Duration::from_secs(300);
 
+/// The audience that a node requests for its token. It ties the token to one cluster and one challenge.
 pub fn audience(cluster: &str, nonce: &str) -> String {
     format!("node-authorizer/{cluster}/{nonce}")
 }
@@ -196,6 +197,7 @@ impl Key {
     }
 }
 
+/// Fails unless `text` has only the characters of a DNS label. `what` names the claim in the error.
 fn label(text: &str, what: &str) -> Result<String> {
     let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
     ensure!(is_plain && (1..=63).contains(&text.len()), "its {what} is malformed");

@@ -17,14 +17,14 @@ use crate::identity::prover::{NodeSettings, Prover};
 use crate::pki::PrivateKey;
 use crate::protocol::{Identity, NodeName};
 
-/// In the state folder.
+/// The file in the state folder that holds this machine's private key.
 pub const KEY_FILE: &str = "machine-key.pem";
 
 pub struct KeyProver {
     state_dir: PathBuf,
     path: PathBuf,
     name: NodeName,
-    /// A dry run on a machine that has no key of its own yet signs with this one, which is never stored.
+    /// A temporary key for a dry run on a machine that has no usable key yet. It is never stored.
     stand_in: Option<PrivateKey>,
 }
 
@@ -43,7 +43,7 @@ impl KeyProver {
         Self { path: state_dir.join(KEY_FILE), state_dir, name: settings.node_name.clone(), stand_in: None }
     }
 
-    /// Fails on a read error, because such a file can still hold the enrolled key.
+    /// Fails if the file cannot be read. Such a file may still hold the enrolled key, so it must not be replaced.
     fn look(&self) -> Result<StoredKey> {
         let record = HardwareRecord::read(&self.state_dir)?;
         let is_copied = record.is_some_and(|record| record.hardware.difference_from(&Hardware::read()).is_some());
@@ -68,11 +68,13 @@ impl KeyProver {
         }
     }
 
-    /// The record is written first. After a power cut, there is then no key without the hardware that it belongs to.
+    /// Writes the hardware record before the key, so that a power cut cannot leave a key whose hardware is unknown.
     fn make_key(&self) -> Result<()> {
         let hardware = Hardware::read();
         let earlier = HardwareRecord::read(&self.state_dir)?;
-        let lost = earlier.filter(|it| it.hardware.difference_from(&hardware).is_none()).and_then(|it| it.identity);
+        // If this same hardware had an identity before, the key of that identity has been lost.
+        let of_this_hardware = earlier.filter(|record| record.hardware.difference_from(&hardware).is_none());
+        let lost = of_this_hardware.and_then(|record| record.identity);
         HardwareRecord { hardware: hardware.clone(), identity: lost.clone() }.save(&self.state_dir)?;
 
         let key = PrivateKey::generate()?;

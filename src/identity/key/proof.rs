@@ -62,7 +62,7 @@ impl KeyProof {
     }
 }
 
-/// The first line keeps the signature from being of use for anything else.
+/// The fixed first line ensures that the signature cannot be passed off as a signature of anything else.
 fn signed_text(cluster_name: &str, nonce: &str) -> Vec<u8> {
     format!("node-authorizer key proof\n{cluster_name}\n{nonce}").into_bytes()
 }

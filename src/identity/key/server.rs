@@ -21,7 +21,8 @@ impl Authorizer for KeyAuthorizer {
             Reason::BadProof.because(error.context("this is not what a node with --authorizer=key sends"))
         })?;
         let identity = proof.verify(&self.cluster_name, Nonce::issued_for(join)?).ok_or_else(|| {
-            Reason::BadSignature.because("the signature is not that of this key over this connection's challenge")
+            Reason::BadSignature
+                .because("the signature does not match the machine's public key and this connection's challenge")
         })?;
         enrolled_machine(identity, join.machines)
     }

@@ -1,8 +1,8 @@
 //! One use of the TPM, which leaves nothing loaded in it.
 //!
-//! `/dev/tpmrm0` flushes what a process leaves. `/dev/tpm0` and a socket do not, and a TPM may have
-//! room for only three objects. So we flush on drop, put off stop signals until then, and clear up
-//! after a run that was killed.
+//! `/dev/tpmrm0` unloads ("flushes") whatever a process leaves behind. `/dev/tpm0` and a socket do not, and a TPM may
+//! have room for only three objects. So [`Tpm`] flushes its objects when it is dropped, and blocks stop signals until
+//! then. It also clears up after a run that was killed, which it recognises by the mark in [`Template::Object`].
 
 use std::path::Path;
 use std::time::Duration;
@@ -29,6 +29,7 @@ const FIRST_LOADED_SESSION: Handle = Handle(0x0200_0000);
 const FIRST_POLICY_SESSION: Handle = Handle(0x0300_0000);
 const FIRST_TRANSIENT_OBJECT: Handle = Handle(0x8000_0000);
 
+/// A command's name in the TPM specification, and its code.
 struct Command(&'static str, u32);
 
 const ACTIVATE_CREDENTIAL: Command = Command("ActivateCredential", 0x147);
@@ -46,9 +47,9 @@ pub struct Tpm {
     /// `None` after a broken exchange, because a late answer would be mistaken for that of the next command.
     link: Option<Link>,
     deadline: Deadline,
-    /// The least time to finish and to flush once we have begun, however near the deadline is.
+    /// Once work has begun, at least this much time is allowed to finish it and to flush, even beyond the deadline.
     time_to_finish: Duration,
-    /// These are flushed in reverse order, so our marked object stays loaded for as long as anything else does.
+    /// The handles to flush, last first. The marked object is loaded first, so it stays as long as anything else does.
     loaded: Vec<Handle>,
     signals_blocked_before: Option<SigSet>,
 }
@@ -63,7 +64,7 @@ impl Tpm {
     pub fn open(path: &Path, deadline: Deadline, time_to_finish: Duration) -> Result<Self, AttemptError> {
         let link = Some(Link::open(path)?);
         let mut tpm = Self { link, deadline, time_to_finish, loaded: Vec::new(), signals_blocked_before: None };
-        // The TPM may be serving another program until its first answer, so signals can still end that wait.
+        // The first command may wait long for another program, so signals are blocked only after it has been answered.
         let objects = tpm.list(FIRST_TRANSIENT_OBJECT)?;
         let stop = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
         tpm.signals_blocked_before = stop.thread_swap_mask(SigmaskHow::SIG_BLOCK).ok();
@@ -84,7 +85,7 @@ impl Tpm {
         Ok(self.create_primary(Template::Endorsement)?.1)
     }
 
-    /// The secret in the credential.
+    /// Has the TPM decrypt the server's credential, and returns the secret in it.
     pub fn activate(&mut self, keys: &Keys, credential: &Credential) -> Result<Body, AttemptError> {
         let session = self.start_endorsement_session()?;
         let parameters = [sized(&credential.blob), sized(&credential.seed)].concat();
@@ -94,20 +95,25 @@ impl Tpm {
     }
 
     fn create_primary(&mut self, template: Template) -> Result<(Handle, Vec<u8>), AttemptError> {
-        // A device cannot be interrupted during this slow command, so it is not begun late.
+        // This command is slow and a device cannot interrupt it, so it is not started after the deadline.
         if self.deadline.passed() {
             return Err(AttemptError::TryAgain(anyhow!("it did not answer in time")));
         }
-        let (no_password_or_data, no_outside_info, no_pcrs) = (sized(&[0; 4]), sized(&[]), vec![0; 4]);
+        let no_password_or_data = sized(&[0; 4]);
+        let no_outside_info = sized(&[]);
+        let no_pcrs = vec![0; 4];
         let parameters = [no_password_or_data, sized(&template.to_bytes()), no_outside_info, no_pcrs].concat();
         let body = self.run(CREATE_PRIMARY, &[ENDORSEMENT], &[PASSWORD], &parameters)?;
-        Ok((self.remember_to_flush(&body)?, wire::created_area(&body).or_try_again()?.to_vec()))
+        let handle = self.remember_to_flush(&body)?;
+        let public_area = wire::created_area(&body).or_try_again()?;
+        Ok((handle, public_area.to_vec()))
     }
 
     /// A session that satisfies the endorsement key's policy.
     fn start_endorsement_session(&mut self) -> Result<Handle, AttemptError> {
         const POLICY_SESSION: u8 = 1;
-        let (nonce, no_salt) = (sized(&random::bytes::<32>().or_try_again()?), sized(&[]));
+        let nonce = sized(&random::bytes::<32>().or_try_again()?);
+        let no_salt = sized(&[]);
         let parameters = [&nonce[..], &no_salt, &[POLICY_SESSION], &ALG_NULL, &ALG_SHA256].concat();
         let body = self.run(START_AUTH_SESSION, &[NONE, NONE], &[], &parameters)?;
         let session = self.remember_to_flush(&body)?;
@@ -117,7 +123,9 @@ impl Tpm {
     }
 
     fn remember_to_flush(&mut self, body: &[u8]) -> Result<Handle, AttemptError> {
-        wire::loaded_handle(body).or_try_again().inspect(|handle| self.loaded.push(*handle))
+        let handle = wire::loaded_handle(body).or_try_again()?;
+        self.loaded.push(handle);
+        Ok(handle)
     }
 
     /// If our marked object is loaded, an earlier run was killed, and this flushes what it left. Otherwise
@@ -142,6 +150,7 @@ impl Tpm {
         Ok(())
     }
 
+    /// The handles that are in use, starting from `first` and of the same kind.
     fn list(&mut self, first: Handle) -> Result<Vec<Handle>, AttemptError> {
         const HANDLES: u32 = 1;
         const AT_MOST: u32 = 64;

@@ -34,7 +34,7 @@ impl Credential {
         let point = ephemeral.compute_public_key().map_err(no_key)?;
         let (x, y) = point.as_ref()[1..].split_at(COORDINATE_BYTES);
         let seed = agree_ephemeral(ephemeral, &UnparsedPublicKey::new(&ECDH_P256, &key.point), |shared| {
-            // KDFe
+            // This is the function KDFe of the TPM specification.
             digest(&SHA256, &Zeroizing::new([&FIRST_BLOCK, shared, b"IDENTITY\0", x, key.x].concat()))
         });
         let seed = seed.map_err(|_| Reason::BadProof.because("the endorsement key is not a point of P-256"))?;
@@ -49,6 +49,7 @@ impl Credential {
     }
 }
 
+/// The key derivation function KDFa of the TPM specification, for a key of at most one SHA-256 block.
 fn kdfa(seed: &[u8], label: &[u8], context: &[u8], bytes: usize) -> Zeroizing<Vec<u8>> {
     let input = [&FIRST_BLOCK, label, context, &(bytes as u32 * 8).to_be_bytes()].concat();
     Zeroizing::new(hmac::sign(&hmac::Key::new(HMAC_SHA256, seed), &input).as_ref()[..bytes].to_vec())

@@ -35,10 +35,12 @@ impl ResponseCode {
         matches!(self.0, YIELDED | TESTING | RETRY)
     }
 
+    /// Says what the code means and what to do, and whether another attempt can help. The caller puts "the TPM at PATH"
+    /// before the message.
     pub(super) fn into_failure(self, command: &str) -> AttemptError {
         use AttemptError::{Stop, TryAgain};
         let error = if self.0 & FORMAT_ONE == 0 { self.0 } else { self.0 & FORMAT_ONE_ERROR };
-        let (advice, meaning): (fn(_) -> _, _) = match error {
+        let (stop_or_try_again, meaning): (fn(_) -> _, _) = match error {
             AUTH_FAIL | BAD_AUTH => {
                 (Stop, "it has an endorsement password; remove that with `tpm2_changeauth -c endorsement -p PASSWORD`")
             }
@@ -55,9 +57,9 @@ impl ResponseCode {
             }
             YIELDED | TESTING | RETRY => (TryAgain, "it is busy"),
             FAILURE => (TryAgain, "it reports a failure; if that lasts, power the machine off and on"),
-            INTEGRITY => (TryAgain, "the credential was not made for it"),
+            INTEGRITY => (TryAgain, "the server's credential was made for another TPM"),
             _ => (TryAgain, "it refused a command; `tpm2_rc_decode` explains the code"),
         };
-        advice(anyhow!("{meaning} (TPM2_{command} answered {:#x})", self.0))
+        stop_or_try_again(anyhow!("{meaning} (TPM2_{command} answered {:#x})", self.0))
     }
 }

@@ -39,12 +39,12 @@ impl Link {
     }
 
     pub fn exchange(&mut self, command: &[u8], deadline: Deadline) -> Result<Response> {
-        match self {
+        let written = match self {
             Self::Device(file) => file.write_all(command),
             Self::Socket(socket) => socket.write_all(command),
-        }
-        .map_err(explain)?;
-        // Older kernels drop whatever one read leaves of a response, so the buffer has room for the largest.
+        };
+        written.map_err(explain)?;
+        // Older kernels discard the part of a response that the first read does not take, so the buffer fits any.
         let mut buffer = Zeroizing::new(vec![0; MAX_MESSAGE_BYTES]);
         let mut filled = 0;
         loop {

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::credential::Credential;
 use crate::base::text::{from_base64, from_json, to_base64};
 
-/// Above any public area, and low enough that a command with two fields fits the TPM's buffer.
+/// This is larger than any public area, and small enough that a command with two fields fits the TPM's buffer.
 const MAX_FIELD_BYTES: usize = 1024;
 const PROOF_LABEL: &[u8] = b"node-authorizer tpm proof";
 

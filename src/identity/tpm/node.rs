@@ -18,7 +18,7 @@ use crate::protocol::{Identity, NodeName};
 
 /// A join may overrun its deadline by this much, so that it leaves the TPM clean.
 const TIME_TO_FINISH: Duration = Duration::from_secs(5);
-/// Every boot waits for `identify`, so that gets far less. The next run flushes whatever it leaves.
+/// `identify` may overrun by far less, because every boot waits for it. The next run flushes whatever it leaves.
 const TIME_TO_FINISH_IDENTIFYING: Duration = Duration::from_millis(100);
 
 pub struct TpmProver {
@@ -53,7 +53,10 @@ impl TpmProver {
         if self.path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("tpmrm")) {
             return tpm.create_endorsement_key();
         }
-        Ok(self.areas.insert(tpm.create_keys()?.areas).endorsement_key.clone())
+        let areas = tpm.create_keys()?.areas;
+        let endorsement_key = areas.endorsement_key.clone();
+        self.areas = Some(areas);
+        Ok(endorsement_key)
     }
 
     fn activate(&self, credential: &Credential, deadline: Deadline) -> Result<Zeroizing<Vec<u8>>, AttemptError> {

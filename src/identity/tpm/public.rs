@@ -1,4 +1,5 @@
-//! The public areas (`TPMT_PUBLIC`) of the two keys. No I/O.
+//! The public areas (`TPMT_PUBLIC`) of the two keys that a proof needs: the endorsement key, which identifies the TPM,
+//! and a second object, because a credential must be addressed to one. No I/O.
 
 use anyhow::{Context, Result, ensure};
 use ring::digest::{SHA256, digest};
@@ -40,12 +41,12 @@ const PKIX_PREFIX: &[u8] =
 pub enum Template {
     /// The TCG's default for a P-256 endorsement key.
     Endorsement,
-    /// What the credential is made out to. It has the shape of an attestation key, and signs nothing.
+    /// The object to which the credential is addressed. It has the shape of an attestation key, but signs nothing.
     Object,
 }
 
 impl Template {
-    /// The public area up to the point, which the TPM replaces.
+    /// The public area without its last field, the key's curve point, which the TPM fills in.
     fn fixed_part(self) -> Vec<u8> {
         let (attributes, policy, cipher_and_scheme): (_, _, &[[u8; 2]]) = match self {
             Self::Endorsement => {
@@ -77,13 +78,15 @@ pub struct EndorsementKey<'a> {
 }
 
 impl<'a> EndorsementKey<'a> {
-    /// An enrolment covers only the key's point, so every other field must have the template's value.
+    /// A machine's identity is the hash of only the key's curve point, so every other field must have the
+    /// template's value.
     pub fn parse(area: &'a [u8]) -> Result<Self> {
         let rest = area.strip_prefix(&Template::Endorsement.fixed_part()[..]);
         let mut reader = Reader(rest.context("the endorsement key is not from the TCG's default P-256 template")?);
         let (x, y) = (reader.sized()?, reader.sized()?);
         ensure!(reader.0.is_empty(), "bytes follow the endorsement key");
-        let mut point = vec![4];
+        const UNCOMPRESSED: u8 = 4;
+        let mut point = vec![UNCOMPRESSED];
         for coordinate in [x, y] {
             let padding = COORDINATE_BYTES.checked_sub(coordinate.len());
             point.resize(point.len() + padding.context("the endorsement key is too long for P-256")?, 0);
@@ -101,7 +104,7 @@ impl<'a> EndorsementKey<'a> {
 pub struct ObjectName(pub(super) Vec<u8>);
 
 impl ObjectName {
-    /// Nothing is granted to the object, so it may be of any kind.
+    /// The object may be of any kind, because the server trusts only the endorsement key.
     pub fn of(area: &[u8]) -> Result<Self> {
         ensure!(area.get(2..4) == Some(&ALG_SHA256), "the object's name algorithm is not SHA-256");
         Ok(Self([&ALG_SHA256, digest(&SHA256, area).as_ref()].concat()))

@@ -25,7 +25,9 @@ impl Authorizer for TpmAuthorizer {
 
         let secret = Zeroizing::new(random::bytes::<SECRET_BYTES>()?);
         let credential = Credential::make(&key, &object, &*secret)?;
-        Ok(Challenge { reply: credential.to_json(), kept: [&*secret, identity.as_str().as_bytes()].concat().into() })
+        // The connection keeps the secret, followed by the identity of the only TPM that can recover it.
+        let kept = [&*secret, identity.as_str().as_bytes()].concat();
+        Ok(Challenge { reply: credential.to_json(), kept: kept.into() })
     }
 
     fn authorize(&self, join: &JoinRequest) -> Result<Machine, Refusal> {
@@ -35,7 +37,8 @@ impl Authorizer for TpmAuthorizer {
             kept.ok_or_else(|| Reason::StaleProof.because("this connection has no unused challenge"))?;
         let identity: Identity = str::from_utf8(identity).context("internal error")?.parse()?;
         if !proof.is_of(secret) {
-            let detail = format!("the proof is not that of the credential made for this connection and {identity}");
+            let detail =
+                format!("the proof does not match the challenge that this connection was given for {identity}");
             return Err(Reason::BadSignature.because(detail));
         }
         enrolled_machine(identity, join.machines)

@@ -22,14 +22,14 @@ const ASSERTION_SECONDS: u64 = 600;
 /// A certificate and its private key in PEM, not yet parsed.
 #[derive(PartialEq, Eq)]
 pub struct CertificateBundle {
-    /// Where it came from, for messages.
+    /// The file or Secret that holds the bundle, for messages.
     pub source: String,
     pub pem: Zeroizing<Vec<u8>>,
 }
 
 impl CertificateBundle {
-    /// A JWT for the token endpoint at `url`. A managed identity's certificate is not registered with
-    /// Entra, so it must be sent along.
+    /// A signed JWT with which the token endpoint at `url` can authenticate the server. `with_chain` includes the
+    /// certificate itself, which is needed for a managed identity, because Entra does not have its certificate.
     pub fn assertion(&self, client_id: &str, url: &str, with_chain: bool) -> Result<Secret> {
         let (credential, signer) = self.open()?;
         let thumbprint = URL_SAFE_NO_PAD.encode(digest(&SHA256, credential.leaf.der()));
@@ -37,7 +37,8 @@ impl CertificateBundle {
         if with_chain {
             header["x5c"] = credential.chain().map(|certificate| to_base64(certificate.der())).collect();
         }
-        let (now, id) = (unix_seconds(SystemTime::now()), hex::encode(random::bytes::<16>()?));
+        let now = unix_seconds(SystemTime::now());
+        let id = hex::encode(random::bytes::<16>()?);
         let claims = json!({
             "aud": url, "iss": client_id, "sub": client_id, "jti": id, "nbf": now, "exp": now + ASSERTION_SECONDS,
         });
@@ -47,6 +48,7 @@ impl CertificateBundle {
 
     pub fn open(&self) -> Result<(Credential, Box<dyn Signer>)> {
         let open = || {
+            // A PKCS#12 file starts with an ASN.1 SEQUENCE whose first element is the version, 3.
             let is_pkcs12 = matches!(self.pem[..], [0x30, 0x80, 2, 1, 3, ..] | [0x30, 0x82, _, _, 2, 1, 3, ..]);
             ensure!(
                 !is_pkcs12,

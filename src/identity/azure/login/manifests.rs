@@ -1,7 +1,7 @@
 //! The Kubernetes objects in the file that `--azure-identity` names. No I/O.
 //!
-//! An operator may write this file by hand, and any value in it may be a secret. So a mistake is reported by the name of
-//! the field, and never by quoting the value.
+//! An operator may write this file by hand, and any value in it may be a secret. So a mistake is reported by the name
+//! of the field, and never by quoting the value.
 
 use std::collections::BTreeMap;
 

@@ -25,7 +25,7 @@ use principal::Principal;
 /// A token that Azure rejects is replaced no more often than this.
 const MIN_TOKEN_AGE: Duration = Duration::from_secs(2);
 
-/// Where the identity is described.
+/// Where the server's own identity comes from: the machine's managed identity, or an AzureClusterIdentity in a file.
 #[derive(Clone, Default)]
 pub enum IdentityOrigin {
     #[default]
@@ -82,8 +82,8 @@ impl Login {
         lock(&self.session).token.forget_if_older(MIN_TOKEN_AGE);
     }
 
-    /// Reads the files each time, which costs far less than the call that follows. So a rotation or
-    /// a withdrawn permission counts at once, and not when the token ends.
+    /// Reads the identity's files on every call, which costs far less than the request to Azure that follows. A rotated
+    /// secret or a changed `allowedNamespaces` then takes effect at once, and not only when the token expires.
     fn current_session(&self) -> Result<Arc<LoginSession>> {
         let mut session = lock(&self.session);
         let principal = self.origin.read()?;

@@ -23,7 +23,7 @@ const LONGEST_TOKEN_LIFETIME: u64 = 24 * 3600;
 
 #[derive(PartialEq, Eq)]
 pub enum Principal {
-    /// With no id, the machine's default identity.
+    /// A managed identity of the server's machine. Without a client id, it is the machine's default identity.
     Managed {
         client_id: Option<String>,
     },
@@ -37,6 +37,7 @@ pub struct Application {
     pub evidence: Evidence,
 }
 
+/// What an application shows to Entra to sign in.
 #[derive(PartialEq, Eq)]
 pub enum Evidence {
     Password(Secret),
@@ -45,7 +46,7 @@ pub enum Evidence {
     CredentialsFile(CredentialsFile),
 }
 
-/// A managed identity's certificate, which something else keeps fresh on disk.
+/// A managed identity's certificate, in a file that another program renews.
 #[derive(PartialEq, Eq)]
 pub struct CredentialsFile {
     pub path: PathBuf,
@@ -94,7 +95,8 @@ impl Principal {
         }
     }
 
-    /// As in Cluster API, a credentials file never goes back to an older certificate.
+    /// Whether the server should switch from `held` to this principal. As in Cluster API, a changed credentials file is
+    /// used only if its certificate is newer.
     pub fn replaces(&self, held: &Self) -> bool {
         match (self.credentials_file(), held.credentials_file()) {
             (Some(new), Some(old)) if new.path == old.path => new.not_before > old.not_before,
@@ -155,8 +157,8 @@ impl Application {
 fn rejection(reply: &Reply, sent: &Secret) -> anyhow::Error {
     let body: TokenReply = reply.json().unwrap_or_default();
     let description = body.error_description.as_ref().and_then(|text| text.lines().next()).unwrap_or("no reason");
-    let spellings = [sent.clone(), Secret::new(encode(sent.expose()).to_string())];
-    let shown = spellings.iter().fold(description.to_owned(), |text, sent| text.replace(sent.expose(), "(secret)"));
+    let url_encoded = Secret::new(encode(sent.expose()).to_string());
+    let shown = description.replace(sent.expose(), "(secret)").replace(url_encoded.expose(), "(secret)");
     let is_denied = matches!(reply.status, 400 | 401) && body.error_description.is_some();
     Denied::when(is_denied, format!("status {}: {}", reply.status, excerpt(&shown)))
 }
