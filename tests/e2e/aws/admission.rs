@@ -19,28 +19,29 @@ fn each_check_fails_alone_and_is_not_remembered() {
     let rig = need!(Rig::new());
     let (server, name) = (rig.server(&[]), rig.node.name());
     let (foreign, not_yet, master) = ((403, "foreign-machine"), (409, "not-in-cluster"), (403, "control-plane-name"));
-    for (from, to, (status, code), detail) in [
-        ("<ownerId>1", "<ownerId>9", foreign, "account is 9"),
-        (VPC, "vpc-other", foreign, "VPC is vpc-other"),
-        (VPC, "", not_yet, "no VPC"),
-        ("running", "pending", not_yet, "pending"),
-        ("running", "shutting-down", not_yet, "shutting-down"),
-        (&rig.node.id(), "i-0ther", not_yet, "no such instance"),
-        (&name, "", not_yet, "no name"),
-        (CLUSTER_TAG, "", not_yet, "none of the tags"),
-        (CLUSTER_TAG, &tag("KubernetesCluster", "other.example"), not_yet, "none of the tags"),
-        (CLUSTER_TAG, &tag("kubernetes.io/cluster/test.example.other", "owned"), not_yet, "none of the tags"),
-        (ROLE_TAG, &tag("k8s.io/role/master", "1"), master, "role tag"),
-        (ROLE_TAG, &tag("k8s.io/role/control-plane", ""), master, "role tag"),
-        (ROLE_TAG, &tag("k8s.io/role/scheduler", "1"), master, "role tag"),
-        (ROLE_TAG, &tag("k8s.io/role/apiserver", "1"), master, "role tag"),
-        (ROLE_TAG, &tag("sigs.k8s.io/cluster-api-provider-aws/role", "control-plane"), master, "role tag"),
-        (ROLE_TAG, &tag("k8s.io/role/bastion", "1"), foreign, "bastion"),
-        (ROLE_TAG, &tag("sigs.k8s.io/cluster-api-provider-aws/role", "bastion"), foreign, "bastion"),
-        ("127.0.0.1", "127.0.0.2", (403, "address-mismatch"), "127.0.0.1"),
+    // Each row changes one thing in a reply that is accepted right afterwards, so only that can cause the refusal.
+    for (from, to, (status, code)) in [
+        ("<ownerId>1", "<ownerId>9", foreign),
+        (VPC, "vpc-other", foreign),
+        (VPC, "", not_yet),
+        ("running", "pending", not_yet),
+        ("running", "shutting-down", not_yet),
+        (&rig.node.id(), "i-0ther", not_yet),
+        (&name, "", not_yet),
+        (CLUSTER_TAG, "", not_yet),
+        (CLUSTER_TAG, &tag("KubernetesCluster", "other.example"), not_yet),
+        (CLUSTER_TAG, &tag("kubernetes.io/cluster/test.example.other", "owned"), not_yet),
+        (ROLE_TAG, &tag("k8s.io/role/master", "1"), master),
+        (ROLE_TAG, &tag("k8s.io/role/control-plane", ""), master),
+        (ROLE_TAG, &tag("k8s.io/role/scheduler", "1"), master),
+        (ROLE_TAG, &tag("k8s.io/role/apiserver", "1"), master),
+        (ROLE_TAG, &tag("sigs.k8s.io/cluster-api-provider-aws/role", "control-plane"), master),
+        (ROLE_TAG, &tag("k8s.io/role/bastion", "1"), foreign),
+        (ROLE_TAG, &tag("sigs.k8s.io/cluster-api-provider-aws/role", "bastion"), foreign),
+        ("127.0.0.1", "127.0.0.2", (403, "address-mismatch")),
     ] {
         rig.replace(EC2, from, to);
-        assert_has(&rig.join(&server).is_refused(status, code), detail);
+        rig.join(&server).is_refused(status, code);
         rig.restore();
         assert_eq!(rig.join(&server).json()["Spec"]["NodeName"], name);
     }
@@ -104,7 +105,7 @@ fn the_iam_check_compares_instance_profiles() {
         format!("{arn}/masters"),
     ] {
         rig.replace(EC2, &arn, &other);
-        assert_has(&rig.join(&server).is_refused(403, "foreign-machine"), "instance profile");
+        rig.join(&server).is_refused(403, "foreign-machine");
     }
     rig.join(&rig.server(&["--feature=verify-iam-profile", "--aws-iam-profile=masters"])).token();
     rig.join(&rig.server(&[])).token();

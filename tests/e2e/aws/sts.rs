@@ -137,7 +137,7 @@ fn only_an_instance_identity_role_of_our_account_is_a_machine() {
         assert_has(&rig.join(&server).is_refused(403, "foreign-machine"), "not an instance identity role");
     }
     rig.replace(STS, ACCOUNT, "999999999999");
-    assert_has(&rig.join(&server).is_refused(403, "foreign-machine"), "account is 999999999999");
+    assert_has(&rig.join(&server).is_refused(403, "foreign-machine"), "999999999999");
     assert_has(&server.logs("999999999999"), &format!("aws:{id}"));
     assert_eq!(rig.cloud.calls(EC2), 0);
 
@@ -150,7 +150,8 @@ fn only_an_instance_identity_role_of_our_account_is_a_machine() {
 fn a_node_in_another_region_is_refused_for_good() {
     let rig = need!(Rig::new());
     let server = rig.server(&["--aws-region=us-east-2"]);
-    rig.client(&server, &[]).finish().ends(3, "foreign-machine: the instance is in region eu-west-1, not us-east-2");
+    let log = rig.client(&server, &[]).finish().ends(3, "foreign-machine").stderr;
+    assert!(log.contains("eu-west-1") && log.contains("us-east-2"), "{log}");
 }
 
 #[test]

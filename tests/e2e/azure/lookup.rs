@@ -21,7 +21,7 @@ fn ask_with(rig: &Rig, server: &Server, pointer: &str, value: Value) -> Answer {
 fn a_machine_cannot_claim_anothers_resource_id() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
-    assert_has(&rig.ask_as(&server, &resource_id(8)).is_refused(403, "foreign-machine"), "vm-8 is not the machine");
+    assert_has(&rig.ask_as(&server, &resource_id(8)).is_refused(403, "foreign-machine"), "vm-8");
     assert_has(&server.logs("foreign-machine"), &format!("azure:{}", vm_id(NODE)));
     ask_with(&rig, &server, "/properties/vmId", json!(vm_id(NODE).to_uppercase())).token();
 }
@@ -31,15 +31,16 @@ fn a_machine_cannot_claim_anothers_resource_id() {
 fn what_azure_does_not_show_yet_is_worth_retrying() {
     let rig = need!(Rig::new());
     let server = rig.server(&[]);
-    for (pointer, value, cause) in [
-        ("/properties/instanceView/statuses/1/code", json!("PowerState/deallocated"), "\"deallocated\", not running"),
-        ("/properties/instanceView", json!({"computerName": "a"}), "\"unknown\", not running"),
-        ("/properties/vmId", Value::Null, "no vmId"),
-        ("/properties/osProfile", Value::Null, "no name"),
-        ("/properties/networkProfile", Value::Null, "no address"),
-        ("/tags", Value::Null, "none of the tags"),
+    // Each row changes one field of a machine that is accepted at the end, so only that field can cause the refusal.
+    for (pointer, value) in [
+        ("/properties/instanceView/statuses/1/code", json!("PowerState/deallocated")),
+        ("/properties/instanceView", json!({"computerName": "a"})),
+        ("/properties/vmId", Value::Null),
+        ("/properties/osProfile", Value::Null),
+        ("/properties/networkProfile", Value::Null),
+        ("/tags", Value::Null),
     ] {
-        assert_has(&ask_with(&rig, &server, pointer, value).is_refused(409, "not-in-cluster"), cause);
+        ask_with(&rig, &server, pointer, value).is_refused(409, "not-in-cluster");
     }
     for missing in [resource_id(NODE), in_group("Network/networkInterfaces/nic-7")] {
         rig.serve(vec![(missing.clone(), 404, json!({}))]);

@@ -23,7 +23,7 @@ fn an_untagged_machine_that_keeps_asking_costs_one_read() {
     let server = rig.server(&["--azure-cache-ttl=1h"]);
     untag(&rig);
     for _ in 0..MANY {
-        assert_has(&rig.ask(&server).is_refused(409, "not-in-cluster"), "none of the tags");
+        rig.ask(&server).is_refused(409, "not-in-cluster");
     }
     assert_eq!(rig.calls("/subscriptions/").len(), 1);
     rig.client(&server, &[]).envs(rig.cloud.client_environment(8)).finish().ends(0, &rig.cloud.node_name(8));

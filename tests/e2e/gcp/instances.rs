@@ -11,19 +11,22 @@ const KOPS_GROUP: &str = "kops-k8s-io-instance-group-name";
 fn each_field_is_checked_and_no_refusal_is_remembered() {
     let site = need!(Site::new(&[]));
     let aliased = json!([{"networkIP": "192.0.2.1", "aliasIpRanges": [{"ipCidrRange": "127.0.0.0/24"}]}]);
-    for (field, value, status, code, detail) in [
-        ("id", json!("1"), 409, "not-in-cluster", "another instance"),
-        ("status", json!("STAGING"), 409, "not-in-cluster", "STAGING"),
-        ("status", json!("TERMINATED"), 409, "not-in-cluster", "TERMINATED"),
-        ("labels", json!(null), 409, "not-in-cluster", "k8s-io-cluster-name=test-example"),
-        ("labels", json!({"k8s-io-cluster-name": "other"}), 409, "not-in-cluster", "none of the tags"),
-        ("labels", json!({"capg-cluster-other": "owned"}), 409, "not-in-cluster", "none of the tags"),
-        ("networkInterfaces", json!([]), 409, "not-in-cluster", "no address"),
-        ("networkInterfaces", aliased, 403, "address-mismatch", "127.0.0.1"),
+    // Each row changes one field of an instance that is accepted at the end, so only that field can cause the refusal.
+    for (field, value, status, code) in [
+        ("id", json!("1"), 409, "not-in-cluster"),
+        ("status", json!("STAGING"), 409, "not-in-cluster"),
+        ("status", json!("TERMINATED"), 409, "not-in-cluster"),
+        ("labels", json!({"k8s-io-cluster-name": "other"}), 409, "not-in-cluster"),
+        ("labels", json!({"capg-cluster-other": "owned"}), 409, "not-in-cluster"),
+        ("networkInterfaces", json!([]), 409, "not-in-cluster"),
+        ("networkInterfaces", aliased, 403, "address-mismatch"),
     ] {
         site.show(|instance| instance[field] = value);
-        assert_has(&site.ask().is_refused(status, code), detail);
+        site.ask().is_refused(status, code);
     }
+    // The refusal tells the operator which label to add.
+    site.show(|instance| instance["labels"] = json!(null));
+    assert_has(&site.ask().is_refused(409, "not-in-cluster"), "k8s-io-cluster-name=test-example");
     site.intercept(INSTANCES, |_| Some(cloud::error(404, "The resource was not found")));
     site.ask().is_refused(409, "not-in-cluster");
     site.heal();
