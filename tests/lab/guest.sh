@@ -3,7 +3,7 @@
 #
 # The guest reaches this namespace's loopback at $host_address. That is also the
 # address of the `kubernetes` Service, so a pod needs no kube-proxy.
-# The API server's pod proxy reaches the guest's port 10443 at $guest_address.
+# The API server cannot reach the guest, and no command may need it to.
 
 host_address=10.96.0.1
 guest_address=10.96.0.15
@@ -86,11 +86,8 @@ start_guest() { # [QEMU_ARGUMENT...]
   local accelerator network=net=10.96.0.0/24,host=$host_address,ipv6=off
   network+=,hostfwd=tcp:127.0.0.1:$shell_port-$guest_address:$shell_port
   network+=,hostfwd=tcp:$host_address:$forwarded_port-$guest_address:10443
-  network+=,hostfwd=tcp:$guest_address:10443-$guest_address:10443
   read -ra accelerator < <(choose_accelerator)
   ip address replace "$host_address/32" dev lo
-  # A route and no address, because the guest would drop what comes from its own address.
-  ip route replace local "$guest_address/32" dev lo src "$host_address"
   qemu-system-x86_64 "${accelerator[@]}" -m 1536 -nodefaults -display none -daemonize -pidfile qemu.pid \
     -kernel vmlinuz -initrd initrd -append 'root=/dev/vda rw console=ttyS0 quiet mitigations=off' \
     -drive file=disk.img,format=raw,if=virtio,cache=unsafe \
