@@ -77,7 +77,7 @@ pub fn patch(api: &Api, path: &str, patch: &Value) -> Result<bool> {
 pub fn until_stored(what: &str, attempt: &mut dyn FnMut() -> Result<bool>) -> Result<()> {
     let (deadline, mut backoff) = (deadline(), Backoff::up_to(Duration::from_millis(100)));
     while !attempt()? {
-        ensure!(deadline.pause(backoff.next_pause()), "somebody else keeps changing {what}");
+        ensure!(deadline.pause(backoff.next_pause()), FailedCall(format!("somebody else keeps changing {what}")));
     }
     Ok(())
 }

@@ -107,7 +107,7 @@ fn read_cluster(api: &Api) -> Result<(Option<ClusterFile>, ClusterFacts)> {
     let file = ClusterFile::read(api)?;
     let text = file.as_ref().map_or("", |file| &file.text);
     let cluster = ClusterFacts {
-        roster: Roster::read(api, text, Part::Metadata).with_context(failed_call)?,
+        roster: Roster::read(api, text, Part::Whole).with_context(failed_call)?,
         bans: lines::bans(text),
         is_refused_list_full: refused.is_full(),
         refused: refused.entries.into_values().collect(),

@@ -98,7 +98,7 @@ fn remove_machines_file(api: &Api, say: Say) -> Result<()> {
     let Some(file) = ClusterFile::read(api)? else { return Ok(()) };
     let Object { path, title, .. } = file.object()?;
     if file.text.split(['\r', '\n']).any(|line| !line.trim().is_empty() && !line.trim().starts_with('#')) {
-        // With the set-up on it, only the folder that made the file could take it up.
+        // The recorded set-up names our CA. If it stayed, a later `install` would refuse a folder with another CA.
         ClusterFile::edit(api, &|file| file.setup = None)?;
         say(&format!("left: the machines file, in the {title}; a later install takes it up"));
     } else {

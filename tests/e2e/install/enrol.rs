@@ -110,6 +110,13 @@ fn a_board_with_a_new_card_gets_its_name_back_unless_it_is_banned() {
 
     let mut second = WaitingBoard::boot(&site, &pod, SERIAL);
     site.admin(&["enrol", "edge-7", &by_serial]).ends(2, "--replace");
+    let report_ready = |status: &str| {
+        let patch = json!({"status": {"conditions": [{"type": "Ready", "status": status}]}});
+        site.cluster.must("PATCH", "/api/v1/nodes/edge-7/status", patch);
+    };
+    report_ready("True");
+    site.admin(&["enrol", "edge-7", &by_serial, "--replace"]).ends(2, "live kubelet");
+    report_ready("Unknown");
     std::os::unix::fs::symlink("a", site.lab.file("setup")).unwrap();
     let [replace, take_in] = recipes::steps_of("A new board, card or TPM");
     recipes::shell(&site.cluster, &site.lab, &replace).finish().succeeds();
@@ -192,4 +199,13 @@ fn an_enrolment_that_is_overtaken_is_decided_again() {
         lines.sort_unstable();
         assert_eq!(lines, expected);
     }
+}
+
+#[test]
+#[ignore = "needs tests/run"]
+fn slow_an_enrolment_that_is_always_overtaken_is_worth_another_run() {
+    let site = need!(Site::new());
+    let proxy = ApiProxy::to(&site.cluster);
+    proxy.answer_with(|call| (call.is_write() && call.path.ends_with(MACHINES_FILE)).then_some(409));
+    site.through(&proxy, admin(&site.cluster, &["enrol", "a", "aws:i-1"])).finish().ends(1, "keeps changing");
 }

@@ -8,6 +8,7 @@ use super::waiting::WaitingMachines;
 use crate::admin::roster::Roster;
 use crate::identity::check_identity;
 use crate::inventory::{Editor, EnrolmentLine, MachineQuery, Machines, Request};
+use crate::kube::node::Node;
 use crate::kube::refused_list::{Refused, Status};
 use crate::kube::shut_out::ShutOutList;
 use crate::protocol::{Ban, Identity, NodeName, Reason};
@@ -106,7 +107,7 @@ impl Planner<'_> {
         if let Some(other) = self.file.name_of(&identity).filter(|name| **name != request.name) {
             bail!("{identity} is enrolled as {other}; to rename it, edit that line of the machines file");
         }
-        // A machine that needs its enrolment to have a name is listed without one. The others have it from their proof.
+        // A certificate or a cloud gives its machine a name. A waiting machine of `key` or `tpm` is listed without one.
         let unenrolled = entry.filter(|entry| entry.status == Status::Refused(Reason::NotEnrolled));
         if let Some(own) = unenrolled.and_then(|entry| entry.name.as_ref()).filter(|own| **own != request.name) {
             bail!("the proof of {identity} names it {own}, and it can join under no other name");
@@ -187,18 +188,35 @@ impl Planner<'_> {
         let Some(line) = present else {
             let node = self.cluster.roster.node(&request.name);
             let is_free = node.is_none_or(|node| node.may_be_of(identity.key()));
-            ensure!(is_free || self.may_replace, "another machine has a Node of this name; --replace takes the name");
+            if !is_free {
+                ensure!(self.may_replace, "another machine has a Node of this name; --replace takes the name");
+                self.check_no_claim_displaces_a_running_node(request)?;
+            }
             return Ok(Change::NewLine);
         };
         if line.identity != *identity {
             ensure!(self.may_replace, name_is_taken(&line.identity));
+            self.check_no_claim_displaces_a_running_node(request)?;
             return Ok(Change::Replaces(line.identity.clone()));
         }
-        if line.details.includes(&request.details) {
+        let drops_an_address = !line.details.updated_by(&request.details).includes(&line.details);
+        if line.details.includes(&request.details) && !(self.may_replace && drops_an_address) {
             return Ok(Change::None);
         }
         ensure!(self.may_replace, "it is enrolled with other labels, taints or addresses; --replace changes `{line}`");
         Ok(Change::NewDetails)
+    }
+
+    /// A machine that has joined is not on the refused list, so an impostor would be the only match for its serial number.
+    fn check_no_claim_displaces_a_running_node(&self, request: &Request) -> Result<()> {
+        let query = &request.machine;
+        let is_running = self.cluster.roster.node(&request.name).is_some_and(Node::has_live_kubelet);
+        ensure!(
+            !is_running || matches!(query, MachineQuery::Identity(_)),
+            "its Node has a live kubelet, and another machine matches {query}; if that machine is yours, give its whole \
+             identity, or wait until Kubernetes reports the old kubelet as gone"
+        );
+        Ok(())
     }
 
     fn warnings(&self, line: &EnrolmentLine, entry: Option<&Refused>, change: &Change) -> Vec<String> {

@@ -1,7 +1,9 @@
 //! In these tests, `|` ends a line, and `@a` is the identity `key:aaa...` with 64 of that digit.
 
+use serde_json::json;
+
 use super::*;
-use crate::kube::node::{Mark, Node};
+use crate::kube::node::Mark;
 use crate::protocol::binding::Holder;
 
 fn expand(text: &str) -> String {
@@ -19,7 +21,8 @@ fn waiting(machine: &str, serial: &str) -> Refused {
 }
 
 fn node(name: &str, holder: Option<&str>) -> Node {
-    let mut node = Node::default();
+    let ready = json!({"type": "Ready", "status": if name == "running" { "True" } else { "Unknown" }});
+    let mut node: Node = serde_json::from_value(json!({"status": {"conditions": [ready]}})).unwrap();
     node.name = name.to_owned();
     node.is_control_plane = name == "master";
     node.marks.extend(holder.map(|holder| Mark { holder: Holder::of(&expand(holder).parse().unwrap()), since: 1 }));
@@ -27,7 +30,8 @@ fn node(name: &str, holder: Option<&str>) -> Node {
 }
 
 fn cluster() -> ClusterFacts {
-    let nodes = vec![node("master", None), node("joined", Some("@a")), node("by-kubeadm", None)];
+    let nodes =
+        vec![node("master", None), node("joined", Some("@a")), node("running", Some("@4")), node("by-kubeadm", None)];
     let shut_out = format!("shut-out retired ({})", expand("@b").parse::<Identity>().unwrap().key());
     let named = Refused { name: "own".parse().ok(), ..waiting("aws:i-1", "named") };
     let foreign = Refused { status: Status::Refused(Reason::ForeignMachine), ..waiting("aws:i-2", "foreign") };
@@ -92,6 +96,8 @@ fn not_even_replace_enrols_what_is_banned_doubtful_or_could_never_join() {
         ("#", "@4 banned-in-cluster", "name is banned"),
         ("@4 stolen # serial:s1|ban @4", "serial:s1 a", "stolen, which is banned"),
         ("@4 b # serial:s1", "serial:s1 a", "was enrolled as b"),
+        ("@4 running # serial:s1", "serial:s1 running", "a live kubelet"),
+        ("#", "key:11 running", "a live kubelet"),
         ("#", "@4 master", "a master"),
         ("@1 b", "serial:s1 a", "is enrolled as b"),
         ("#", "serial:named a", "names it own"),
@@ -118,6 +124,7 @@ fn only_replace_takes_a_name_or_changes_a_line_and_it_keeps_the_rest() {
         ("@4 a # serial:s1", "serial:s1 a", "@1 a # serial:s1"),
         ("@4 a 192.0.2.1 # serial:old", "@1 a 192.0.2.7", "@1 a 192.0.2.7"),
         ("@4 a x=1 # serial:old", "@4 a x:NoSchedule", "@4 a x=1 x:NoSchedule # serial:old"),
+        ("@4 running # serial:s1", "@1 running", "@1 running"),
         ("#|", "@4 joined", "#|@4 joined|"),
         ("@4 a # serial:old", "serial:late a", "@4 a # serial:old"),
     ] {
@@ -125,6 +132,18 @@ fn only_replace_takes_a_name_or_changes_a_line_and_it_keeps_the_rest() {
         assert!(outcomes(&refused).contains("--replace"), "{row}: {}", outcomes(&refused));
         assert_eq!(refused.text, expand(file));
         assert_eq!(plan_in(&cluster(), file, row, true).text, expand(expected));
+    }
+}
+
+#[test]
+fn replace_leaves_only_the_addresses_that_are_given() {
+    let file = "@4 a 192.0.2.1 192.0.2.2 x=1";
+    for (row, may_replace, expected) in [
+        ("@4 a 192.0.2.1", false, file),
+        ("@4 a 192.0.2.1", true, "@4 a 192.0.2.1 x=1"),
+        ("@4 a 192.0.2.2 192.0.2.1", true, file),
+    ] {
+        assert_eq!(plan_in(&cluster(), file, row, may_replace).text, expand(expected));
     }
 }
 
