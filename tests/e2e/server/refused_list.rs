@@ -196,3 +196,19 @@ fn a_full_list_says_so_and_silent_machines_make_room() {
     until("it is listed", || entry(&cluster, &board.identity()).is_some());
     assert_eq!(cluster.get(PATH).unwrap()["data"]["machines"].as_str().unwrap().lines().count(), 1);
 }
+
+#[test]
+#[ignore = "needs tests/run"]
+fn the_real_client_says_in_its_entry_that_it_cannot_reach_the_api_server() {
+    let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("blocked"));
+    let server = lab.server(cluster, "x509", &["--kubeapi-url", "https://127.0.0.1:9"]);
+    let mut client = lab.machine(cluster, &server.url, &name);
+    let _client = client.env_remove("KUBEAPI_URL").env_remove("KUBEAPI_CA").start();
+    let identity = lab.identity_of(&name);
+    let listed = eventually("it is listed", || entry(cluster, &identity));
+    assert_eq!(
+        (listed.status.code(), listed.claims.version.as_deref()),
+        ("obstructed", Some(node_authorizer::VERSION))
+    );
+    assert_has(&listed.claims.obstacle.unwrap(), "127.0.0.1:9");
+}
