@@ -28,6 +28,9 @@ configMapGenerator:
       - machines
     options:
       disableNameSuffixHash: true
+      # With this, the API server refuses a file that would drop a ban line. Copy the lines that `ban` prints to it.
+      annotations:
+        node-authorizer/printed: "true"
 
 replacements:
   - source: {kind: ConfigMap, name: node-authorizer, fieldPath: data.CLUSTER_NAME}

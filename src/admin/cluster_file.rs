@@ -64,7 +64,16 @@ impl ClusterFile {
         }
     }
 
+    /// Servers take an empty file for a failed write, and keep their last good one. A line added to it would make it
+    /// valid, and so drop every enrolment.
+    pub fn check_not_emptied(&self) -> Result<()> {
+        let is_emptied = self.version.is_some() && self.text.trim().is_empty();
+        anyhow::ensure!(!is_emptied, "{TITLE} is empty; run `node-authorizer install`, which puts back the folder's");
+        Ok(())
+    }
+
     pub fn parse(&self) -> Result<Machines> {
+        self.check_not_emptied()?;
         Machines::parse(&self.text, check_identity).context(TITLE)
     }
 
@@ -125,6 +134,7 @@ impl ClusterFile {
     pub fn edit(api: &Api, edit: &dyn Fn(&mut Self)) -> Result<()> {
         calls::until_stored(TITLE, &mut || {
             let Some(mut file) = Self::read(api)? else { return Ok(true) };
+            file.check_not_emptied()?;
             edit(&mut file);
             Ok(file.store(api)?.is_some())
         })

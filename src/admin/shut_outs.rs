@@ -77,7 +77,8 @@ pub fn fence_off_earlier_readers(api: &Api) -> Result<()> {
     calls::patch(api, &format!("{CLUSTER_ROLES}/{ROLE}"), &note).map(drop)
 }
 
-/// Call this once the bans are in the cluster's file. It undoes a [`lift`] that has overtaken them.
+/// Call this once the bans are in the cluster's file. An `unban` that ran before their lines were
+/// there may have removed these entries, so this adds them again.
 pub fn add_despite_lifting(api: &Api, entries: &[ShutOut]) -> Result<()> {
     fence_off_earlier_readers(api)?;
     add(api, entries)

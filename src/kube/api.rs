@@ -22,8 +22,8 @@ pub const JSON: &str = "application/json";
 pub const MERGE_PATCH: &str = "application/merge-patch+json";
 pub(super) const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
-/// Far above a real Node or policy.
-const MAX_OBJECT_BYTES: u64 = 4 << 20;
+/// A ConfigMap holds 1 MiB, and the API server writes some characters, such as `<`, as six bytes.
+const MAX_OBJECT_BYTES: u64 = 8 << 20;
 
 pub struct Api {
     http: Http,

@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::records::MANAGED_BY;
-use super::status::found;
 use super::{Api, Part, accepted};
 use crate::base::time::{Deadline, parse_http_date, unix_seconds};
 use crate::protocol::{Claims, Identity, NodeName, Reason};
@@ -25,8 +24,6 @@ pub const PATH: &str = "/api/v1/namespaces/kube-system/configmaps/node-authorize
 pub const MAX_BYTES: usize = 1_000_000;
 /// An obstacle is cut so that its line is no longer than this, which leaves room for 2,000 machines.
 const MAX_LINE_BYTES: usize = 500;
-/// The API server writes some characters, such as `<`, as six bytes.
-const MAX_REPLY_BYTES: u64 = 8 << 20;
 
 /// A refused machine asks again every few minutes, so after this many seconds it has gone.
 const SILENCE_OF_A_GONE_MACHINE: u64 = 3600;
@@ -97,8 +94,7 @@ impl RefusedList {
 
     pub fn read_as_stored(api: &Api, deadline: Deadline) -> Result<Option<Self>> {
         let read = || {
-            let reply = api.fetch(&api.call("GET", PATH).limit(MAX_REPLY_BYTES), deadline)?;
-            let Some(reply) = found(reply, PATH)? else { return anyhow::Ok(None) };
+            let Some(reply) = api.get(PATH, deadline)? else { return anyhow::Ok(None) };
             let ConfigMap { metadata, data } = reply.json()?;
             let entries = data.machines.lines().filter_map(Refused::from_line);
             let date = reply.header("Date").and_then(parse_http_date);

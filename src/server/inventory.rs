@@ -13,9 +13,10 @@ pub struct Inventory {
     pub newest: Arc<Machines>,
     /// The last version that had settled, while `newest` has not.
     earlier: Option<Arc<Machines>>,
-    /// The bans of every version since then that `newest` does not have.
+    /// The bans that `newest` has dropped. They still count, because `newest` may be only the first part of a file.
     leaving: BTreeSet<Ban>,
     is_settled: bool,
+    /// Set while the ConfigMap has a later version than `newest`, which cannot be used because it has errors.
     is_superseded: bool,
 }
 

@@ -115,7 +115,8 @@ fn serve(
 ) -> Result<()> {
     let Loaded { mut kubernetes, machines, mut tls, mut tls_files, sources, socket } = loaded;
     let (api, inventory, features) = (kubernetes.api.clone(), machines.inventory.clone(), config.features);
-    let (readiness, binds_names) = (Arc::new(Readiness::default()), features.bind_node_name);
+    let binds_names = features.bind_node_name;
+    let readiness = Arc::new(Readiness::new(binds_names));
 
     // Whether we may issue tokens, and what else the grant allows.
     sources.check_access(readiness.clone())?;
@@ -157,6 +158,8 @@ fn serve(
         .serving_certificates
         .then(|| ServingCsrs::start(cluster.clone(), sources.clone(), metrics.clone(), config.node_networks.clone()))
         .transpose()?;
+
+    cluster.readiness.wait_briefly_for_csrs();
 
     // Answering nodes' requests.
     let cluster_info = ClusterInfoSource::start(api.clone(), config.api_url.clone());

@@ -29,6 +29,7 @@ const MAX_PER_MACHINE: usize = 3;
 const GRACE: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(5);
+const TOKEN_UNUSED: Status = Status::Refused(Reason::TokenUnused);
 
 pub struct Tokens {
     api: Current<Api>,
@@ -87,8 +88,8 @@ impl Tokens {
         self.refusals.unlist(machine.identity());
         let new = Issued { id: token.id, applicant, at: started, progress: Progress::Unused };
         let earlier = add(lock(&self.issued).entry(name.clone()).or_insert_with(|| Vec::with_capacity(1)), new);
-        if let Some(last) = earlier.last() {
-            self.report_if_unused(last);
+        if let Some(last) = earlier.last().filter(|last| self.is_unused(last)) {
+            self.refusals.list(last.applicant.clone(), TOKEN_UNUSED);
         }
         // The client waits for this, so that one in a crash loop cannot outrun us.
         earlier.iter().rev().skip(MAX_PER_MACHINE - 1).for_each(|replaced| self.delete(replaced.id, name, deadline));
@@ -110,7 +111,8 @@ impl Tokens {
     }
 
     /// Every replica deletes the token that was spent, because the one that issued it may have died.
-    pub fn note_certificate(self: &Arc<Self>, spent: TokenId, Binding { name, holder, .. }: &Binding) {
+    pub fn note_certificate(self: &Arc<Self>, spent: TokenId, binding: &Binding, csr_age: Duration) {
+        let Binding { name, holder, .. } = binding;
         let mut needless = vec![spent];
         let mut issued = lock(&self.issued);
         if let Some(machine) = holder.identity.as_ref().filter(|_| !issued.contains_key(name)) {
@@ -118,6 +120,9 @@ impl Tokens {
         }
         let own = issued.get_mut(name).into_iter().flatten();
         for token in own.filter(|token| token.applicant.machine.key() == holder.key) {
+            if token.id != spent && is_for_a_later_join(token.at.elapsed(), csr_age) {
+                continue;
+            }
             if token.progress != Progress::Spent {
                 self.refusals.expect_node(name, token.applicant.clone());
             }
@@ -148,13 +153,8 @@ impl Tokens {
         self.binds_names.then(|| binding.to_groups().map_err(|error| Reason::BadName.because(error))).transpose()
     }
 
-    /// Call this when the token ends, or its machine asks for the next. Returns whether it was unused.
-    fn report_if_unused(&self, token: &Issued) -> bool {
-        let is_unused = self.binds_names && token.progress == Progress::Unused;
-        if is_unused {
-            self.refusals.list(token.applicant.clone(), Status::Refused(Reason::TokenUnused));
-        }
-        is_unused
+    fn is_unused(&self, token: &Issued) -> bool {
+        self.binds_names && token.progress == Progress::Unused
     }
 
     fn delete_within(self: &Arc<Self>, longest: Duration, id: TokenId, name: &NodeName) {
@@ -166,7 +166,9 @@ impl Tokens {
     fn delete(self: &Arc<Self>, id: TokenId, name: &NodeName, deadline: Deadline) {
         self.deletions.cancel(&id.to_string());
         let forgotten = self.forget(id, name);
-        if forgotten.as_ref().is_some_and(|token| self.report_if_unused(token)) {
+        if let Some(token) = forgotten.as_ref().filter(|token| self.is_unused(token)) {
+            // The token took its machine off the list, so any entry is later, and may say why it went unused.
+            self.refusals.list_unless_listed(token.applicant.clone(), TOKEN_UNUSED);
             self.metrics.unused_tokens.add_one();
         }
         match token::delete(&self.api.get(), id, deadline) {
@@ -200,6 +202,11 @@ fn add(tokens: &mut Vec<Issued>, new: Issued) -> Vec<Issued> {
     earlier
 }
 
+/// A token that was issued well after a CSR is for a new join, which that CSR's certificate must not cut short.
+fn is_for_a_later_join(token_age: Duration, csr_age: Duration) -> bool {
+    csr_age > token_age + GRACE
+}
+
 fn is_about_to_be_used(progress: Progress, age: Duration) -> bool {
     progress == Progress::HasCsr || (progress == Progress::Unused && age < GRACE)
 }
@@ -218,6 +225,14 @@ mod tests {
             add(&mut tokens, Issued { id, applicant, at: Instant::now(), progress: Unused }).len()
         });
         assert_eq!(earlier, [0, 0, 1, 2]);
+    }
+
+    #[test]
+    fn an_old_csr_leaves_the_token_of_a_new_join_alone() {
+        for (token_age, csr_age, expected) in [(5, 1, false), (1, 20, false), (1, 100, true), (120, 100, false)] {
+            let is_spared = is_for_a_later_join(Duration::from_secs(token_age), Duration::from_secs(csr_age));
+            assert_eq!(is_spared, expected, "{token_age} {csr_age}");
+        }
     }
 
     #[test]

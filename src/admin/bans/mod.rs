@@ -49,17 +49,28 @@ impl Bans {
 
     pub fn ban(&self, force: bool, say: Say) -> Result<(), Failure> {
         let change = plan::ban(&self.roster, &self.targets, force, say).context(UNCHANGED).or_misconfigured()?;
-        if let Err(error) = self.file.parse() {
-            say(&format!("the servers will take no new line until you correct {error:#}"));
-        }
         if self.file.version.is_none() && change.names.is_empty() {
-            self.say_lines(&change, ["in", "add this to"], say);
+            self.say_added_lines(&change, say);
             return Err(anyhow!("{UNCHANGED}: there is no name to shut out, and no file to edit")).or_misconfigured();
         }
         self.shut_out(&change, say).or_give_up()?;
         for name in change.names.iter().filter(|name| self.roster.node(name).is_some()) {
             theft::say_next_steps(&self.api, name, say);
         }
+        self.check_lines_are_in_force(&change, say).or_give_up()
+    }
+
+    /// Servers take no line from a file that has an error. The shut-out list then has to hold the ban alone.
+    fn check_lines_are_in_force(&self, change: &Change, say: Say) -> Result<()> {
+        self.file.check_not_emptied().context("no line was added, so run `ban` again once the file is back")?;
+        let Err(error) = self.file.parse() else { return Ok(()) };
+        for ban in &change.lines {
+            let stands_for_it = shut_outs::caused_by(std::slice::from_ref(ban));
+            if !change.entries.iter().any(stands_for_it) {
+                return Err(error.context(format!("the ban on {ban} does not hold until you correct the file")));
+            }
+        }
+        say(&format!("the servers will take no new line until you correct {error:#}"));
         Ok(())
     }
 
@@ -69,10 +80,12 @@ impl Bans {
                 if error.is::<OutcomeUnknown>() { "the ban may not hold, so run `ban` again" } else { UNCHANGED };
             return Err(error.context(outcome));
         }
-        ClusterFile::edit(&self.api, &|file| file.add_bans(&change.lines))
-            .context("the shut-out list has the ban, but the machines file may lack it, so run `ban` again")?;
-        self.say_lines(change, ["in", "add this to"], say);
-        shut_outs::add_despite_lifting(&self.api, &change.entries)?;
+        if self.file.check_not_emptied().is_ok() {
+            ClusterFile::edit(&self.api, &|file| file.add_bans(&change.lines))
+                .context("the shut-out list has the ban, but the machines file may lack it, so run `ban` again")?;
+            self.say_added_lines(change, say);
+            shut_outs::add_despite_lifting(&self.api, &change.entries)?;
+        }
         for name in &change.names {
             shut_outs::wait_until_refused(&self.api, name)?;
             say(&format!("{name} is shut out: the API server refuses its writes"));
@@ -94,7 +107,7 @@ impl Bans {
     fn let_in(&self, change: &Change, timeout: Duration, say: Say) -> Result<()> {
         let api = &self.api;
         ClusterFile::edit(api, &|file| file.remove_bans(&change.lines))?;
-        self.say_lines(change, ["not in", "this must not be in"], say);
+        self.say_removed_lines(change, say);
         // A server may be about to add what the earlier file bans, even a name that the plan does not know.
         shut_outs::fence_off_earlier_readers(api)?;
         let has_lost_its_line = shut_outs::caused_by(&change.lines);
@@ -102,9 +115,21 @@ impl Bans {
         shut_outs::confirm_lifted(api, &change.names, timeout, say)
     }
 
-    fn say_lines(&self, change: &Change, [done, to_do]: [&str; 2], say: Say) {
-        let has_file = self.file.version.is_some();
-        let place = if has_file { format!("{done} {TITLE}") } else { format!("{to_do} each server's machines file") };
-        change.lines.iter().for_each(|ban| say(&format!("{place}: ban {ban}")));
+    fn say_added_lines(&self, change: &Change, say: Say) {
+        for ban in &change.lines {
+            match self.file.version {
+                Some(_) => say(&format!("in {TITLE}: ban {ban}")),
+                None => say(&format!("add this to each server's machines file: ban {ban}")),
+            }
+        }
+    }
+
+    fn say_removed_lines(&self, change: &Change, say: Say) {
+        for ban in &change.lines {
+            match self.file.version {
+                Some(_) => say(&format!("not in {TITLE}: ban {ban}")),
+                None => say(&format!("this must not be in each server's machines file: ban {ban}")),
+            }
+        }
     }
 }

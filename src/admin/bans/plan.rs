@@ -72,7 +72,8 @@ pub fn ban(roster: &Roster, targets: &[Ban], force: bool, say: Say) -> Result<Ch
     Ok(change)
 }
 
-/// A name brings its banned machine along, and a machine its names. It never frees a second machine unasked.
+/// Lifting the ban on a name also lifts that on its machine, and the other way round. Where two banned machines have
+/// had one name, the operator must name both.
 pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<Change> {
     let mut entries = roster.list.entries().clone();
     entries.extend(roster.called_for(in_file));
@@ -92,13 +93,14 @@ pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<Change
         };
         for name in names {
             let behind = bans_behind(&name);
-            let is_plain = matches!(target, Ban::Name(_)) && behind.len() == 1;
-            if let Some(other) = behind.iter().find(|ban| !is_plain && !targets.contains(ban)) {
+            let name_means_one_machine = matches!(target, Ban::Name(_)) && behind.len() == 1;
+            if let Some(other) = behind.iter().find(|ban| !name_means_one_machine && !targets.contains(ban)) {
                 bail!("{name} is also shut out for {other}; name each machine that you mean to let in");
             }
-            let is_unnamed = |it: &ShutOut| it.name == name && it.cause.machine().is_some() && !is_target(it);
+            let is_for_another_machine =
+                |it: &ShutOut| it.name == name && it.cause.machine().is_some() && !is_target(it);
             ensure!(
-                matches!(target, Ban::Name(_)) || !entries.iter().any(is_unnamed),
+                matches!(target, Ban::Name(_)) || !entries.iter().any(is_for_another_machine),
                 "{name} is also shut out for a machine that has no line; `unban {name}` lets both in"
             );
             behind.into_iter().chain([Ban::Name(name.clone())]).for_each(|ban| add_once(&mut change.lines, ban));

@@ -75,6 +75,7 @@ pub fn say_next_steps(api: &Api, name: &NodeName, say: Say) {
         }
     }
     if let Err(error) = listed {
+        say("Its pods could not all be listed, so it may have had Secrets that are not shown here.");
         warn!(
             "{name} is shut out, but the commands and Secrets above may be incomplete; \
              run this again before you delete its Node or its pods: {error:#}"

@@ -63,6 +63,7 @@ pub fn in_cluster(order: &Order, kubeconfig: &Kubeconfig, say: Say) -> Result<()
         let mut file = file.context(
             "the cluster has no machines file; run `node-authorizer install`, or name the servers' own with --file",
         )?;
+        file.check_not_emptied()?;
         plan = plan::decide(&order.requests, order.may_replace, &file.text, &cluster).context(TITLE)?;
         if order.is_dry_run || plan.text == file.text {
             return Ok(true);

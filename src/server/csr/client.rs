@@ -15,6 +15,7 @@ use super::decision::{self, MAX_NAME_BYTES, Verdict};
 use crate::base::agenda::Agenda;
 use crate::base::sync::repeat;
 use crate::base::time::{Deadline, TIME_FOR_ONE_CALL, unix_seconds, up_to};
+use crate::kube::Rejected;
 use crate::kube::node::Mark;
 use crate::kube::objects::{CLIENT_SIGNER, Csr};
 use crate::kube::watch::Event;
@@ -30,6 +31,8 @@ const THREADS: usize = 20;
 const MAX_BACKLOG: usize = 5000;
 /// How long we leave a new CSR to the replica that issued its token, and how long until a failed decision is repeated.
 const PAUSE: Duration = Duration::from_secs(2);
+/// After this many, the CSR waits for the next list.
+const MAX_TRIES_WHEN_REJECTED: u32 = 30;
 
 pub struct ClientCsrs {
     cluster: Arc<Cluster>,
@@ -47,7 +50,7 @@ struct Pending {
     binding: Option<Binding>,
     /// What is wrong with the request itself.
     flaw: Option<Refusal>,
-    has_failed: bool,
+    failures: u32,
 }
 
 impl ClientCsrs {
@@ -98,12 +101,13 @@ impl ClientCsrs {
             };
             let flaw = check_request(&csr.spec).err().map(|error| Reason::BadCsr.because(error));
             let (name, version, csrs) = (csr.metadata.name.clone(), csr.metadata.resource_version, self.clone());
-            let pending = Pending { name, version, token, binding, flaw, has_failed: false };
+            let pending = Pending { name, version, token, binding, flaw, failures: 0 };
             agenda.schedule(&csr.metadata.name, pause, Box::new(move || csrs.decide_or_retry(pending)));
         } else if let Some((token, binding)) = token.zip(binding).filter(|_| csr.has_condition("Approved")) {
             // A list repeats the CSRs of the last hour, whose tokens are nearly all gone.
             if csr.status.certificate.is_some() && (progress.is_some() || !is_listing) {
-                self.tokens.note_certificate(token, &binding);
+                let age = csr.created().and_then(|time| time.elapsed().ok()).unwrap_or_default();
+                self.tokens.note_certificate(token, &binding, age);
             }
             let mark =
                 Mark { holder: binding.holder, since: unix_seconds(csr.created().unwrap_or_else(SystemTime::now)) };
@@ -113,17 +117,21 @@ impl ClientCsrs {
 
     fn decide_or_retry(self: Arc<Self>, pending: Pending) {
         let Err(error) = self.decide(&pending) else { return };
-        if !pending.has_failed {
+        if pending.failures == 0 {
             warn!("cannot decide the CSR {}, and will keep trying: {error:#}", pending.name);
         }
         self.cluster.readiness.check_again_soon();
+        // A refusal can pass, as when the API server has just started. One that lasts must not fill the backlog.
+        if error.is::<Rejected>() && pending.failures >= MAX_TRIES_WHEN_REJECTED {
+            return;
+        }
         // The decision may have been stored all the same, and then still needs its audit line. So the watch must not
         // cancel this, and it gets a key that no CSR can have.
         let (key, csrs) = (format!("{}/again", pending.name), self.clone());
         self.backlog.schedule(
             &key,
             PAUSE,
-            Box::new(move || csrs.decide_or_retry(Pending { has_failed: true, ..pending })),
+            Box::new(move || csrs.decide_or_retry(Pending { failures: pending.failures + 1, ..pending })),
         );
     }
 

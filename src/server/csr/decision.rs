@@ -68,7 +68,9 @@ pub fn store(api: &Api, csr: &str, version: &str, verdict: &Verdict, deadline: D
     }
     // The conflict may be with our own first try, whose answer was lost.
     let mut is_ours = false;
-    api.list(&format!("{CSRS}?fieldSelector=metadata.name%3D{}", encode(csr)), Part::Whole, &mut |stored: Csr| {
+    // A CSR's name may hold the characters that a selector gives a meaning to.
+    let name = csr.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
+    api.list(&format!("{CSRS}?fieldSelector=metadata.name%3D{}", encode(&name)), Part::Whole, &mut |stored: Csr| {
         is_ours = stored.status.conditions.iter().any(|it| it.kind == kind && it.message.ends_with(&*SIGNATURE));
     })?;
     Ok(is_ours)

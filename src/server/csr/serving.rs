@@ -88,7 +88,9 @@ impl ServingCsrs {
         let (mut all, created, Csr { metadata, spec, .. }) = (lock(&self.pending), csr.created(), csr);
         // Every list repeats the pending CSRs. They keep their turn, so that we do not ask the cloud about all of them.
         if let Some(known) = all.get_mut(&metadata.name) {
-            return (known.version, known.is_in_this_list) = (metadata.resource_version, true);
+            known.version = metadata.resource_version;
+            known.is_in_this_list = true;
+            return;
         }
         let node = serving_rules::requester(&spec);
         let of_this_node = || all.iter().filter(|(_, other)| other.node == node);

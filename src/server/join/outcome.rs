@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use crate::kube::JSON;
 use crate::kube::refused_list::Status;
-use crate::protocol::{Claims, Identity, NodeRegistration, Refusal, RegistrationSpec, RegistrationStatus, Token};
+use crate::protocol::{
+    Claims, Identity, NodeRegistration, Reason, Refusal, RegistrationSpec, RegistrationStatus, Token,
+};
 use crate::server::ops::{Metrics, audit};
 use crate::server::refusals::{Applicant, Refusals};
 use crate::server::transport::http::{RequestId, Response};
@@ -105,6 +107,8 @@ impl Reporter {
         let status = match refusal {
             // An operator's dry run leaves no trace.
             _ if facts.is_dry_run && !reports_an_obstacle => return,
+            // Whoever has recorded an old proof can send it, so it shows nothing of its machine.
+            Some(refusal) if refusal.reason == Reason::StaleProof => return,
             Some(refusal) if refusal.reason.status() < 500 => Status::Refused(refusal.reason),
             _ if reports_an_obstacle => Status::Obstructed,
             _ => return,

@@ -63,7 +63,7 @@ impl Nodes {
     pub fn note_admission(self: &Arc<Self>, name: &NodeName, mark: Mark, cri_socket: Option<String>) {
         let is_banned = self.machines.inventory.get().bans_machine(mark.holder.key);
         self.index().admit(name, mark, cri_socket);
-        self.update_if_needed(name, Duration::ZERO, 0);
+        self.update_if_needed(name, Duration::ZERO);
         if is_banned {
             self.bans_alarm.ring();
         }
@@ -73,7 +73,7 @@ impl Nodes {
         self.bans_alarm.ring();
         let names: Vec<_> = self.index().names().cloned().collect();
         // In a random order, so that replicas rarely work on the same Node.
-        names.iter().for_each(|name| self.update_if_needed(name, up_to(Duration::from_millis(100)), 0));
+        names.iter().for_each(|name| self.update_if_needed(name, up_to(Duration::from_millis(100))));
     }
 
     fn handle(self: &Arc<Self>, event: Event<Node>) {
@@ -94,9 +94,9 @@ impl Nodes {
     fn note_node(self: &Arc<Self>, name: &NodeName, node: &Node) {
         let (change, inventory) = (self.index().update(name, node), self.machines.inventory.get());
         if change.is_new {
-            self.update_if_needed(name, Duration::ZERO, 0);
+            self.update_if_needed(name, Duration::ZERO);
         } else if self.index().label_state(name, &inventory.newest.labels_for(name)) == LabelState::Edited {
-            self.update_if_needed(name, BEFORE_RESTORING, 0);
+            self.update_if_needed(name, BEFORE_RESTORING);
         }
         if change.bears_on_bans && inventory.newest.bans().next().is_some() {
             self.bans_alarm.ring_within(Duration::from_millis(200));
@@ -111,11 +111,15 @@ impl Nodes {
             || (index.has(name) && index.unmarked(name).is_some())
     }
 
-    fn update_if_needed(self: &Arc<Self>, name: &NodeName, pause: Duration, failures: u32) {
-        if failures > 0 || self.needs_update(name) {
-            let (nodes, own_name) = (self.clone(), name.clone());
-            self.updates.schedule(name.as_str(), pause, Box::new(move || nodes.update_or_retry(&own_name, failures)));
+    fn update_if_needed(self: &Arc<Self>, name: &NodeName, pause: Duration) {
+        if self.needs_update(name) {
+            self.schedule_update(name, pause, 0);
         }
+    }
+
+    fn schedule_update(self: &Arc<Self>, name: &NodeName, pause: Duration, failures: u32) {
+        let (nodes, own_name) = (self.clone(), name.clone());
+        self.updates.schedule(name.as_str(), pause, Box::new(move || nodes.update_or_retry(&own_name, failures)));
     }
 
     fn update_or_retry(self: &Arc<Self>, name: &NodeName, failures: u32) {
@@ -126,7 +130,7 @@ impl Nodes {
             if out_of_line.insert(name.clone()) {
                 warn!("cannot give the Node {name} its marks and labels, and will keep trying: {error:#}");
             }
-            self.update_if_needed(
+            self.schedule_update(
                 name,
                 doubled(Duration::from_millis(250), failures, Duration::from_secs(60)),
                 failures + 1,
@@ -168,7 +172,7 @@ impl Nodes {
         self.index().note_marked(name, &unmarked);
         // The file may have changed meanwhile, and our patch may not have reached the index yet.
         if !Arc::ptr_eq(&inventory, &self.machines.inventory.get()) {
-            self.update_if_needed(name, BEFORE_RESTORING, 1);
+            self.schedule_update(name, BEFORE_RESTORING, 0);
         }
         Ok(())
     }

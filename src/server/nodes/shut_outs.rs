@@ -166,7 +166,8 @@ fn audit_shut_out(entry: &ShutOut, machines: &Machines) {
         .write();
 }
 
-/// The list's own entries tell of more names that a banned machine has held.
+/// The entries that the file's bans need on the list. A banned machine's names come from its enrolment, from the marks
+/// on Nodes, and from the list itself, which still knows them when the Nodes have gone.
 fn called_for(machines: &Machines, index: &Index, list: &ShutOutList) -> BTreeSet<ShutOut> {
     let listed = list.entries().iter().filter_map(|entry| Some((&entry.name, entry.cause.machine()?)));
     let enrolled_as = |key| machines.enrolled_by_key(key).map(|enrolled| enrolled.name);

@@ -6,10 +6,12 @@ use log::{error, info, warn};
 
 use crate::base::sync::{Alarm, Current};
 use crate::base::text::is_repetition;
+use crate::base::time::Deadline;
 use crate::protocol::{Reason, Refusal};
 
 /// Checks that get no answer for this long make the server unready.
 const LASTING_OUTAGE: Duration = Duration::from_secs(10);
+const TIME_FOR_THE_FIRST_LIST: Duration = Duration::from_secs(3);
 
 pub struct Readiness {
     /// Whether the API server answers, allows what tokens need, and has our machines file.
@@ -39,19 +41,23 @@ pub enum Finding {
     NoAnswer(String),
 }
 
-impl Default for Readiness {
-    fn default() -> Self {
+impl Readiness {
+    pub fn new(watches_csrs: bool) -> Self {
         Self {
             cluster: Current::new(State::Starting),
-            csrs: Current::new(State::Ready),
+            csrs: Current::new(if watches_csrs { State::Starting } else { State::Ready }),
             own_certificate: Current::new(State::Ready),
             no_source: Current::default(),
             next_check: Alarm::default(),
         }
     }
-}
 
-impl Readiness {
+    /// Call this before listening, so that the first node is not turned away.
+    pub fn wait_briefly_for_csrs(&self) {
+        let deadline = Deadline::after(TIME_FOR_THE_FIRST_LIST);
+        while *self.csrs.get() == State::Starting && deadline.pause(Duration::from_millis(5)) {}
+    }
+
     pub fn check(&self) -> Result<(), Refusal> {
         for state in [&self.cluster, &self.csrs, &self.own_certificate] {
             match &*state.get() {

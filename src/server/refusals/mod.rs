@@ -12,7 +12,7 @@ use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use log::{debug, warn};
+use log::warn;
 
 use self::news::{News, SeenAgain};
 use super::nodes::Nodes;
@@ -57,6 +57,14 @@ struct Writer {
     is_failing: bool,
 }
 
+impl Applicant {
+    fn into_entry(self, status: Status) -> Refused {
+        let Self { machine, name, address, claims } = self;
+        let now = unix_seconds(SystemTime::now());
+        Refused { machine, status, address, first_seen: now, last_seen: now, name, claims }
+    }
+}
+
 impl Refusals {
     pub fn start(api: Current<Api>, nodes: Arc<Nodes>) -> Result<Arc<Self>> {
         let refusals = Arc::new(Self::default());
@@ -76,9 +84,11 @@ impl Refusals {
     }
 
     pub fn list(&self, applicant: Applicant, status: Status) {
-        let Applicant { machine, name, address, claims } = applicant;
-        let now = unix_seconds(SystemTime::now());
-        lock(&self.news).add(Refused { machine, status, address, first_seen: now, last_seen: now, name, claims });
+        lock(&self.news).add(applicant.into_entry(status));
+    }
+
+    pub fn list_unless_listed(&self, applicant: Applicant, status: Status) {
+        lock(&self.news).add_unless_listed(applicant.into_entry(status));
     }
 
     /// The machine has got a token or a certificate, so its entry is out of date.
@@ -100,20 +110,19 @@ impl Writer {
         if news.is_empty() && self.updated_by(&news).is_none() {
             return;
         }
-        match self.store(&news) {
-            Ok(()) => self.is_failing = false,
-            // The check of the server's rights reports a refusal, with its remedy.
-            Err(error) if error.is::<Rejected>() => {
-                debug!("cannot keep the list of refused machines: {error:#}");
-                self.stored = RefusedList::default();
-            }
-            Err(error) => {
-                if !self.is_failing {
-                    warn!("cannot write the list of refused machines, and will keep trying: {error:#}");
-                }
-                self.is_failing = true;
-                lock(&self.refusals.news).put_back(news);
-            }
+        let Err(error) = self.store(&news) else {
+            self.is_failing = false;
+            return;
+        };
+        if !self.is_failing {
+            warn!("cannot write the list of refused machines, so `machines` and `enrol` miss some: {error:#}");
+        }
+        self.is_failing = true;
+        if error.is::<Rejected>() {
+            // The same write would be refused again. The next news is the next try.
+            self.stored = RefusedList::default();
+        } else {
+            lock(&self.refusals.news).put_back(news);
         }
     }
 

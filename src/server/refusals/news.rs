@@ -10,15 +10,24 @@ const MAX_MACHINES: usize = 4000;
 /// The passing of time alone causes a write only once the list is this many seconds behind. That write brings every
 /// entry up to date, so the number of writes does not grow with the number of machines.
 const MAX_LAG: u64 = 900;
+/// A listed machine can change its claims and its address as often as it likes, and etcd keeps each version of the list
+/// for minutes. So such changes cause writes of at most this many bytes a second.
+const BYTES_A_SECOND_FOR_DETAILS: usize = 16 << 10;
 
 /// When listed machines were last seen, where that is later than the list says.
 pub type SeenAgain = BTreeMap<Identity, u64>;
 
 #[derive(Default)]
 pub struct News {
-    /// The latest of each machine. `None` takes it off the list.
-    by_machine: BTreeMap<Identity, Option<Refused>>,
+    /// The latest of each machine.
+    by_machine: BTreeMap<Identity, Note>,
     has_overflowed: bool,
+}
+
+enum Note {
+    List(Refused),
+    ListUnlessListed(Refused),
+    Unlist,
 }
 
 impl News {
@@ -28,15 +37,25 @@ impl News {
 
     pub fn add(&mut self, entry: Refused) {
         if self.has_room_for(&entry.machine) {
-            self.by_machine.insert(entry.machine.clone(), Some(entry));
+            self.by_machine.insert(entry.machine.clone(), Note::List(entry));
         } else {
             self.has_overflowed = true;
         }
     }
 
+    pub fn add_unless_listed(&mut self, entry: Refused) {
+        match self.by_machine.get(&entry.machine) {
+            Some(Note::Unlist) => self.add(entry),
+            None if self.has_room_for(&entry.machine) => {
+                self.by_machine.insert(entry.machine.clone(), Note::ListUnlessListed(entry));
+            }
+            _ => {}
+        }
+    }
+
     pub fn remove(&mut self, machine: &Identity) {
         if self.has_room_for(machine) {
-            self.by_machine.insert(machine.clone(), None);
+            self.by_machine.insert(machine.clone(), Note::Unlist);
         }
     }
 
@@ -44,10 +63,11 @@ impl News {
     pub fn put_back(&mut self, earlier: Self) {
         let later = std::mem::replace(self, earlier);
         self.has_overflowed |= later.has_overflowed;
-        for (machine, entry) in later.by_machine {
-            match entry {
-                Some(entry) => self.add(entry),
-                None => self.remove(&machine),
+        for (machine, note) in later.by_machine {
+            match note {
+                Note::List(entry) => self.add(entry),
+                Note::ListUnlessListed(entry) => self.add_unless_listed(entry),
+                Note::Unlist => self.remove(&machine),
             }
         }
     }
@@ -74,21 +94,33 @@ impl News {
 
         let mut bytes: usize = list.entries.values().map(|entry| entry.to_line().len()).sum();
         let mut has_overflowed = self.has_overflowed;
-        for entry in self.by_machine.values().flatten() {
-            let listed = list.entries.get(&entry.machine);
-            let entry = Refused { first_seen: listed.map_or(entry.first_seen, |it| it.first_seen), ..entry.clone() };
-            let listed_line = listed.map(|listed| Refused { last_seen: entry.last_seen, ..listed.clone() }.to_line());
-            let line = entry.to_line();
-            let new_bytes = (bytes + line.len()).saturating_sub(listed_line.as_ref().map_or(0, String::len));
+        let last_write = stored.entries.values().map(|entry| entry.last_seen).max().unwrap_or(0);
+        let may_write_details = now.saturating_sub(last_write) >= (bytes / BYTES_A_SECOND_FOR_DETAILS) as u64;
+        for (machine, note) in &self.by_machine {
+            let listed = list.entries.get(machine);
+            let mut entry = match note {
+                Note::List(entry) => entry.clone(),
+                Note::ListUnlessListed(entry) if listed.is_none() => entry.clone(),
+                Note::ListUnlessListed(_) | Note::Unlist => continue,
+            };
+            let bytes_before = listed.map_or(0, |listed| listed.to_line().len());
+            let new_bytes = (bytes + entry.to_line().len()).saturating_sub(bytes_before);
             if new_bytes > MAX_BYTES || (listed.is_none() && list.entries.len() >= MAX_MACHINES) {
                 has_overflowed = true;
                 continue;
             }
-            let stored_time = stored.entries.get(&entry.machine).map_or(0, |stored| stored.last_seen);
-            must_write |= listed_line != Some(line) || entry.last_seen > stored_time.saturating_add(MAX_LAG);
+            if let Some(listed) = listed {
+                entry.first_seen = listed.first_seen;
+                let stored_time = stored.entries.get(machine).map_or(0, |stored| stored.last_seen);
+                let is_lagging = entry.last_seen > stored_time.saturating_add(MAX_LAG);
+                let has_other_details = may_write_details && differs_but_for_the_time(listed, &entry);
+                must_write |= listed.status != entry.status || is_lagging || has_other_details;
+            } else {
+                must_write = true;
+            }
             bytes = new_bytes;
-            seen_again.insert(entry.machine.clone(), entry.last_seen);
-            list.entries.insert(entry.machine.clone(), entry);
+            seen_again.insert(machine.clone(), entry.last_seen);
+            list.entries.insert(machine.clone(), entry);
         }
 
         if has_overflowed {
@@ -102,7 +134,7 @@ impl News {
     fn remove_from(&self, list: &mut RefusedList, has_node: &dyn Fn(&NodeName) -> bool, now: u64) -> bool {
         let count = list.entries.len();
         list.entries.retain(|machine, entry| {
-            let is_unlisted = matches!(self.by_machine.get(machine), Some(None));
+            let is_unlisted = matches!(self.by_machine.get(machine), Some(Note::Unlist));
             let has_registered = entry.status == Status::NoNode && entry.name.as_ref().is_some_and(has_node);
             let is_long_overdue = entry.has_expired(now.saturating_sub(MAX_LAG));
             !(is_unlisted || has_registered || is_long_overdue)
@@ -111,6 +143,11 @@ impl News {
         list.remove_expired(now);
         must_write
     }
+}
+
+/// It compares lines, because a line may not hold a claim exactly as it came.
+fn differs_but_for_the_time(listed: &Refused, new: &Refused) -> bool {
+    Refused { last_seen: new.last_seen, ..listed.clone() }.to_line() != new.to_line()
 }
 
 #[cfg(test)]
@@ -207,6 +244,35 @@ mod tests {
         news.put_back(earlier);
         replica.learn(&news, START + 24 * 3600);
         assert_eq!(replica.list.entries.keys().map(Identity::as_str).collect::<Vec<_>>(), ["key:2"]);
+    }
+
+    #[test]
+    fn a_machine_that_keeps_changing_its_claims_causes_few_writes_of_a_long_list() {
+        let mut replica = Replica::default();
+        replica.see(0..4000, START);
+        for second in (2..=60).step_by(2) {
+            let mut entry = Refused::for_test("key:1", WAITING, START + second);
+            entry.claims.hostname = Some(second.to_string());
+            let mut news = News::default();
+            news.add(entry);
+            replica.learn(&news, START + second);
+        }
+        // The list has about 240 KB.
+        assert!((4..=6).contains(&replica.writes), "{}", replica.writes);
+    }
+
+    #[test]
+    fn an_expiring_token_replaces_no_later_entry() {
+        let (mut replica, mut news) = (Replica::default(), News::default());
+        replica.see(1..2, START);
+        news.add(Refused::for_test("key:2", WAITING, START));
+        let unused = Status::Refused(Reason::TokenUnused);
+        for machine in ["key:1", "key:2", "key:3"] {
+            news.add_unless_listed(Refused::for_test(machine, unused, START + 300));
+        }
+        replica.learn(&news, START + 300);
+        let statuses: Vec<_> = replica.list.entries.values().map(|entry| entry.status).collect();
+        assert_eq!(statuses, [WAITING, WAITING, unused]);
     }
 
     #[test]

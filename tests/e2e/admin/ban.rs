@@ -165,6 +165,14 @@ fn a_broken_file_does_not_stop_a_ban_but_a_full_list_does(cluster: &Cluster) {
     assert_has(&run(cluster, "ban aws:i-7").succeeds().stdout, "until you correct");
     assert!(!can_write(cluster, "enrolled"));
     run(cluster, "unban enrolled").ends(2, "line 2");
+    run(cluster, "ban --force aws:i-8").ends(1, "does not hold until");
+
+    // A line added to an emptied file would make it valid, and so drop every enrolment.
+    set_file(cluster, "");
+    run(cluster, "ban --force emptied").ends(1, "node-authorizer install");
+    run(cluster, "unban emptied").ends(2, "is empty");
+    assert_has(&run(cluster, &format!("enrol new key:{:064}", 1)).stderr, "is empty");
+    assert!(file(cluster).is_empty() && !can_write(cluster, "emptied"));
 
     set_list(cluster, &"x".repeat(MAX_BYTES - 1));
     let before = our_objects(cluster);

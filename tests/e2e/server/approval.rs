@@ -69,3 +69,21 @@ fn a_name_that_has_become_live_a_masters_or_banned_is_denied() {
         cluster.decision(&cluster.submit_csr(&token, &CsrShape::kubelet(name))).is_denied(why);
     }
 }
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_csr_whose_name_means_something_in_a_selector_is_found_again_after_a_lost_answer() {
+    let (cluster, lab) = (need!(super::alone::Alone::cluster()), Lab::new());
+    let proxy = ApiProxy::to(&cluster);
+    proxy.inject(|call| {
+        let is_a_decision = call.path.ends_with("/approval");
+        static IS_FIRST: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(true);
+        (is_a_decision && IS_FIRST.swap(false, std::sync::atomic::Ordering::SeqCst)).then_some(ApiFault::LostAnswer)
+    });
+    let server = lab.server(&cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)]);
+    let kubelet = cluster.as_token(&lab.authorize(&server, "odd").token());
+    let csr = json!({"metadata": {"name": r"a,1=b\c"}, "spec": CsrShape::kubelet("odd").spec()});
+    let csrs = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+    until("the token works", || Cluster::call(&kubelet, "POST", csrs, csr.clone()).0 == 201);
+    server.logs("outcome=approved");
+}

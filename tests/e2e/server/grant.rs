@@ -102,6 +102,22 @@ fn no_way_of_applying_the_printed_grant_lifts_a_shut_out() {
 
 #[test]
 #[ignore = "needs tests/run"]
+fn the_kustomization_cannot_drop_a_ban_line() {
+    let (cluster, lab) = (need!(Alone::cluster()), Lab::new());
+    let built = cluster.kubectl(&["kustomize"]).arg(project("packaging/kubernetes")).finish().succeeds().stdout;
+    let mut objects = documents(&built).unwrap().into_iter();
+    let machines = objects.find(|object| object["metadata"]["name"] == "node-authorizer-machines").unwrap();
+    let file = lab.write("machines.json", machines.to_string());
+    cluster.kubectl(&["apply", "-f", &file]).finish().succeeds();
+    binary(&["ban", "--force", "aws:i-9", "--kubeconfig", &cluster.file("admin.kubeconfig")]).finish().succeeds();
+    until("it is refused", || {
+        let applied = cluster.kubectl(&["apply", "--dry-run=server", "-f", &file]).finish();
+        applied.stderr.contains("would drop a ban line")
+    });
+}
+
+#[test]
+#[ignore = "needs tests/run"]
 fn all_of_a_file_is_checked_before_anything_is_applied() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let role = "apiVersion: rbac.authorization.k8s.io/v1\nkind: ClusterRole\n";

@@ -26,11 +26,16 @@ fn a_server_is_not_ready_while_it_cannot_list_csrs() {
     let (cluster, lab, name) = (need!(Cluster::shared()), Lab::new(), unique("unseen"));
     let proxy = ApiProxy::to(cluster);
     proxy.fail_when(|call| call.path.ends_with("/certificatesigningrequests"));
-    let server = lab.server(cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)]);
+    let flags = ["--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)];
+    let server = Server::listening(&mut lab.server_command(cluster, "alwaysallow", &flags));
+    assert_eq!(lab.get(&server, "/ready").status, 503);
     lab.await_unreadiness(&server, "cannot list CSRs");
     lab.authorize(&server, &name).is_refused(503, "unavailable");
 
     proxy.heal();
     lab.await_readiness(&server, 200);
     cluster.redeem(&lab.authorize(&server, &name).token(), &name);
+
+    proxy.fail_when(|call| call.path.ends_with("/certificatesigningrequests"));
+    lab.await_unreadiness(&server, "cannot list CSRs");
 }

@@ -212,3 +212,16 @@ fn the_real_client_says_in_its_entry_that_it_cannot_reach_the_api_server() {
     );
     assert_has(&listed.claims.obstacle.unwrap(), "127.0.0.1:9");
 }
+
+#[test]
+#[ignore = "needs tests/run"]
+fn a_list_that_is_full_of_characters_which_the_api_server_escapes_can_be_read() {
+    let cluster = need!(Alone::cluster());
+    let time = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let claims = [64, 64, 16, 200].map(|bytes| "<".repeat(bytes)).join("\t");
+    let line = |number| format!("key:{number:064}\tnot-enrolled\t192.0.2.1\t{time}\t{time}\t\t{claims}\n");
+    let machines: String = (0..2100).map(line).collect();
+    let list = json!({"metadata": {"name": "node-authorizer-refused"}, "data": {"machines": machines}});
+    cluster.must("POST", CONFIG_MAPS, list);
+    assert_eq!(read(&cluster).entries.len(), 2100);
+}
