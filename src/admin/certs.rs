@@ -54,7 +54,7 @@ pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
         say(&pair.describe(verb, &leaf));
         let fits = check_fits(&leaf, &bundle, &purpose);
         if fits.is_err() {
-            // Our certificates expire with their CA, and the CA's renewal needs one of them.
+            // If the CA has expired, deleting this certificate is bad advice: renewing the CA reads its name from it.
             ca.check_authority_not_expired(longest_lived)?;
         }
         fits.with_context(|| format!("delete {} to have it issued again", pair.certificate.display()))
@@ -74,6 +74,13 @@ pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
 
 /// Makes a new CA, or renews the one whose key is in the folder. Says what it did.
 fn make_authority_if_missing(folder: &Path, ca: &Pair) -> Result<&'static str> {
+    let has_issued = ["server", "client"].iter().any(|stem| Pair::at(folder, stem).certificate.exists());
+    ensure!(
+        ca.certificate.exists() || ca.key.exists() || !has_issued,
+        "the folder has certificates, but neither their CA nor its key; put back {}, or to renew the CA, {}",
+        ca.certificate.display(),
+        ca.key.display()
+    );
     if ca.certificate.exists() || !ca.key.exists() {
         // The name is unique, so that two CAs can share a bundle while one replaces the other.
         let name = format!("node-authorizer CA {:08x}", random::number() as u32);

@@ -21,6 +21,7 @@ use crate::kube::manifest::Object;
 use crate::pki::{Certificate, PrivateKey, pem, sha256_hex};
 use crate::protocol::{Identity, NodeName};
 
+const IGNORE_RULE: &str = "*-key.pem";
 const MERGE_RULE: &str = "/seen.json merge=union";
 const MAX_SEEN_BYTES: u64 = 256 << 20;
 
@@ -147,8 +148,11 @@ impl<'a> Folder<'a> {
 
     /// When each certificate in `pki/` ends. A file that holds none, such as a key, is passed over.
     pub fn read_ends(&self) -> Vec<End> {
+        // Renewing a CA writes `ca.pem` anew, which would drop every other CA from it.
+        let is_renewable = self.has_in_pki("ca-key.pem") && self.read_chain("ca.pem").is_ok_and(|cas| cas.len() == 1);
+        let authority = if is_renewable { CertificateHolder::RenewableAuthority } else { CertificateHolder::Authority };
         let mut files = vec![
-            (self.pki().join("ca.pem"), CertificateHolder::Authority),
+            (self.pki().join("ca.pem"), authority),
             (self.pki().join("server.pem"), CertificateHolder::Server),
             (self.pki().join("client.pem"), CertificateHolder::AllNodes),
         ];
@@ -216,8 +220,13 @@ impl<'a> Folder<'a> {
         Ok(pem::encode_certificates(&pem::read_certificates(&path)?)?.into_bytes().into())
     }
 
-    /// The administrator's file may be a symbolic link, which is kept.
-    pub fn write_machines(&self, text: &str, say: Say) -> Result<()> {
+    /// Replaces the `earlier` text, unless somebody has saved another since. A symbolic link is kept.
+    pub fn write_machines(&self, earlier: Option<&str>, text: &str, say: Say) -> Result<()> {
+        ensure!(
+            self.read_machines(&|_| ()).is_ok_and(|now| now.as_deref() == earlier),
+            "{} was changed while install ran, and is left as it is; run install again",
+            self.machines().display()
+        );
         write(&self.machines().canonicalize().unwrap_or_else(|_| self.machines()), text.as_bytes(), PUBLIC, say)
     }
 
@@ -231,23 +240,8 @@ impl<'a> Folder<'a> {
 
     /// Has git leave the keys out, and merge `seen.json` by keeping the lines of both sides.
     pub fn prepare_for_git(&self) -> Result<()> {
-        let ignore = self.0.join(".gitignore");
-        if !ignore.exists() {
-            files::create(&ignore, b"*-key.pem\n", PUBLIC)?;
-        }
-        let path = self.0.join(".gitattributes");
-        let mut attributes = Vec::new();
-        if path.exists() {
-            attributes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        }
-        if String::from_utf8_lossy(&attributes).contains(MERGE_RULE) {
-            return Ok(());
-        }
-        if !attributes.is_empty() && !attributes.ends_with(b"\n") {
-            attributes.push(b'\n');
-        }
-        attributes.extend(format!("{MERGE_RULE}\n").as_bytes());
-        files::replace_as(&path, &attributes, PUBLIC)
+        add_rule(&self.0.join(".gitignore"), IGNORE_RULE)?;
+        add_rule(&self.0.join(".gitattributes"), MERGE_RULE)
     }
 
     pub fn write_node_files(&self, image: &NodeImage, own_settings: &str, say: Say) -> Result<()> {
@@ -272,6 +266,22 @@ fn write(path: &Path, content: &[u8], mode: u32, say: Say) -> Result<()> {
         say(&format!("wrote {}", path.display()));
     }
     Ok(())
+}
+
+/// Appends a line to one of git's files, unless the operator has that rule already, or has turned it round with `!`.
+fn add_rule(path: &Path, rule: &str) -> Result<()> {
+    let mut content = Vec::new();
+    if path.exists() {
+        content = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    if lines(&String::from_utf8_lossy(&content)).any(|line| line.trim().trim_start_matches('!') == rule) {
+        return Ok(());
+    }
+    if !content.is_empty() && !content.ends_with(b"\n") {
+        content.push(b'\n');
+    }
+    content.extend(format!("{rule}\n").as_bytes());
+    files::replace_as(path, &content, PUBLIC)
 }
 
 fn check_no_conflict(path: &Path, text: &str) -> Result<()> {

@@ -53,7 +53,8 @@ pub enum ClusterInfo {
 impl Found {
     pub fn read(connection: &Connection) -> Result<Self> {
         let api = &connection.api;
-        // The file is read first, so that a run which changes any of the rest meanwhile also changes that.
+        // The file is read first, because a run that changes anything else meanwhile changes the file too, and our
+        // write of the file then fails.
         let mut file = ClusterFile::read(api)?.unwrap_or_default();
         let secret = read_data(api, "secrets", NAME)?;
         let certificates = Certificates {

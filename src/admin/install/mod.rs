@@ -83,6 +83,9 @@ impl Install {
         let (folder, connection) = self.open(kubeconfig, say)?;
         let decision = self.look_and_decide(&folder, &connection, say).map_err(nothing_applied)?;
         check_cluster(&decision, &connection.api, say).map_err(nothing_applied)?;
+        let Decision { contents, found, plan } = &decision;
+        plan::foresee_failure(&self.changes, &plan.node_image.server_names, contents, found, SystemTime::now())
+            .map_err(nothing_applied)?;
         warn_of_expiry(&folder, say);
         say("this was a dry run, and nothing was changed");
         Ok(())

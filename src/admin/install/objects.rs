@@ -91,6 +91,9 @@ pub fn apply(api: &Api, objects: &[Object], setup: &str, say: Say) -> Result<()>
         let before = object.revision(api)?;
         check_still_decided()?;
         object.apply(api)?;
+        if object.kind == "ConfigMap" {
+            remove_other_keys(api, object)?;
+        }
         if before.is_none() {
             say(&format!("created {}", object.title));
         } else if object.revision(api)? != before {
@@ -98,6 +101,18 @@ pub fn apply(api: &Api, objects: &[Object], setup: &str, say: Say) -> Result<()>
         }
     }
     check_still_decided()
+}
+
+/// Applying an object leaves a key that another tool has set, so `--set NAME=` would not remove that setting.
+fn remove_other_keys(api: &Api, config_map: &Object) -> Result<()> {
+    let stored = calls::get(api, &config_map.path)?;
+    let keys = stored["data"].as_object().into_iter().flat_map(|data| data.keys());
+    let others = keys.filter(|key| config_map.body["data"].get(key).is_none());
+    let removals: BTreeMap<_, _> = others.map(|key| (key, Value::Null)).collect();
+    if !removals.is_empty() {
+        calls::patch(api, &config_map.path, &json!({"data": removals}))?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

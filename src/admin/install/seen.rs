@@ -171,7 +171,8 @@ impl Seen {
     /// The runs that the cluster has had, in its order, and those that it has lost.
     pub fn split_by(&self, history: &History) -> (Self, Self) {
         let first_known = self.0.iter().position(|run| history.age_of(&run.id).is_some());
-        let too_old_to_be_known = first_known.filter(|_| history.is_full()).unwrap_or(0);
+        // A full history has dropped its oldest runs to make room, and has not lost them in a restore.
+        let too_old_to_be_known = if history.is_full() { first_known.unwrap_or(0) } else { 0 };
         let (old, rest) = self.0.split_at(too_old_to_be_known);
         let (mut known, lost): (Vec<_>, _) = rest.iter().cloned().partition(|run| history.age_of(&run.id).is_some());
         known.sort_by_cached_key(|run| std::cmp::Reverse(history.age_of(&run.id)));
@@ -183,11 +184,15 @@ impl Seen {
         Base::of(self.facts())
     }
 
-    /// The base for a cluster that has lost some runs. What it has and a `lost` run saw is no news to the folder.
+    /// The base for a cluster that has lost some runs. The cluster may still have changes that those runs took from it.
+    /// They go into the base, so that they do not override what the folder has made of the same line since.
     pub fn base_after_loss(&self, lost: &Self, cluster: &State) -> Base {
-        let saw: BTreeSet<_> = lost.0.iter().flat_map(|run| &run.added).collect();
+        let added: BTreeSet<_> = lost.0.iter().flat_map(|run| &run.added).collect();
+        let removed: BTreeSet<_> = lost.0.iter().flat_map(|run| &run.removed).collect();
+        let in_cluster = facts_of(cluster);
         let mut facts = self.facts();
-        facts.extend(facts_of(cluster).into_iter().filter(|fact| saw.contains(fact)));
+        facts.retain(|fact| !removed.contains(fact) || in_cluster.contains(fact));
+        facts.extend(in_cluster.into_iter().filter(|fact| added.contains(fact)));
         Base::of(facts)
     }
 

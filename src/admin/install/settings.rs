@@ -22,9 +22,6 @@ const VARIABLES_WITHOUT_FLAG: &str = "VERBOSE HTTPS_PROXY HTTP_PROXY NO_PROXY ht
     AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE AWS_ENDPOINT_URL AWS_ENDPOINT_URL_EC2 AWS_ENDPOINT_URL_STS AWS_ROLE_ARN \
     AWS_ROLE_SESSION_NAME AWS_WEB_IDENTITY_TOKEN_FILE AZURE_AUTHORITY_HOST AZURE_CLIENT_ID AZURE_FEDERATED_TOKEN_FILE \
     AZURE_ISSUER_URLS AZURE_RESOURCE_MANAGER_ENDPOINT GCE_METADATA_HOST GCP_KEYS_URL CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE";
-/// Credentials must not end up in a ConfigMap, or in what `--print` writes.
-const SECRET_VARIABLES: [&str; 4] =
-    ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN"];
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -121,8 +118,8 @@ impl Settings {
                 bail!("{name} cannot be set, because the DaemonSet provides it");
             }
             ensure!(
-                !SECRET_VARIABLES.contains(&name.as_str()),
-                "{name} is a credential, and settings go into a ConfigMap; give it to the DaemonSet from a Secret"
+                !is_credential(name, value),
+                "{name} is a credential or holds one, and settings go into a ConfigMap; give it to the DaemonSet from a Secret"
             );
             if name == FALLBACK_VARIABLE {
                 parse_fallback(value)?;
@@ -133,6 +130,16 @@ impl Settings {
         variables.extend(FIXED_VARIABLES.map(|(name, value)| (name.to_owned(), value.to_owned())));
         check_server(&variables).context("the server would refuse these settings")
     }
+}
+
+/// Credentials must not end up in a ConfigMap, in git, or in what `--print` writes. This goes by the kind of name, so
+/// that it also covers a variable which the server learns to read later.
+fn is_credential(name: &str, value: &str) -> bool {
+    let name = name.to_ascii_uppercase();
+    let is_named_so =
+        name.ends_with("_TOKEN") || ["SECRET", "PASSWORD", "ACCESS_KEY"].iter().any(|it| name.contains(it));
+    let is_address = name.ends_with("_PROXY") || value.contains("://");
+    is_named_so || (is_address && value.contains('@'))
 }
 
 /// The port that the DaemonSet's probes and the nodes must use.
@@ -152,6 +159,17 @@ fn feature_name(feature: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_credential_is_known_by_its_name_or_inside_an_address() {
+        for name in ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN", "NEW_CLIENT_SECRET"]
+        {
+            assert!(is_credential(name, "x"), "{name}");
+        }
+        assert!(is_credential("https_proxy", "user:pw@proxy:3128") && is_credential("A_URL", "https://user:pw@host"));
+        assert!(VARIABLES_WITHOUT_FLAG.split(' ').all(|name| !is_credential(name, "http://host")));
+        assert!(!is_credential("TOKEN_TTL", "2m") && !is_credential("ACCOUNT", "a@example.com"));
+    }
 
     #[test]
     fn features_are_changed_one_by_one() {

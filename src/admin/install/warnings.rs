@@ -19,6 +19,8 @@ pub struct End {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum CertificateHolder {
+    /// The only CA in the folder, with its key beside it.
+    RenewableAuthority,
     Authority,
     Server,
     AllNodes,
@@ -53,9 +55,12 @@ pub fn about_expiry(ends: &[End], now: SystemTime) -> Vec<String> {
     let mut warnings = Vec::new();
     for (holder, remedy) in [
         (
+            CertificateHolder::RenewableAuthority,
+            "delete it, run `node-authorizer certs` on its folder, and then renew the other certificates",
+        ),
+        (
             CertificateHolder::Authority,
-            "if that CA is still in use, delete the file, run `node-authorizer certs` on its folder, and then renew the \
-             other certificates",
+            "if that CA is still in use, renew it in a folder that has its key, or replace it",
         ),
         (CertificateHolder::Server, "delete it, and run install again"),
         (CertificateHolder::AllNodes, "delete it, run install again, and give the new one to every node and image"),

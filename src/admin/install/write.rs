@@ -51,7 +51,7 @@ pub fn record_in_cluster(plan: &mut Plan, found: &Found, api: &Api) -> Result<bo
 /// All but `seen.json`, which must not get ahead of these files.
 pub fn fill_folder(plan: &Plan, contents: &Contents, folder: &Folder, say: Say) -> Result<()> {
     if !contents.machines.as_ref().is_some_and(|own| has_same_lines(own, &plan.state.machines)) {
-        folder.write_machines(&plan.state.machines, say)?;
+        folder.write_machines(contents.machines.as_deref(), &plan.state.machines, say)?;
     }
     folder.write_settings(&plan.state.settings, say)?;
     folder.write_node_files(&plan.node_image, &contents.own_client_settings, say)

@@ -54,12 +54,25 @@ fn a_conflict_that_git_has_left_is_named() {
 }
 
 #[test]
-fn the_operators_git_attributes_are_kept() {
+fn our_rules_for_git_are_added_to_the_operators() {
     let lab = Lab::new();
     std::fs::create_dir(lab.file("a")).unwrap();
     lab.write("a/.gitattributes", "*.pem -diff");
+    lab.write("a/.gitignore", "*.swp\n");
     for _ in 0..2 {
         print(&lab).succeeds();
         assert_eq!(lab.read("a/.gitattributes"), "*.pem -diff\n/seen.json merge=union\n");
+        assert_eq!(lab.read("a/.gitignore"), "*.swp\n*-key.pem\n");
     }
+}
+
+#[test]
+fn a_clone_that_has_lost_its_ca_gets_no_new_one() {
+    let lab = Lab::new();
+    print(&lab).succeeds();
+    for file in ["a/pki/ca.pem", "a/pki/ca-key.pem"] {
+        std::fs::remove_file(lab.file(file)).unwrap();
+    }
+    binary(&["certs", "--dir", &lab.file("a/pki")]).finish().ends(2, "neither their CA nor its key");
+    assert!(!lab.has("a/pki/ca-key.pem"));
 }

@@ -63,6 +63,8 @@ fn a_clone_needs_no_key_and_follows_edits_by_hand() {
     site.install("clone", &["--image=ours:3"]).succeeds();
     assert_has(&site.install("clone", &["--print"]).succeeds().stdout, &enrolment(3));
     site.refuses("clone", &["--machine=new"], "needs the CA's key");
+    site.refuses("clone", &["--machine=new", "--dry-run"], "needs the CA's key");
+    site.refuses("clone", &["--san=new.test", "--dry-run"], "not valid for new.test");
     assert_eq!((data(&site.cluster, "secrets/node-authorizer"), site.image()), (secret, "ours:3".into()));
     assert!(!site.state("clone").1.contains("-key.pem"));
 
@@ -77,6 +79,22 @@ fn a_clone_needs_no_key_and_follows_edits_by_hand() {
     site.install("clone", &[]).succeeds();
     assert_has(&site.lab.read("clone/settings.json"), "ours:4");
     assert_eq!(site.cluster.get(role).unwrap()["rules"], rules);
+
+    // A setting that another tool has made can be taken back.
+    let settings = format!("{KUBE_SYSTEM}/configmaps/node-authorizer");
+    site.cluster.must("PATCH", &settings, json!({"data": {"TOKEN_TTL": "2m"}}));
+    site.install("clone", &[]).succeeds();
+    site.install("clone", &["--set=TOKEN_TTL="]).succeeds();
+    assert_eq!(data(&site.cluster, "configmaps/node-authorizer")["TOKEN_TTL"], Value::Null);
+
+    // An edit that is saved during a run is not overwritten by what that run takes from the cluster.
+    site.add_line("a", &enrolment(4));
+    let (mut run, release) = site.held_at("/node-authorizer-machines", site.command("a", &[]));
+    site.add_line("a", &enrolment(5));
+    drop(release);
+    run.wait().ends(1, "was changed while install ran");
+    site.install("a", &[]).succeeds();
+    (3..=5).for_each(|number| assert_has(&site.cluster_machines(), &enrolment(number)));
 
     // An old copy takes the renewed certificate of our CA, and does not put its own back.
     let issued = pem::read_certificates(site.lab.file("a/pki/ca.pem").as_ref()).unwrap()[0].not_after() - CA_LIFETIME;

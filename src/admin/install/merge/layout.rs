@@ -42,8 +42,10 @@ pub fn arrange<'a>(
         if let Some(positions) = places.by_meaning.get(&line.meaning) {
             // A line that stands in several places, such as a blank one, tells nothing about the order.
             let &[position] = positions.as_slice() else { continue };
-            let is_reworded = base_texts.contains(texts[position].trim()) && !base_texts.contains(line.text.trim());
-            if is_reworded && line.meaning.is_statement() {
+            // The statement is the same, so a difference is in the spacing or in the remark.
+            let only_other_has_edited =
+                base_texts.contains(texts[position].trim()) && !base_texts.contains(line.text.trim());
+            if only_other_has_edited && line.meaning.is_statement() {
                 texts[position] = line.text;
             }
             if line.meaning != Meaning::Blank {

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Conflict;
 use super::layout::{Subject, arrange, subjects};
+use super::remarks::with_new_remarks;
 use crate::identity::check_identity;
 use crate::inventory::{self, Line, Meaning};
 use crate::protocol::Ban;
@@ -16,6 +17,8 @@ pub struct Versions<'a> {
     pub base: &'a str,
     pub folder: &'a str,
     pub cluster: &'a str,
+    /// Then a statement that the cluster lacks may only be mistyped there, and does not count as removed.
+    pub cluster_has_errors: bool,
     /// The bans that `unban` has lifted.
     pub unbanned: &'a [Ban],
     /// Whose order of lines the result has.
@@ -38,9 +41,13 @@ pub struct Merged {
 
 pub fn merge(versions: &Versions) -> Merged {
     let parse = |text| inventory::lines(text, check_identity);
-    let base_lines = without_replaced_enrolments(parse(versions.base));
+    let mut base_lines = without_replaced_enrolments(parse(versions.base));
     let folder_lines = parse(versions.folder);
     let cluster_lines = parse(versions.cluster);
+    if versions.cluster_has_errors {
+        let cluster = Statements::of(&cluster_lines);
+        base_lines.retain(|line| cluster.has_a_version_of(&line.meaning));
+    }
     let [base, folder, cluster] = [&base_lines, &folder_lines, &cluster_lines].map(|lines| Statements::of(lines));
 
     let mut conflicts = Vec::new();
@@ -58,18 +65,19 @@ pub fn merge(versions: &Versions) -> Merged {
     let mut wanted: BTreeSet<_> = folder.all.intersection(&cluster.all).copied().collect();
     let mut put_back = Vec::new();
     for &meaning in folder.all.symmetric_difference(&cluster.all) {
-        let lacking = if folder.all.contains(meaning) { Side::Cluster } else { Side::Folder };
-        let was_removed = base.all.contains(meaning);
+        let is_in_folder = folder.all.contains(meaning);
+        let is_in_base = base.all.contains(meaning);
         let is_wanted = match meaning {
-            Meaning::Ban(ban) if was_removed => {
-                let is_lifted = lacking == Side::Cluster && versions.unbanned.contains(ban);
+            Meaning::Ban(ban) if is_in_base => {
+                let is_lifted = is_in_folder && versions.unbanned.contains(ban);
                 if !is_lifted {
-                    put_back.push((lacking, ban.clone()));
+                    put_back.push((if is_in_folder { Side::Cluster } else { Side::Folder }, ban.clone()));
                 }
                 !is_lifted
             }
-            _ if subjects(meaning).iter().any(|subject| disputed.contains(subject)) => lacking == Side::Cluster,
-            _ => !was_removed,
+            _ if subjects(meaning).iter().any(|subject| disputed.contains(subject)) => is_in_folder,
+            // One side has either removed it from the base, or added it.
+            _ => !is_in_base,
         };
         if is_wanted {
             wanted.insert(meaning);
@@ -80,8 +88,9 @@ pub fn merge(versions: &Versions) -> Merged {
         Side::Folder => arrange(&folder_lines, &cluster_lines, &wanted, &base_lines),
         Side::Cluster => arrange(&cluster_lines, &folder_lines, &wanted, &base_lines),
     };
+    let lines = with_new_remarks(&lines, [&folder_lines, &cluster_lines], &base_lines);
     let line_end = if versions.folder.contains("\r\n") { "\r\n" } else { "\n" };
-    let mut text: String = lines.iter().flat_map(|line| [line, line_end]).collect();
+    let mut text: String = lines.iter().flat_map(|line| [line.as_str(), line_end]).collect();
     // A server takes an empty file for a failed write.
     if text.trim().is_empty() {
         text = format!("# No entries.{line_end}");
@@ -151,6 +160,10 @@ impl<'a> Statements<'a> {
         statements
     }
 
+    fn has_a_version_of(&self, meaning: &Meaning) -> bool {
+        self.all.contains(meaning) || subjects(meaning).iter().any(|subject| self.by_subject.contains_key(subject))
+    }
+
     fn shown(&self, subject: Subject<'a>) -> String {
         let statements = self.by_subject.get(&subject).into_iter().flatten();
         statements.map(ToString::to_string).collect::<Vec<_>>().join("; ")
@@ -169,7 +182,14 @@ mod tests {
     fn merged(base: &str, folder: &str, cluster: &str, order_of: Side) -> Merged {
         let unbanned = ["lifted".parse().unwrap()];
         let [base, folder, cluster] = [base, folder, cluster].map(file);
-        merge(&Versions { base: &base, folder: &folder, cluster: &cluster, unbanned: &unbanned, order_of })
+        merge(&Versions {
+            base: &base,
+            folder: &folder,
+            cluster: &cluster,
+            cluster_has_errors: false,
+            unbanned: &unbanned,
+            order_of,
+        })
     }
 
     #[track_caller]
@@ -202,7 +222,10 @@ mod tests {
             "# A|@1 a # why|# C|@3 c",
             "# A|@1 a # why|# C|@3 c||# B|@2 b # mine|",
         );
-        merges_to("# old|@1 a # 1", "# old|@1 a # 2", "# new|@1 a # 3", "# new|@1 a # 2|");
+        merges_to("# old|@1 a # 1", "# old|@1 a # 2", "# new|@1 a # 3", "# new|@1 a # 2 # 3|");
+        merges_to("@1 a x=1", "@1 a x=1 # mine", "@1 a x=2", "@1 a x=2 # mine|");
+        merges_to("", "@1 a|ban b # why", "@1 a # serial:1|ban b # why", "@1 a # serial:1|ban b # why|");
+        merges_to("@1 a # old", "@1 a # old", "@1 a x=1", "@1 a x=1|");
         merges_to("@1 a", "Identity;Name\r|@1;a\r|", "@2 b|@1 a", "Identity;Name\r|@2 b\r|@1;a\r|");
         merges_to("# A", "# A|Identity;Name", "# A|@2 b", "# A|Identity;Name|@2 b|");
     }

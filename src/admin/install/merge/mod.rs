@@ -5,6 +5,7 @@
 
 mod layout;
 pub mod machines;
+mod remarks;
 pub mod settings;
 
 use std::fmt;

@@ -1,8 +1,9 @@
 //! The decisions about certificates and keys. These are never merged, because they say whom the node images trust.
 
 use std::collections::BTreeSet;
+use std::time::SystemTime;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::admin::install::folder::Contents;
 use crate::admin::install::found::Found;
@@ -10,7 +11,7 @@ use crate::admin::install::settings::Changes;
 use crate::admin::install::state::describe_authority;
 use crate::admin::workload::NAME;
 use crate::inventory::Machines;
-use crate::pki::{CaPin, Certificate};
+use crate::pki::{CaPin, Certificate, HostName};
 
 /// One CA in common is enough, so that a rotation can add the new one and later remove the old one.
 pub fn check_same_authority(folder: &Contents, found: &Found) -> Result<()> {
@@ -33,6 +34,47 @@ pub fn keys_in_dispute(base: &BTreeSet<String>, own: &BTreeSet<String>, found: &
     let removed = base.difference(cluster).filter(|key| own.contains(*key));
     let added = added.map(|key| format!("only the cluster has {key}"));
     added.chain(removed.map(|key| format!("the cluster no longer has {key}"))).collect()
+}
+
+/// What the run changes in the Secret of a cluster that has one.
+pub fn changes_of_keys(old: &BTreeSet<String>, new: &BTreeSet<String>) -> Vec<String> {
+    if old.is_empty() {
+        return Vec::new();
+    }
+    let dropped = old.difference(new).map(|key| format!("the server will no longer have {key}"));
+    dropped.chain(new.difference(old).map(|key| format!("the server will have {key}"))).collect()
+}
+
+/// For a dry run, which makes no certificate. It fails where making the certificates would.
+pub fn foresee_failure(
+    changes: &Changes,
+    server_names: &[HostName],
+    folder: &Contents,
+    found: &Found,
+    now: SystemTime,
+) -> Result<()> {
+    let pki = folder.path.join("pki");
+    let can_issue = folder.has_ca_key || folder.certificates.or(&found.certificates).authorities.is_empty();
+    let check_can_issue = |file: &str| {
+        ensure!(
+            can_issue,
+            "making {} needs the CA's key, {}",
+            pki.join(file).display(),
+            pki.join("ca-key.pem").display()
+        );
+        Ok(())
+    };
+    for name in changes.machines.iter().filter(|name| folder.machine_keys.iter().all(|(known, _)| known != *name)) {
+        check_can_issue(&format!("machines/{name}.pem"))?;
+    }
+    let takes_running = files_to_take(folder, found, &[]).contains(&"server.pem");
+    let server = if takes_running { &found.certificates.server } else { &folder.certificates.server };
+    let Some(server) = server else { return check_can_issue("server.pem") };
+    let remedy = format!("delete {} to have it issued again", pki.join("server.pem").display());
+    for name in server_names {
+        ensure!(server.host_names().contains(name), "{remedy}: it is not valid for {name}");
+    }
+    server.check_not_expired(now).context(remedy)
 }
 
 /// The key for the folder's `server.pem` must be in the folder, or in the cluster's Secret.
@@ -68,7 +110,8 @@ pub fn check_machine_keys(
     Ok(())
 }
 
-/// Without the CA's key, the server's newest certificate must do as it is.
+/// Gives the cluster CAs that the server's certificate is to name. A folder without the CA's key cannot make that
+/// certificate again, so it gets none, and the certificate must name the `published` CAs already.
 pub fn choose_cluster_cas(
     published: &[Certificate],
     folder: &Contents,

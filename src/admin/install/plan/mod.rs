@@ -6,6 +6,7 @@ mod tests;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+pub use self::certificates::foresee_failure;
 use super::client_env::{ClientCertificate, NodeImage};
 use super::folder::Contents;
 use super::found::{ClusterInfo, Found};
@@ -16,9 +17,11 @@ use super::settings::{self, Changes, ServerCheck, Settings};
 use super::state::State;
 use crate::admin::calls::FailedCall;
 use crate::admin::cluster_file::TITLE;
+use crate::admin::lines;
 use crate::identity::{Naming, ProofKind, check_identity};
 use crate::inventory::Machines;
 use crate::pki::{CaPin, Certificate};
+use crate::protocol::Ban;
 use crate::server::Config;
 
 const EMPTY_MACHINES_FILE: &str = include_str!("../../../../packaging/kubernetes/machines");
@@ -65,7 +68,10 @@ pub fn decide(changes: &Changes, folder: &Contents, cluster: Option<&Found>, che
             "the cluster has lost runs of this folder, as in a restore of etcd, so they are applied again".into(),
         );
     }
-    let own = own_state(folder, found, &mut notes);
+    let mut own = own_state(folder, found, &mut notes);
+    if cluster.is_some() {
+        recall_missing_bans(&mut own, folder, found, &common, &mut notes);
+    }
     let mut state = merge_states(changes, &own, folder, found, &common, &mut notes)?;
     let machines = check_machines(&state.machines, folder)?;
     certificates::check_machine_keys(changes, folder, &machines, found, &mut notes)?;
@@ -79,6 +85,7 @@ pub fn decide(changes: &Changes, folder: &Contents, cluster: Option<&Found>, che
         certificates::check_server_has_key(folder, found)?;
         let published = adapt_to_cluster(&mut state.settings, found, &mut notes)?;
         notes.extend(found.state.changes_to(&state));
+        notes.extend(certificates::changes_of_keys(&found.state.public_keys, &state.public_keys));
         cluster_cas = certificates::choose_cluster_cas(published, folder, found, &mut notes)?;
     }
     let config = state.settings.check(check)?;
@@ -118,6 +125,9 @@ impl Common {
         if found.state.settings.image.is_empty() {
             base.settings.clear();
         }
+        if found.state.settings.server.is_empty() {
+            base.settings = Settings { server: Default::default(), ..Settings::from_values(base.settings) }.values();
+        }
         if found.state.public_keys.is_empty() {
             base.public_keys.clear();
         }
@@ -149,6 +159,27 @@ fn own_state(folder: &Contents, found: &Found, notes: &mut Vec<String>) -> State
     }
     state.public_keys = folder.certificates.or(&found.certificates).public_keys();
     state
+}
+
+/// Looks for bans that the folder's last run saw, that neither file has now, and that `unban` is not known to have lifted.
+fn recall_missing_bans(own: &mut State, folder: &Contents, found: &Found, common: &Common, notes: &mut Vec<String>) {
+    let accounted_for = [lines::bans(&own.machines), lines::bans(&found.state.machines), found.file.unbanned.clone()];
+    let mut missing = lines::bans(&folder.seen.base().machines);
+    missing.retain(|ban| accounted_for.iter().all(|bans| !bans.contains(ban)));
+    if common.has_gone_back {
+        own.machines = lines::add(&own.machines, &missing);
+        notes.extend(missing.iter().map(|ban| put_back_note(ban, "both machines files")));
+    } else {
+        // Applying the output of `--print` erases what `unban` has noted, so this may be a ban that was lifted.
+        let warning = |ban| {
+            format!("warning: `ban {ban}` has gone from both machines files; unless you have run unban, add it again")
+        };
+        notes.extend(missing.iter().map(warning));
+    }
+}
+
+fn put_back_note(ban: &Ban, place: &str) -> String {
+    format!("puts `ban {ban}` back into {place}, because only `node-authorizer unban {ban}` lifts a ban")
 }
 
 /// The folder's state with the cluster's changes, and then with the flags. A conflict is an error unless it is forced.
@@ -183,8 +214,7 @@ fn merge_states(
     }
     for (side, ban) in machines.put_back {
         let file = if side == Side::Folder { "the folder's machines file" } else { TITLE };
-        notes
-            .push(format!("puts `ban {ban}` back into {file}, because only `node-authorizer unban {ban}` lifts a ban"));
+        notes.push(put_back_note(&ban, file));
     }
     for dropped in state.settings.san.iter().filter(|name| !settings.settings.san.contains(name)) {
         notes.push(format!("warning: --san replaces the list, so images that use {dropped} may no longer join"));
@@ -201,7 +231,8 @@ fn merge_machines(
     force: bool,
 ) -> Result<merge::machines::Merged> {
     let error_in_cluster = found.file.parse().err();
-    let is_cluster_usable = error_in_cluster.is_none() && !found.state.machines.trim().is_empty();
+    let cluster_has_errors = error_in_cluster.is_some();
+    let is_cluster_usable = !cluster_has_errors && !found.state.machines.trim().is_empty();
     // A line that makes no sense may be a mistyped ban, so it is not dropped unasked.
     if let Some(error) = error_in_cluster.filter(|_| !force) {
         bail!("{error:#}. Correct it with `kubectl edit`, or let --force drop the lines that have an error");
@@ -212,6 +243,7 @@ fn merge_machines(
         base: &common.base.machines,
         folder: &own.machines,
         cluster: &found.state.machines,
+        cluster_has_errors,
         // A cluster that has gone back may remember an `unban`, and not the new ban that followed it.
         unbanned: if common.has_gone_back { &[] } else { &found.file.unbanned },
         order_of: if takes_order { Side::Cluster } else { Side::Folder },

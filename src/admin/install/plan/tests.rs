@@ -3,7 +3,6 @@
 use super::*;
 use crate::admin::cluster_file::ClusterFile;
 use crate::admin::install::seen::ClusterId;
-use crate::admin::lines;
 use crate::kube::shut_out::ShutOutList;
 use crate::protocol::Identity;
 
@@ -162,4 +161,41 @@ fn a_key_that_the_file_or_the_list_bans_is_not_used_again() {
     assert!(site.error(&Changes::default(), &listed).contains("m-key.pem"));
     site.ban(identity.as_str());
     assert!(site.error(&Changes::default(), &site.found()).contains("m-key.pem"));
+}
+
+#[test]
+fn force_keeps_the_folders_version_of_a_line_that_is_broken_in_the_cluster() {
+    let mut site = Site::installed_with("aws:i-1 a site=lyon\naws:i-2 b\n");
+    site.cluster.text = "aws:i-1 a site lyon\naws:i-2 b x=1\n".into();
+    let plan = site.decide(&Changes { force: true, ..Changes::default() }, &site.found()).unwrap();
+    assert_eq!(plan.state.machines, "aws:i-1 a site=lyon\naws:i-2 b x=1\n");
+}
+
+#[test]
+fn a_missing_config_map_removes_no_setting() {
+    let site = Site::installed_with("#\n");
+    let mut found = site.found();
+    let variables = std::mem::take(&mut found.state.settings.server);
+    assert_eq!(site.decide(&Changes::default(), &found).unwrap().state.settings.server, variables);
+}
+
+#[test]
+fn a_ban_outlasts_an_old_buffer_and_a_restore_together() {
+    let mut site = Site::installed_with("#\n");
+    let snapshot = site.cluster.clone();
+    site.ban("a");
+    site.install();
+    site.cluster = snapshot;
+    assert_eq!(site.edit("#\n").install(), "#\nban a\n");
+}
+
+#[test]
+fn a_line_that_was_removed_and_added_again_outlasts_a_restore_to_the_time_between() {
+    let mut site = Site::installed_with("#\naws:i-1 a\n");
+    site.cluster.text = "#\n".into();
+    let snapshot = site.cluster.clone();
+    site.install();
+    site.edit("#\naws:i-1 a\n").install();
+    site.cluster = snapshot;
+    assert_eq!(site.install(), "#\naws:i-1 a\n");
 }

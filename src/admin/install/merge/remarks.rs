@@ -1,0 +1,44 @@
+//! Keeping a remark after a statement, when the merge has chosen the other side's line for that statement.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::identity::check_identity;
+use crate::inventory::{self, Line, Meaning};
+
+/// The `merged` lines, with each remark that one of the `sides` has added to the same machine, pattern or ban.
+pub fn with_new_remarks(merged: &[&str], sides: [&[Line]; 2], base: &[Line]) -> Vec<String> {
+    let mut positions: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+    for (position, text) in merged.iter().enumerate() {
+        for topic in inventory::lines(text, check_identity).iter().filter_map(topic_of) {
+            positions.entry(topic).or_default().push(position);
+        }
+    }
+    let old: BTreeSet<_> = base.iter().filter_map(topic_and_remark).collect();
+    let new = sides.into_iter().flatten().filter_map(topic_and_remark).filter(|remark| !old.contains(remark));
+
+    let mut lines: Vec<_> = merged.iter().map(|text| text.to_string()).collect();
+    for (topic, remark) in new {
+        let has_remark = |line: &str| line.split_once('#').is_some_and(|(_, present)| present.contains(remark));
+        if let Some(all @ [first, ..]) = positions.get(&topic).map(Vec::as_slice)
+            && !all.iter().any(|&position| has_remark(&lines[position]))
+        {
+            lines[*first].push_str(&format!(" # {remark}"));
+        }
+    }
+    lines
+}
+
+/// What a remark on this line is about. A remark on an enrolment stays with the machine, and not with its name.
+fn topic_of(line: &Line) -> Option<String> {
+    match &line.meaning {
+        Meaning::Enrolment { identity, .. } => Some(identity.to_string()),
+        Meaning::Node { pattern, .. } => Some(format!("node {pattern}")),
+        Meaning::Ban(ban) => Some(format!("ban {ban}")),
+        Meaning::Blank | Meaning::Remark(_) | Meaning::Other => None,
+    }
+}
+
+fn topic_and_remark<'a>(line: &Line<'a>) -> Option<(String, &'a str)> {
+    let (_, remark) = line.text.split_once('#')?;
+    Some((topic_of(line)?, remark.trim()))
+}
