@@ -22,6 +22,8 @@ fn when_a_tenth_of_the_calls_fail_so_do_only_the_joins_that_made_them() {
     let (cluster, lab) = (need!(Cluster::shared()), Lab::new());
     let proxy = ApiProxy::to(cluster);
     let server = lab.server(cluster, "alwaysallow", &["--kubeconfig", &cluster.kubeconfig_through(&lab, &proxy.url)]);
+    // In a cluster that has just been made, a server is not ready until the policies are in force.
+    let log_of_the_start = server.log();
     proxy.fail_share(0.1);
 
     // The pauses make this last longer than an outage may, so that checks which fail now and then would show.
@@ -38,7 +40,8 @@ fn when_a_tenth_of_the_calls_fail_so_do_only_the_joins_that_made_them() {
         }
         std::thread::sleep(std::time::Duration::from_millis(150));
     }
-    assert!(!server.log().contains("not ready"));
+    let log = server.log();
+    assert!(!log[log_of_the_start.len()..].contains("not ready"), "{log}");
     let (token, name) = last_join.unwrap();
     cluster.redeem(&token, &name);
 }
