@@ -1,20 +1,11 @@
 //! The `key` source, and disks that are copied together with their identity.
 
-use std::process::Command;
-
 use super::client::{TOKEN, grant};
 use super::rig::*;
 use crate::support::*;
 use crate::tpm::swtpm::Swtpm;
 
 const KEY: &str = "machine-key.pem";
-
-/// Runs the command on a board with this serial number.
-fn on_board(serial: &str, command: &mut Command) -> Command {
-    let script = r#"mount -t tmpfs tmpfs /sys/firmware && mkdir -p /sys/firmware/devicetree/base &&
-        printf '%s\0' "$0" >/sys/firmware/devicetree/base/serial-number && exec "$@""#;
-    command.under(&["unshare", "--mount", "sh", "-c", script, serial])
-}
 
 /// The identity of the key in the lab's folder, which is made if it is missing.
 fn identity_on(serial: &str, lab: &Lab) -> String {
