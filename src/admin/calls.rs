@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -44,19 +45,11 @@ pub fn deadline() -> Deadline {
     Deadline::after(Duration::from_secs(30))
 }
 
-/// `Null` if the object does not exist.
-pub fn get(api: &Api, path: &str) -> Result<Value> {
-    let object = api.get(path, deadline()).and_then(|reply| reply.map_or(Ok(Value::Null), |reply| reply.json()));
-    object.with_context(|| FailedCall(format!("cannot read {path}")))
-}
-
-/// Of a field that may be absent.
-pub fn items(field: &Value) -> &[Value] {
-    field.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub fn text(field: &Value) -> &str {
-    field.as_str().unwrap_or_default()
+/// Reads one object, or gives `None` if it does not exist.
+pub fn get<T: DeserializeOwned>(api: &Api, path: &str) -> Result<Option<T>> {
+    let failure = || FailedCall(format!("cannot read {path}"));
+    let Some(reply) = api.get(path, deadline()).with_context(failure)? else { return Ok(None) };
+    reply.json().map(Some).with_context(failure)
 }
 
 /// Every object of a collection. Long strings are cut, so no object is too large.
@@ -103,5 +96,18 @@ pub fn delete(api: &Api, path: &str) -> Result<bool> {
 pub fn user_may(api: &Api, user: &str, groups: &[&str], attributes: Value) -> Result<bool> {
     let review = json!({"spec": {"user": user, "groups": groups, "resourceAttributes": attributes}});
     let reply = api.ask("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review, deadline())?;
-    Ok(accepted(reply)?.json::<Value>()?["status"]["allowed"] == true)
+    let answer: SubjectAccessReview = accepted(reply)?.json()?;
+    Ok(answer.status.allowed)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct SubjectAccessReview {
+    status: SubjectAccessReviewStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct SubjectAccessReviewStatus {
+    allowed: bool,
 }

@@ -6,8 +6,10 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::workload::{NAMESPACE_PATH, SETUP_ANNOTATION, with_data};
+use super::stored::ConfigMap;
+use super::workload::{SETUP_ANNOTATION, with_data};
 use super::{calls, lines};
+use crate::base::text::from_value;
 use crate::identity::check_identity;
 use crate::inventory::Machines;
 use crate::kube::Api;
@@ -47,20 +49,18 @@ pub struct History(Vec<String>);
 impl ClusterFile {
     /// `None` if there is no ConfigMap, as when every server runs outside a pod.
     pub fn read(api: &Api) -> Result<Option<Self>> {
-        let object = calls::get(api, &format!("{NAMESPACE_PATH}/configmaps/{CONFIG_MAP}"))?;
-        Ok((!object.is_null()).then(|| Self::of(&object)))
+        Ok(ConfigMap::read(api, CONFIG_MAP)?.map(Self::of))
     }
 
-    fn of(object: &Value) -> Self {
-        let text = calls::text(&object["data"]["machines"]);
-        let annotations = &object["metadata"]["annotations"];
-        let unbanned = calls::text(&annotations[UNBANNED_ANNOTATION]).split_whitespace();
+    fn of(ConfigMap { metadata, data }: ConfigMap) -> Self {
+        let text = data.get("machines").map_or("", String::as_str);
+        let words_of = |key| metadata.annotation(key).unwrap_or_default().split_whitespace();
         Self {
             text: text.strip_prefix('\u{feff}').unwrap_or(text).to_owned(),
-            setup: annotations[SETUP_ANNOTATION].as_str().map(str::to_owned),
-            history: History::of(calls::text(&annotations[HISTORY_ANNOTATION]).split_whitespace()),
-            unbanned: unbanned.filter_map(|ban| ban.parse().ok()).collect(),
-            version: object["metadata"]["resourceVersion"].as_str().map(str::to_owned),
+            setup: metadata.annotation(SETUP_ANNOTATION).map(str::to_owned),
+            history: History::of(words_of(HISTORY_ANNOTATION)),
+            unbanned: words_of(UNBANNED_ANNOTATION).filter_map(|ban| ban.parse().ok()).collect(),
+            version: metadata.resource_version.clone(),
         }
     }
 
@@ -127,7 +127,9 @@ impl ClusterFile {
             body["metadata"]["annotations"][PRINTED_ANNOTATION] = Value::Null;
         }
         let stored = api.compare_and_swap(&path, &body, calls::deadline());
-        Ok(stored.with_context(|| calls::FailedCall(format!("cannot apply {title}")))?.as_ref().map(Self::of))
+        let stored = stored.with_context(|| calls::FailedCall(format!("cannot apply {title}")))?;
+        let Some(config_map) = stored else { return Ok(None) };
+        Ok(Some(Self::of(from_value(config_map)?)))
     }
 
     /// Edits the newest version, again if somebody else was first. Where the cluster has no file, it does nothing.
@@ -173,7 +175,7 @@ mod tests {
     use super::*;
 
     fn stored(file: &ClusterFile) -> ClusterFile {
-        ClusterFile::of(&file.object().unwrap().body)
+        ClusterFile::of(from_value(file.object().unwrap().body).unwrap())
     }
 
     #[test]

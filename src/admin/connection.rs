@@ -4,12 +4,14 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 
 use super::calls;
 use super::exec_plugin::Plugin;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::files;
 use crate::base::secret::Secret;
+use crate::base::text::from_value;
 use crate::kube::kubeconfig::{Access, File, Selection, User};
 use crate::kube::{Api, Persistence};
 use crate::net::{BaseUrl, encode};
@@ -25,6 +27,18 @@ pub struct Connection {
     pub server: BaseUrl,
     /// Who the API server takes us for.
     pub user: String,
+}
+
+/// A kubeconfig's `auth-provider`, in which kubectl keeps the token of the last OpenID Connect login.
+#[derive(Deserialize)]
+struct AuthProvider {
+    config: AuthProviderConfig,
+}
+
+#[derive(Deserialize)]
+struct AuthProviderConfig {
+    #[serde(rename = "id-token")]
+    id_token: Secret,
 }
 
 impl Kubeconfig {
@@ -82,9 +96,9 @@ fn open_selected(mut selection: Selection) -> Result<(Api, BaseUrl)> {
     let headers = take_impersonation(&mut selection.user);
     let plugin = selection.user.exec.take();
     if let Some(provider) = selection.user.auth_provider.take() {
-        let token = provider["config"]["id-token"].as_str();
-        let token = token.context("the auth-provider has no id-token; run kubectl once to log in")?;
-        selection.user.token = Some(Secret::new(token.to_owned()));
+        let provider = from_value::<AuthProvider>(provider).ok();
+        let provider = provider.context("the auth-provider has no id-token; run kubectl once to log in")?;
+        selection.user.token = Some(provider.config.id_token);
     }
     if let Some(server) = selection.cluster.server.as_mut().filter(|server| !server.contains("://")) {
         server.insert_str(0, "https://");

@@ -36,6 +36,22 @@ struct Variable {
     value: Secret,
 }
 
+/// What a plugin prints.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ExecCredential {
+    api_version: Option<String>,
+    status: Option<ExecCredentialStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ExecCredentialStatus {
+    token: Option<Secret>,
+    client_certificate_data: Option<Secret>,
+    client_key_data: Option<Secret>,
+}
+
 impl Plugin {
     pub fn parse(exec: &Value) -> Result<Self> {
         let plugin: Self = from_value(without_empty_fields(exec)).context("exec")?;
@@ -81,14 +97,21 @@ impl Plugin {
     }
 
     fn take_credential(&self, output: &[u8], access: &mut Access) -> Result<()> {
-        let answer = documents(&String::from_utf8_lossy(output)).ok().and_then(|found| found.into_iter().next());
-        let answer = answer.filter(Value::is_object).context("it did not print an ExecCredential")?;
-        ensure!(answer["apiVersion"] == *self.api_version, "it must answer with apiVersion {}", self.api_version);
-        let field = |name: &str| answer["status"][name].as_str().filter(|text| !text.is_empty());
-        access.token = field("token").map(|token| Secret::new(token.to_owned()));
-        access.credential = match (field("clientCertificateData"), field("clientKeyData")) {
+        // The parser's error is dropped, because it might quote a credential.
+        let document = documents(&String::from_utf8_lossy(output)).unwrap_or_default().into_iter().next();
+        let answer = document.and_then(|document| from_value::<ExecCredential>(document).ok());
+        let answer = answer.context("it did not print an ExecCredential")?;
+        let has_our_version = answer.api_version.as_ref() == Some(&self.api_version);
+        ensure!(has_our_version, "it must answer with apiVersion {}", self.api_version);
+
+        let status = answer.status.unwrap_or_default();
+        let unless_empty = |field: Option<Secret>| field.filter(|secret| !secret.expose().is_empty());
+        access.token = unless_empty(status.token);
+        access.credential = match (unless_empty(status.client_certificate_data), unless_empty(status.client_key_data)) {
             (Some(chain), Some(key)) => {
-                Some(Credential::new(pem::certificates(chain.as_bytes())?, PrivateKey::from_pem(key.as_bytes())?)?)
+                let chain = pem::certificates(chain.expose().as_bytes())?;
+                let key = PrivateKey::from_pem(key.expose().as_bytes())?;
+                Some(Credential::new(chain, key)?)
             }
             (None, None) if access.token.is_some() => None,
             _ => bail!("it must print a token, or both a certificate and a key"),

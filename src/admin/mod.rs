@@ -17,6 +17,7 @@ mod prerequisites;
 mod roster;
 mod servers;
 mod shut_outs;
+mod stored;
 mod unapplied;
 pub mod uninstall;
 mod workload;

@@ -4,11 +4,13 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::stored::{ClusterRoleBinding, Subject};
 use super::{Say, calls, shut_outs};
 use crate::kube::Api;
 use crate::kube::manifest::ADMISSION;
+use crate::kube::records::BINDINGS;
 use crate::kube::shut_out::{Cause, ShutOut, ShutOutList};
 use crate::protocol::{Ban, NodeName};
 
@@ -17,32 +19,19 @@ const RBAC: &str = "rbac.authorization.k8s.io/v1";
 /// We see only one API server. Each of the others loads new policies once a second.
 const TIME_FOR_OTHER_API_SERVERS: Duration = Duration::from_secs(2);
 
-/// The ClusterRoleBinding, or `Null`.
-pub struct OldList(Value);
-
-fn path() -> String {
-    format!("/apis/{RBAC}/clusterrolebindings/{NAME}")
-}
+/// The list is empty in a cluster that lacks the ClusterRoleBinding.
+pub struct OldList(ClusterRoleBinding);
 
 impl OldList {
     pub fn read(api: &Api) -> Result<Self> {
-        calls::get(api, &path()).map(Self)
+        ClusterRoleBinding::read(api, NAME).map(Self)
     }
 
-    /// A note, `node-authorizer:STATE:NAME:BAN`, says why a node is listed. A node without one was added by hand.
+    /// The listed nodes, each with the causes that the list notes. A node without a note was added by hand.
     pub fn entries(&self) -> Vec<ShutOut> {
-        let note = |subject: &Value| {
-            let (_state, rest) = subject["name"].as_str()?.strip_prefix("node-authorizer:")?.split_once(':')?;
-            let (name, ban) = rest.split_once(':')?;
-            let cause = match ban.parse().ok()? {
-                Ban::Name(_) => Cause::Name,
-                Ban::Machine(identity) => Cause::Machine(identity.key()),
-            };
-            Some(ShutOut { name: name.parse().ok()?, cause })
-        };
-        let subjects = calls::items(&self.0["subjects"]);
-        let names: Vec<_> = subjects.iter().filter_map(node_of).collect();
-        let mut entries: Vec<_> = subjects.iter().filter_map(note).filter(|it| names.contains(&it.name)).collect();
+        let names: Vec<_> = self.0.subjects_of_kind("User").filter_map(node_name).collect();
+        let notes = self.0.subjects.iter().filter_map(parse_note);
+        let mut entries: Vec<_> = notes.filter(|note| names.contains(&note.name)).collect();
         for name in names {
             if entries.iter().all(|entry| entry.name != name) {
                 entries.push(ShutOut { name, cause: Cause::ByHand });
@@ -51,52 +40,76 @@ impl OldList {
         entries
     }
 
-    /// Today's list holds only names. The old policy looked only at nodes, so other users never mattered.
-    pub fn groups(&self) -> Vec<&Value> {
-        calls::items(&self.0["subjects"]).iter().filter(|subject| subject["kind"] == "Group").collect()
+    /// The listed groups. They cannot be carried over, because today's list holds only node names. Users that are not
+    /// nodes need no such care, because the old policy ignored them.
+    pub fn groups(&self) -> Vec<&Subject> {
+        self.0.subjects_of_kind("Group").collect()
     }
 }
 
-fn node_of(subject: &Value) -> Option<NodeName> {
-    subject["name"].as_str().filter(|_| subject["kind"] == "User")?.strip_prefix("system:node:")?.parse().ok()
+fn node_name(user: &Subject) -> Option<NodeName> {
+    user.name.strip_prefix("system:node:")?.parse().ok()
 }
 
-/// Every shut-out, for showing. Until it is carried over, the old list holds too.
+/// A note is a subject named `node-authorizer:STATE:NAME:BAN`. It says for which ban the node `NAME` is listed.
+fn parse_note(subject: &Subject) -> Option<ShutOut> {
+    let (_state, rest) = subject.name.strip_prefix("node-authorizer:")?.split_once(':')?;
+    let (name, ban) = rest.split_once(':')?;
+    let cause = match ban.parse().ok()? {
+        Ban::Name(_) => Cause::Name,
+        Ban::Machine(identity) => Cause::Machine(identity.key()),
+    };
+    Some(ShutOut { name: name.parse().ok()?, cause })
+}
+
+/// The entries of both lists together, because the old list stays in force until it is carried over.
 pub fn merged_with_todays(api: &Api) -> Result<ShutOutList> {
     let mut list = ShutOutList::read(api, calls::deadline())?.unwrap_or_default();
-    let old_entries = OldList::read(api)?.entries();
-    old_entries.into_iter().try_for_each(|entry| list.add(entry).map(drop)).map(|()| list)
+    for entry in OldList::read(api)?.entries() {
+        list.add(entry)?;
+    }
+    Ok(list)
 }
 
-/// Call this once today's grant is applied, which takes the old list away from the servers.
+/// Moves the old list's nodes to today's list, and removes the old list unless it names a group.
+///
+/// Call this once today's grant is applied, because that grant ends the servers' right to change the old list.
 pub fn carry_over(api: &Api, say: Say) -> Result<()> {
     calls::until_stored(NAME, &mut || {
         let old = OldList::read(api)?;
-        let Some(version) = old.0["metadata"].get("resourceVersion") else { return Ok(true) };
-        let (entries, groups) = (old.entries(), old.groups());
+        let Some(version) = &old.0.metadata.resource_version else { return Ok(true) };
+        let entries = old.entries();
+        let groups = old.groups();
         if !entries.is_empty() {
             shut_outs::add(api, &entries)?;
-            entries.iter().try_for_each(|entry| shut_outs::wait_until_refused_by_todays_policy(api, &entry.name))?;
+            for entry in &entries {
+                shut_outs::wait_until_refused_by_todays_policy(api, &entry.name)?;
+            }
             sleep(TIME_FOR_OTHER_API_SERVERS);
         }
-        // This fails if a server has added a name since we read the list.
-        let rest = json!({"metadata": {"resourceVersion": version}, "subjects": groups});
-        if !calls::patch(api, &path(), &rest)? {
+        // The patch fails if a server has added a name since we read the list.
+        let only_groups = json!({"metadata": {"resourceVersion": version}, "subjects": groups});
+        if !calls::patch(api, &format!("{BINDINGS}/{NAME}"), &only_groups)? {
             return Ok(false);
         }
-        entries.iter().for_each(|entry| say(&format!("carried over the shut-out of {}", entry.name)));
-        let Some(group) = groups.first() else { return remove(api, say).map(|()| true) };
-        say(&format!(
-            "the policy {NAME} stays, because it shuts out the group {}, and today's list takes only names; \
-             ban its nodes, take it out of the ClusterRoleBinding {NAME}, and run this again",
-            group["name"]
-        ));
+        for entry in &entries {
+            say(&format!("carried over the shut-out of {}", entry.name));
+        }
+        match groups.first() {
+            None => remove(api, say)?,
+            Some(group) => say(&format!(
+                "the policy {NAME} stays, because it shuts out the group {:?}, and today's list takes only names; \
+                 ban its nodes, take it out of the ClusterRoleBinding {NAME}, and run this again",
+                group.name
+            )),
+        }
         Ok(true)
     })
     .context("the shut-outs of version 0.2 still hold, but are not carried over")
 }
 
-/// The list goes last, so that the next run finishes one that was cut short.
+/// Removes the old list and its policies. The ClusterRoleBinding goes last, so that after an interruption the next run
+/// still finds it, and removes the rest.
 pub fn remove(api: &Api, say: Say) -> Result<()> {
     for (group, resource, suffix) in [
         (ADMISSION, "validatingadmissionpolicybindings", ""),

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{Say, calls};
 use crate::kube::manifest::ADMISSION;
 use crate::kube::token_auth::{TokenAuthOff, Trials};
-use crate::kube::{Api, accepted};
+use crate::kube::{Api, accepted, is_refusal_by_node_restriction};
 
 /// A node that does not exist. The checks ask what it would be allowed to do.
 const PROBE_NODE: &str = "node-authorizer-probe";
@@ -80,7 +80,7 @@ fn node_restriction(api: &Api) -> Result<Option<String>> {
     let reply = calls::ask_as_node(api, PROBE_NODE, &[], "/api/v1/nodes?dryRun=All", &other)?;
     match reply.status {
         201 => Ok(Some("start kube-apiserver with --enable-admission-plugins=NodeRestriction".to_owned())),
-        403 if reply.complaint().contains("is not allowed to modify node") => Ok(None),
+        _ if is_refusal_by_node_restriction(&reply) => Ok(None),
         status => bail!("status {status}: {}", reply.complaint()),
     }
 }

@@ -10,7 +10,7 @@ use super::cluster_file::ClusterFile;
 use super::{Say, calls, lines};
 use crate::base::time::Deadline;
 use crate::kube::shut_out::{CLUSTER_ROLES, Cause, ROLE, ShutOut, ShutOutList};
-use crate::kube::{Api, OutcomeUnknown, Rejected};
+use crate::kube::{Api, OutcomeUnknown, Rejected, is_refusal_of_banned_node};
 use crate::protocol::{Ban, NodeName};
 
 const TITLE: &str = "the shut-out list";
@@ -147,9 +147,12 @@ fn wait_for(api: &Api, name: &NodeName, groups: &[&str], policy: Option<&str>, t
     loop {
         let reply = calls::ask_as_node(api, name.as_str(), groups, DRY_RUN_LEASE, &lease).with_context(failure)?;
         // Only a write that has passed admission finds out that the Lease exists.
-        let (is_allowed, text) = (matches!(reply.status, 201 | 409), reply.text()?);
-        let is_from = |policy| text.contains(&format!("ValidatingAdmissionPolicy '{policy}"));
-        if policy.map_or(is_allowed, |policy| is_from(policy) && text.contains("this node is banned")) {
+        let is_allowed = matches!(reply.status, 201 | 409);
+        let is_as_expected = match policy {
+            Some(policy) => is_refusal_of_banned_node(&reply, policy),
+            None => is_allowed,
+        };
+        if is_as_expected {
             return Ok(());
         }
         let outcome = if is_allowed { "it is allowed; is the grant whole?".into() } else { reply.complaint() };

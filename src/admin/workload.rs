@@ -6,11 +6,10 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::calls::{self, text};
+use super::calls;
 use crate::base::text::documents;
 use crate::kube::Api;
 use crate::kube::manifest::Object;
-use crate::net::encode;
 use crate::pki::sha256_hex;
 
 const DAEMON_SET_YAML: &str = include_str!("../../packaging/kubernetes/daemonset.yaml");
@@ -54,17 +53,6 @@ pub fn daemon_set(image: &str, cluster_name: &str, port: u16, variables: &Variab
 pub fn with_data(kind: &str, name: &str, data: Value) -> Result<Object> {
     let metadata = json!({"name": name, "namespace": "kube-system", "labels": {"k8s-app": NAME}});
     Object::for_workload(json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, "data": data}))
-}
-
-/// The data of `configmaps/NAME` or `secrets/NAME` in `kube-system`, or `Null`. A Secret's values are in base64.
-pub fn read_data(api: &Api, resource: &str, name: &str) -> Result<Value> {
-    Ok(calls::get(api, &format!("{NAMESPACE_PATH}/{resource}/{}", encode(name)))?["data"].take())
-}
-
-/// Only a cluster that kubeadm made has one.
-pub fn kubelet_config(api: &Api) -> Result<Option<Value>> {
-    let data = read_data(api, "configmaps", "kubelet-config")?;
-    Ok(documents(text(&data["kubelet"])).context("the ConfigMap kube-system/kubelet-config")?.pop())
 }
 
 /// The parts of the stored DaemonSet that commands read. The default stands for a cluster that has none.
@@ -135,9 +123,7 @@ pub struct DaemonSetStatus {
 
 impl DaemonSet {
     pub fn read(api: &Api) -> Result<Self> {
-        let stored = calls::get(api, DAEMON_SET_PATH)?;
-        let daemon_set = Option::<Self>::deserialize(stored).context("the DaemonSet kube-system/node-authorizer")?;
-        Ok(daemon_set.unwrap_or_default())
+        Ok(calls::get(api, DAEMON_SET_PATH)?.unwrap_or_default())
     }
 
     /// The number that the API server raises with each change of the spec. `None` if there is no DaemonSet.

@@ -59,6 +59,18 @@ fn is_refusal_in_disguise(status: u16, message: &str) -> bool {
     status == 500 && REFUSALS_WITH_STATUS_500.iter().any(|refusal| message.contains(refusal))
 }
 
+/// Whether an admission policy whose name starts with `policy_prefix` has refused the request of a banned node. Only
+/// the text says which policy has refused, and why.
+pub fn is_refusal_of_banned_node(reply: &Reply, policy_prefix: &str) -> bool {
+    let text = String::from_utf8_lossy(&reply.body);
+    text.contains(&format!("ValidatingAdmissionPolicy '{policy_prefix}")) && text.contains("this node is banned")
+}
+
+/// Whether NodeRestriction has kept one node from writing another's Node. Only the text tells that from any other 403.
+pub fn is_refusal_by_node_restriction(reply: &Reply) -> bool {
+    reply.status == 403 && reply.complaint().contains("is not allowed to modify node")
+}
+
 pub(super) fn describe_failure(reply: &Reply) -> anyhow::Error {
     let said = format!("status {}: {}", reply.status, reply.complaint());
     if reply.status == 429 {

@@ -4,18 +4,19 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Map, Value};
+use serde_json::Map;
 
 use super::client_env::{self, CLIENT_FILES, ClientCertificate, NodeImage};
 use super::seen::Seen;
 use super::settings::Settings;
 use super::state::Certificates;
 use super::warnings::{CertificateHolder, End};
+use crate::admin::stored::ServerSecret;
 use crate::admin::workload::{self, SECRET_FILES};
 use crate::admin::{Say, machines};
 use crate::base::files::{self, PRIVATE, PUBLIC};
 use crate::base::lines::{is_conflict_marker, lines};
-use crate::base::text::{from_base64, from_json, to_base64};
+use crate::base::text::{from_json, to_base64};
 use crate::inventory;
 use crate::kube::manifest::Object;
 use crate::pki::{Certificate, PrivateKey, pem, sha256_hex};
@@ -186,21 +187,21 @@ impl<'a> Folder<'a> {
     }
 
     /// Copies these files of the cluster's Secret into `pki/`.
-    pub fn take_from_secret(&self, secret: &Value, names: &[&str], say: Say) -> Result<()> {
+    pub fn take_from_secret(&self, secret: &ServerSecret, names: &[&str], say: Say) -> Result<()> {
         for name in names {
             let mode = if name.ends_with("-key.pem") { PRIVATE } else { PUBLIC };
-            let content = secret[name].as_str().with_context(|| format!("the cluster's Secret has no {name}"))?;
-            write(&self.pki().join(name), &from_base64(content)?, mode, say)?;
+            let content = secret.file(name)?.with_context(|| format!("the cluster's Secret has no {name}"))?;
+            write(&self.pki().join(name), &content, mode, say)?;
         }
         Ok(())
     }
 
     /// The server's Secret. A file that the folder lacks, as a clone lacks the key, stays as it is in `running`.
-    pub fn secret(&self, running: &Value) -> Result<Object> {
+    pub fn secret(&self, running: &ServerSecret) -> Result<Object> {
         let mut data = Map::new();
         for name in SECRET_FILES {
-            let content = match running[name].as_str() {
-                Some(content) if !self.has_in_pki(name) => content.to_owned(),
+            let content = match running.file_in_base64(name) {
+                Some(content) if !self.has_in_pki(name) => content.expose().to_owned(),
                 _ => to_base64(self.read_without_other_keys(name)?),
             };
             data.insert(name.to_owned(), content.into());

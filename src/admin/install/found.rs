@@ -1,20 +1,20 @@
 //! What a cluster already has, from an earlier `install` or from a set-up by hand. It only reads.
 
 use anyhow::{Context, Result, bail};
-use serde_json::Value;
+use serde::Deserialize;
 
 use super::seen::ClusterId;
 use super::settings::Settings;
 use super::state::{Certificates, State};
-use crate::admin::calls::{self, FailedCall, items, text};
+use crate::admin::calls::{self, FailedCall};
 use crate::admin::cluster_file::{ClusterFile, History};
 use crate::admin::connection::Connection;
-use crate::admin::workload::{self, DaemonSet, NAME, NAMESPACE_PATH, read_data};
-use crate::base::text::{from_base64, from_json};
-use crate::kube::records::BINDINGS;
+use crate::admin::stored::{ClusterRoleBinding, ConfigMap, KubeletConfiguration, ServerSecret, read_cas_of_pods};
+use crate::admin::workload::{DaemonSet, NAME, NAMESPACE_PATH};
+use crate::base::text::from_json;
 use crate::kube::shut_out::ShutOutList;
 use crate::kube::{Api, Rejected, cluster_info};
-use crate::pki::{Certificate, pem};
+use crate::pki::Certificate;
 
 /// The default is a cluster that has nothing.
 #[derive(Default)]
@@ -27,8 +27,7 @@ pub struct Found {
     pub state: State,
     /// Whether the DaemonSet has the set-up that was last decided on. If not, a run may still be applying objects.
     pub has_finished_last_run: bool,
-    /// The Secret's files, in base64.
-    pub secret: Value,
+    pub secret: ServerSecret,
     pub certificates: Certificates,
     pub shut_out: ShutOutList,
     /// The users that `grant --user` has named. Their servers run outside the DaemonSet.
@@ -56,7 +55,7 @@ impl Found {
         // The file is read first, because a run that changes anything else meanwhile changes the file too, and our
         // write of the file then fails.
         let mut file = ClusterFile::read(api)?.unwrap_or_default();
-        let secret = read_data(api, "secrets", NAME)?;
+        let secret = ServerSecret::read(api)?;
         let certificates = Certificates {
             authorities: certificates_in(&secret, "ca.pem")?,
             server: certificates_in(&secret, "server.pem")?.into_iter().next(),
@@ -84,7 +83,7 @@ impl Found {
             is_url_loopback: connection.server.is_loopback(),
             shut_out: shut_out.context(FailedCall("cannot check for bans".to_owned()))?.unwrap_or_default(),
             users: read_users(api)?,
-            rotates_certificates: workload::kubelet_config(api)?.map(|config| config["rotateCertificates"] == true),
+            rotates_certificates: KubeletConfiguration::read(api)?.map(|kubelet| kubelet.rotate_certificates),
             cluster_info: read_cluster_info(api)?,
             cas_of_pods: read_cas_of_pods(api)?,
             file,
@@ -96,11 +95,8 @@ impl Found {
     }
 }
 
-/// Those in one file of the Secret, if it has that file.
-fn certificates_in(secret: &Value, name: &str) -> Result<Vec<Certificate>> {
-    let Some(content) = secret[name].as_str() else { return Ok(Vec::new()) };
-    let certificates = from_base64(content).and_then(|content| pem::certificates(&content));
-    certificates.with_context(|| format!("{name} in the Secret kube-system/{NAME}"))
+fn certificates_in(secret: &ServerSecret, name: &str) -> Result<Vec<Certificate>> {
+    secret.certificates_in(name).with_context(|| format!("{name} in the Secret kube-system/{NAME}"))
 }
 
 fn running_settings(api: &Api, daemon_set: &DaemonSet) -> Result<Settings> {
@@ -112,22 +108,30 @@ fn running_settings(api: &Api, daemon_set: &DaemonSet) -> Result<Settings> {
     }
     let mut settings = Settings { image: image.to_owned(), ..Settings::default() };
     for config_map in daemon_set.settings_config_maps() {
-        for (name, value) in read_data(api, "configmaps", config_map)?.as_object().into_iter().flatten() {
-            settings.set(name, text(value));
+        for (name, value) in &ConfigMap::read(api, config_map)?.unwrap_or_default().data {
+            settings.set(name, value);
         }
     }
     Ok(settings)
 }
 
+/// The UID of the namespace `kube-system`, which is the usual way to tell one cluster from another.
 fn read_uid(api: &Api) -> Result<String> {
-    let namespace = calls::get(api, NAMESPACE_PATH)?;
-    Ok(namespace["metadata"]["uid"].as_str().context("there is no namespace kube-system")?.to_owned())
+    #[derive(Deserialize)]
+    struct Namespace {
+        metadata: Metadata,
+    }
+    #[derive(Deserialize)]
+    struct Metadata {
+        uid: String,
+    }
+    let namespace: Namespace = calls::get(api, NAMESPACE_PATH)?.context("there is no namespace kube-system")?;
+    Ok(namespace.metadata.uid)
 }
 
 fn read_users(api: &Api) -> Result<Vec<String>> {
-    let binding = calls::get(api, &format!("{BINDINGS}/{NAME}"))?;
-    let users = items(&binding["subjects"]).iter().filter(|subject| subject["kind"] == "User");
-    Ok(users.map(|user| text(&user["name"]).to_owned()).collect())
+    let binding = ClusterRoleBinding::read(api, NAME)?;
+    Ok(binding.subjects_of_kind("User").map(|user| user.name.clone()).collect())
 }
 
 fn read_cluster_info(api: &Api) -> Result<ClusterInfo> {
@@ -136,12 +140,5 @@ fn read_cluster_info(api: &Api) -> Result<ClusterInfo> {
         Ok(None) => Ok(ClusterInfo::Missing),
         Err(error) if error.is::<Rejected>() => Err(error.context("cannot read kube-public/cluster-info")),
         Err(error) => Ok(ClusterInfo::Unreadable(format!("{error:#}"))),
-    }
-}
-
-fn read_cas_of_pods(api: &Api) -> Result<Vec<Certificate>> {
-    match read_data(api, "configmaps", "kube-root-ca.crt")?["ca.crt"].as_str() {
-        Some(bundle) => pem::certificates(bundle.as_bytes()),
-        None => Ok(api.roots.clone()),
     }
 }

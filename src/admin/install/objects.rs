@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::plan::Plan;
 use crate::admin::calls::FailedCall;
 use crate::admin::cluster_file::ClusterFile;
+use crate::admin::stored::ConfigMap;
 use crate::admin::workload::{self, NAME};
 use crate::admin::{Say, calls};
 use crate::kube::Api;
@@ -37,8 +39,11 @@ pub fn outdated(api: &Api, objects: Vec<Object>) -> Result<Vec<Object>> {
     let policies = read_policies(api)?;
     let mut outdated = Vec::new();
     for object in objects {
-        let is_listed_and_up_to_date = policies.get(&object.path).is_some_and(|it| is_up_to_date(it, &object.body));
-        if !is_listed_and_up_to_date && !is_up_to_date(&calls::get(api, &object.path)?, &object.body) {
+        if policies.get(&object.path).is_some_and(|listed| is_up_to_date(listed, &object.body)) {
+            continue;
+        }
+        let stored: Option<Value> = calls::get(api, &object.path)?;
+        if !stored.is_some_and(|stored| is_up_to_date(&stored, &object.body)) {
             outdated.push(object);
         }
     }
@@ -53,12 +58,25 @@ fn read_policies(api: &Api) -> Result<BTreeMap<String, Value>> {
         let collection = format!("/apis/{ADMISSION}/{resource}");
         let listed = calls::list::<Value>(api, &collection).context(FailedCall(format!("cannot list {resource}")))?;
         for policy in listed {
-            policies.insert(format!("{collection}/{}", calls::text(&policy["metadata"]["name"])), policy);
+            let name = NamedObject::deserialize(&policy)?.metadata.name;
+            policies.insert(format!("{collection}/{name}"), policy);
         }
     }
     Ok(policies)
 }
 
+#[derive(Deserialize)]
+struct NamedObject {
+    metadata: Name,
+}
+
+#[derive(Deserialize)]
+struct Name {
+    name: String,
+}
+
+/// Compares whole objects of any kind, and so works on untyped JSON.
+///
 /// A wrong `false`, as for a field that the API server fills in, costs only the calls of applying the object.
 fn is_up_to_date(stored: &Value, wanted: &Value) -> bool {
     let (Some(stored_fields), Some(wanted_fields)) = (stored.as_object(), wanted.as_object()) else { return false };
@@ -105,9 +123,8 @@ pub fn apply(api: &Api, objects: &[Object], setup: &str, say: Say) -> Result<()>
 
 /// Applying an object leaves a key that another tool has set, so `--set NAME=` would not remove that setting.
 fn remove_other_keys(api: &Api, config_map: &Object) -> Result<()> {
-    let stored = calls::get(api, &config_map.path)?;
-    let keys = stored["data"].as_object().into_iter().flat_map(|data| data.keys());
-    let others = keys.filter(|key| config_map.body["data"].get(key).is_none());
+    let stored: ConfigMap = calls::get(api, &config_map.path)?.unwrap_or_default();
+    let others = stored.data.keys().filter(|key| config_map.body["data"].get(key).is_none());
     let removals: BTreeMap<_, _> = others.map(|key| (key, Value::Null)).collect();
     if !removals.is_empty() {
         calls::patch(api, &config_map.path, &json!({"data": removals}))?;

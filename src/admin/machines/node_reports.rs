@@ -10,13 +10,14 @@ use log::warn;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::admin::workload::{NAME, read_data};
+use crate::admin::stored::{ConfigMap, ServerSecret, read_cas_of_pods};
+use crate::admin::workload::NAME;
 use crate::admin::{calls, expiry};
-use crate::base::text::{excerpt, from_base64, from_json, printable};
+use crate::base::text::{excerpt, from_json, printable};
 use crate::base::time::rfc3339;
 use crate::kube::objects::NODES;
 use crate::kube::{Api, Part, cluster_info};
-use crate::pki::{CaPin, Certificate, pem};
+use crate::pki::{CaPin, Certificate};
 use crate::protocol::{NodeName, NodeReport};
 
 pub struct NodeReports {
@@ -174,11 +175,11 @@ impl Report {
 
 /// A server with a `KUBEAPI_URL` hands out the CAs that its pod is given, and any other those of `cluster-info`.
 fn published_cas(api: &Api) -> Result<Vec<CaPin>> {
-    let has_own_url = read_data(api, "configmaps", NAME)?["KUBEAPI_URL"].is_string();
+    let has_own_url = ConfigMap::read_value(api, NAME, "KUBEAPI_URL")?.is_some();
     let cluster_info = if has_own_url { None } else { cluster_info::read(api, calls::deadline())? };
     let authorities = match cluster_info {
         Some(published) => published.authorities,
-        None => cas_of_pods(api)?,
+        None => read_cas_of_pods(api)?,
     };
     let mut pins: Vec<_> = authorities.iter().map(Certificate::pin).collect();
     // A CA that was renewed for the same key may be published twice.
@@ -187,20 +188,10 @@ fn published_cas(api: &Api) -> Result<Vec<CaPin>> {
     Ok(pins)
 }
 
-fn cas_of_pods(api: &Api) -> Result<Vec<Certificate>> {
-    match read_data(api, "configmaps", "kube-root-ca.crt")?["ca.crt"].as_str() {
-        Some(bundle) => pem::certificates(bundle.as_bytes()),
-        None => Ok(api.roots.clone()),
-    }
-}
-
 /// There are none if every server runs outside a pod.
 fn servers_certificates(api: &Api) -> Result<Vec<(&'static str, SystemTime)>> {
-    let secret = read_data(api, "secrets", NAME)?;
-    let certificates_in = |file: &str| match secret[file].as_str() {
-        Some(content) => from_base64(content).and_then(|pem| pem::certificates(&pem)).context(file.to_owned()),
-        None => Ok(Vec::new()),
-    };
+    let secret = ServerSecret::read(api)?;
+    let certificates_in = |file: &'static str| secret.certificates_in(file).context(file);
     let mut ends = Vec::new();
     // While one of our CAs replaces another, it is the newer that has to last.
     let ca_end = certificates_in("ca.pem")?.iter().map(Certificate::not_after).max();

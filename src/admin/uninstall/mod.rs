@@ -15,7 +15,8 @@ use super::cluster_file::ClusterFile;
 use super::connection::Connection;
 use super::grant::remove_retired;
 use super::old_list::{self, OldList};
-use super::workload::{DAEMON_SET_PATH, DaemonSet, NAME, NAMESPACE_PATH, kubelet_config, read_data};
+use super::stored::{ConfigMap, KubeletConfiguration};
+use super::workload::{DAEMON_SET_PATH, DaemonSet, NAME, NAMESPACE_PATH};
 use super::{Kubeconfig, Say, calls};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::text::excerpt;
@@ -37,8 +38,8 @@ const TOKEN_CACHE: Duration = Duration::from_secs(11);
 /// `agrees` is asked once nothing else stands in the way.
 pub fn run(kubeconfig: &Kubeconfig, force: bool, agrees: &dyn Fn() -> bool, say: Say) -> Result<(), Failure> {
     let Connection { api, server, user } = &kubeconfig.connect()?;
-    let settings = read_data(api, "configmaps", NAME).or_give_up()?;
-    let name = settings["CLUSTER_NAME"].as_str().unwrap_or("the cluster");
+    let cluster_name = ConfigMap::read_value(api, NAME, "CLUSTER_NAME").or_give_up()?;
+    let name = cluster_name.as_deref().unwrap_or("the cluster");
     say(&format!("uninstalling from {name} at {server} as {user}"));
     let shut_out = shut_out_subjects(api).or_give_up()?;
     let mut harms = Vec::new();
@@ -76,7 +77,7 @@ pub fn run(kubeconfig: &Kubeconfig, force: bool, agrees: &dyn Fn() -> bool, say:
 
 fn shut_out_subjects(api: &Api) -> Result<Vec<String>> {
     let (names, old) = (old_list::merged_with_todays(api)?.names(), OldList::read(api)?);
-    let groups = old.groups().into_iter().map(|group| format!("the group {}", group["name"]));
+    let groups = old.groups().into_iter().map(|group| format!("the group {:?}", group.name));
     Ok(names.iter().map(NodeName::to_string).chain(groups).collect())
 }
 
@@ -90,7 +91,11 @@ fn kubelets_need_us(api: &Api) -> Result<bool> {
     let mut has_asked = false;
     let serving_csrs = format!("{CSRS}?fieldSelector={}", encode(&format!("spec.signerName={SERVING_SIGNER}")));
     api.list(&serving_csrs, Part::Metadata, &mut |_: IgnoredAny| has_asked = true)?;
-    Ok(has_asked || kubelet_config(api).unwrap_or_default().is_none_or(|config| config["serverTLSBootstrap"] == true))
+    if has_asked {
+        return Ok(true);
+    }
+    let kubelet = KubeletConfiguration::read(api).unwrap_or_default();
+    Ok(kubelet.is_none_or(|kubelet| kubelet.server_tls_bootstrap))
 }
 
 /// The file may be the only copy of the enrolments, so it goes only if it has nothing but remarks.

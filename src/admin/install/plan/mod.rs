@@ -105,7 +105,7 @@ fn check_same_cluster(folder: &Contents, found: &Found) -> Result<()> {
     let was_applied = folder.settings.as_ref().is_some_and(|own| own.kubeadm.is_some());
     let own = match folder.seen.cluster() {
         Some(own) if own.uid != found.id.uid => format!("{} at {}", own.uid, own.url),
-        None if was_applied && found.secret.is_null() && found.state.settings.image.is_empty() => {
+        None if was_applied && found.secret.is_empty() && found.state.settings.image.is_empty() => {
             "that it was installed in".to_owned()
         }
         _ => return Ok(()),
