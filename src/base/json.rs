@@ -1,48 +1,24 @@
-//! Reading parsed JSON and YAML: by path where a few fields are wanted, and into a struct otherwise.
+//! Filling structs from JSON or YAML that has already been parsed into a `Value`.
 
-use anyhow::{Context, Result, bail};
+use serde::Deserialize;
 use serde::de::value::{MapDeserializer, SeqDeserializer};
-use serde::de::{Deserializer, Error as _, IntoDeserializer, Visitor};
+use serde::de::{DeserializeOwned, Deserializer, Error as _, IntoDeserializer, Visitor};
 use serde_json::{Error, Value};
 use zeroize::Zeroize;
 
-/// A path is the names of nested fields, with dots between them. Errors name the path, and never quote a value.
-pub trait Fields {
-    /// Null if there is nothing.
-    fn at(&self, path: &str) -> &Value;
-
-    /// Trimmed text. As in the Go programs that write it, null and empty both count as absent.
-    fn optional(&self, path: &str) -> Result<Option<&str>> {
-        match self.at(path) {
-            Value::Null => Ok(None),
-            Value::String(text) => Ok(Some(text.trim()).filter(|text| !text.is_empty())),
-            _ => bail!("{path} must be a string"),
-        }
-    }
-
-    fn required(&self, path: &str) -> Result<&str> {
-        self.optional(path)?.with_context(|| format!("{path} is missing"))
-    }
-
-    /// Empty if there is no array.
-    fn items(&self, path: &str) -> &[Value] {
-        self.at(path).as_array().map_or(&[], Vec::as_slice)
-    }
-
-    /// The names and values of an object such as a machine's tags. A value that is no text is empty.
-    fn entries(&self, path: &str) -> Vec<(String, String)> {
-        let entries = self.at(path).as_object().into_iter().flatten();
-        entries.map(|(name, value)| (name.clone(), value.as_str().unwrap_or_default().to_owned())).collect()
-    }
+/// For `#[serde(deserialize_with)]`: a field of an unexpected type counts as absent, and does not fail its struct.
+pub fn default_if_invalid<'de, D, T>(from: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: DeserializeOwned + Default,
+{
+    let mut value = Value::deserialize(from)?;
+    let field = T::deserialize(Strict(&value)).unwrap_or_default();
+    wipe(&mut value);
+    Ok(field)
 }
 
-impl Fields for Value {
-    fn at(&self, path: &str) -> &Value {
-        path.split('.').fold(self, |value, name| &value[name])
-    }
-}
-
-/// Any string may be a secret.
+/// Overwrites every string in the value, because any of them may be a secret.
 pub(super) fn wipe(value: &mut Value) {
     match value {
         Value::String(text) => text.zeroize(),
@@ -52,8 +28,8 @@ pub(super) fn wipe(value: &mut Value) {
     }
 }
 
-/// Fills a struct only from an object. serde_json would take an array too, which no service sends, and the code for
-/// that would make the binary larger.
+/// A deserializer that fills a struct only from a JSON object. serde_json's own would also fill it from an array, which
+/// no service sends, and the code for that would make the binary larger.
 pub(super) struct Strict<'a>(pub &'a Value);
 
 impl<'a> Deserializer<'a> for Strict<'a> {
@@ -105,7 +81,7 @@ impl<'a> Deserializer<'a> for Strict<'a> {
     }
 }
 
-/// This is no closure, to keep the binary small: a closure would be compiled once for each struct.
+/// A function and not a closure, because a closure would be compiled again for each struct and enlarge the binary.
 fn entry<'a>((name, value): (&'a String, &'a Value)) -> (&'a str, Strict<'a>) {
     (name, Strict(value))
 }
@@ -126,13 +102,15 @@ mod tests {
     use crate::base::text::from_value;
 
     #[test]
-    fn a_field_is_text_absent_or_an_error() {
-        let value = json!({"a": {"text": " b ", "empty": "", "number": 7}});
-        assert_eq!(value.required("a.text").unwrap(), "b");
-        for absent in ["a.empty", "a.text.c", "b.c"] {
-            assert_eq!(value.required(absent).unwrap_err().to_string(), format!("{absent} is missing"));
+    fn a_lenient_field_of_another_type_counts_as_absent() {
+        #[derive(Deserialize)]
+        struct Item {
+            #[serde(default, deserialize_with = "default_if_invalid")]
+            name: String,
         }
-        assert_eq!(value.optional("a.number").unwrap_err().to_string(), "a.number must be a string");
+        for (item, expected) in [(json!({"name": "a"}), "a"), (json!({"name": 7}), ""), (json!({}), "")] {
+            assert_eq!(from_value::<Item>(item).unwrap().name, expected);
+        }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Reading JSON, YAML and base64, and showing foreign text safely.
+//! Reading JSON, YAML and base64, and safely showing text that others wrote.
 
 use std::fmt::Display;
 
@@ -23,7 +23,7 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// The start of foreign text, for a message.
+/// Shortens text that somebody else wrote, so that a message can quote it.
 pub fn excerpt(text: &str) -> String {
     const MAX_CHARACTERS: usize = 400;
     let text = text.trim();
@@ -43,24 +43,25 @@ pub fn to_base64(bytes: impl AsRef<[u8]>) -> String {
     STANDARD.encode(bytes)
 }
 
-/// Standard base64, which may be wrapped over lines.
+/// Decodes standard base64, which may be wrapped over lines.
 pub fn from_base64(text: &str) -> Result<Vec<u8>> {
     let packed = zeroize::Zeroizing::new(text.split_ascii_whitespace().collect::<String>());
     STANDARD.decode(&*packed).map_err(|_| anyhow!("not valid base64"))
 }
 
-/// Fields that `T` does not have cost no memory, so this suits what a stranger sends.
+/// Parses JSON straight into `T`. Fields that `T` does not have cost no memory, so this suits untrusted input.
 pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(without_values)
 }
 
+/// Fills `T` from a parsed value, and then wipes the value's strings, which may be secrets.
 pub fn from_value<T: DeserializeOwned>(mut value: Value) -> Result<T> {
     let read = T::deserialize(Strict(&value));
     wipe(&mut value);
     read.map_err(without_values)
 }
 
-/// The documents of a YAML or JSON file, without empty ones, and with each List's items in its place.
+/// Parses the documents of a YAML or JSON file. Empty ones are skipped, and a Kubernetes List is replaced by its items.
 pub fn documents(text: &str) -> Result<Vec<Value>> {
     let mut found = Vec::new();
     for document in yaml_serde::Deserializer::from_str(text) {
@@ -75,7 +76,7 @@ pub fn documents(text: &str) -> Result<Vec<Value>> {
     Ok(found)
 }
 
-/// serde quotes the string that it could not use, and that may be a secret.
+/// Removes the quoted part of a serde error. serde quotes the string that it could not use, which may be a secret.
 fn without_values(error: impl Display) -> anyhow::Error {
     let message = error.to_string();
     match (message.split_once('"'), message.rsplit_once('"')) {

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
 use super::kubeconfig::Access;
 use super::repeating::{self, Answer, Attempts, Persistence};
 use super::status::{accepted, found};
-use crate::base::json::Fields;
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
 use crate::net::{BaseUrl, Call, Http, Reply, Route, TooLarge, Trust};
@@ -38,6 +38,38 @@ pub struct Api {
     pub roots: Vec<Certificate>,
     /// When one of these changes, connect again.
     pub files: Vec<PathBuf>,
+}
+
+/// The reply to a SelfSubjectReview, which says who the API server takes us for.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct SelfSubjectReview {
+    status: SelfSubjectStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct SelfSubjectStatus {
+    user_info: UserInfo,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct UserInfo {
+    username: String,
+}
+
+/// The reply to a SelfSubjectAccessReview.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct AccessReview {
+    status: AccessStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct AccessStatus {
+    allowed: bool,
 }
 
 impl Api {
@@ -166,16 +198,21 @@ impl Api {
         found(reply, path)
     }
 
+    /// Asks the API server which user our credentials belong to.
     pub fn user_name(&self, deadline: Deadline) -> Result<String> {
-        let review: Value = accepted(self.ask(WHO_AM_I, &json!({}), deadline)?)?.json()?;
-        Ok(review.required("status.userInfo.username").context("the API server did not name us")?.to_owned())
+        let reply = self.ask(WHO_AM_I, &json!({}), deadline)?;
+        let review: SelfSubjectReview = accepted(reply)?.json()?;
+        let name = review.status.user_info.username.trim();
+        ensure!(!name.is_empty(), "the API server did not say which user our credentials belong to");
+        Ok(name.to_owned())
     }
 
     /// Whether we may do what these `resourceAttributes` describe.
     pub fn may(&self, attributes: Value, deadline: Deadline) -> Result<bool> {
         let question = json!({"spec": {"resourceAttributes": attributes}});
         let reply = self.ask("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &question, deadline)?;
-        Ok(accepted(reply)?.value()?.at("status.allowed") == true)
+        let review: AccessReview = accepted(reply)?.json()?;
+        Ok(review.status.allowed)
     }
 }
 

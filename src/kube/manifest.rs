@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Api, Rejected, accepted};
-use crate::base::json::Fields;
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
 use crate::net::encode;
@@ -60,6 +60,21 @@ pub struct Object {
     pub body: Value,
 }
 
+/// The fields of a stored object that show whether it has changed.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Stored {
+    metadata: StoredMetadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct StoredMetadata {
+    /// Only kinds with a spec have a generation. Unlike the resource version, it stays when only the status changes.
+    generation: Option<i64>,
+    resource_version: String,
+}
+
 impl Object {
     pub fn for_grant(body: Value) -> Result<Self> {
         Self::new(body, &GRANT_KINDS)
@@ -70,15 +85,16 @@ impl Object {
     }
 
     fn new(body: Value, kinds: &[Kind]) -> Result<Self> {
-        let text = |path| body.optional(path).map(Option::unwrap_or_default);
-        let (given_kind, given_version) = (text("kind")?, text("apiVersion")?);
+        let given_kind = text_of(&body["kind"], "kind")?;
+        let given_version = text_of(&body["apiVersion"], "apiVersion")?;
         let Some(rank) = kinds.iter().position(|kind| kind.name == given_kind) else {
             let allowed: Vec<_> = kinds.iter().map(|kind| kind.name).collect();
             bail!("its kind is {given_kind:?}, and a grant may hold only {}", allowed.join(", "));
         };
         let Kind { name: kind, api_version, resource, namespaced } = kinds[rank];
         ensure!(given_version == api_version, "{kind} needs apiVersion {api_version}, not {given_version:?}");
-        let (name, namespace) = (text("metadata.name")?.to_owned(), text("metadata.namespace")?);
+        let name = text_of(&body["metadata"]["name"], "metadata.name")?.to_owned();
+        let namespace = text_of(&body["metadata"]["namespace"], "metadata.namespace")?;
         // A dot or two would make the URL lead to another object.
         let is_usable = |text: &str| !matches!(text, "" | "." | "..");
         ensure!(is_usable(&name), "{kind} has no metadata.name");
@@ -121,8 +137,11 @@ impl Object {
     pub fn revision(&self, api: &Api) -> Result<Option<String>> {
         let reply = api.get(&self.path, Deadline::after(APPLY_TIMEOUT));
         let Some(reply) = reply.with_context(|| format!("cannot read {}", self.title))? else { return Ok(None) };
-        let metadata = &reply.value()?["metadata"];
-        Ok(Some(metadata.get("generation").unwrap_or(&metadata["resourceVersion"]).to_string()))
+        let Stored { metadata } = reply.json()?;
+        match metadata.generation {
+            Some(generation) => Ok(Some(generation.to_string())),
+            None => Ok(Some(metadata.resource_version)),
+        }
     }
 
     fn apply_path(&self) -> String {
@@ -130,7 +149,16 @@ impl Object {
     }
 }
 
-/// One YAML document for each object.
+/// Returns the trimmed text of a field in a manifest, which a user may have written. An absent field is empty.
+fn text_of<'a>(field: &'a Value, name: &str) -> Result<&'a str> {
+    match field {
+        Value::Null => Ok(""),
+        Value::String(text) => Ok(text.trim()),
+        _ => bail!("{name} must be a string"),
+    }
+}
+
+/// Writes one YAML document for each object.
 pub fn to_yaml<'a>(objects: impl IntoIterator<Item = &'a Object>) -> Result<String> {
     objects.into_iter().map(|object| Ok(format!("---\n{}", yaml_serde::to_string(&object.body)?))).collect()
 }

@@ -26,6 +26,7 @@ pub use api::{Api, JSON, MERGE_PATCH};
 pub use repeating::Persistence;
 pub use status::{
     OutcomeUnknown, Rejected, accepted, is_not_found, is_refusal_by_node_restriction, is_refusal_of_banned_node,
+    stored_unless_conflict,
 };
 pub use stream::each_entry;
 pub use streamed_calls::Part;

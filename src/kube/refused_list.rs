@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::records::MANAGED_BY;
-use super::{Api, Part, accepted};
+use super::{Api, Part, accepted, stored_unless_conflict};
 use crate::base::time::{Deadline, parse_http_date, unix_seconds};
 use crate::protocol::{Claims, Identity, NodeName, Reason};
 
@@ -130,7 +130,7 @@ impl RefusedList {
         let data = Data { machines, last_overflow: self.last_overflow.to_string() };
         let patch = json!({"metadata": {"resourceVersion": self.resource_version}, "data": data});
         let reply = api.patch(PATH, &patch, deadline)?;
-        if reply.status == 409 { Ok(false) } else { accepted(reply).map(|_| true) }
+        stored_unless_conflict(reply)
     }
 
     /// Whether a machine that is asking may be missing for want of room.

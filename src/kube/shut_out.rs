@@ -9,15 +9,15 @@
 //!
 //! A server may only append. Administrators' commands also remove.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::objects::Object;
-use super::{Api, MERGE_PATCH, accepted};
+use super::{Api, MERGE_PATCH, stored_unless_conflict};
 use crate::base::time::Deadline;
 use crate::protocol::{Ban, IdentityKey, NodeName};
 
@@ -45,11 +45,25 @@ pub enum Cause {
 
 /// The default is an empty list that cannot be stored.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(from = "Value")]
+#[serde(from = "ClusterRole")]
 pub struct ShutOutList {
     resource_version: String,
     text: String,
     entries: BTreeSet<ShutOut>,
+}
+
+/// The parts of the ClusterRole that hold the list.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ClusterRole {
+    metadata: RoleMetadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct RoleMetadata {
+    resource_version: String,
+    annotations: Option<BTreeMap<String, String>>,
 }
 
 /// The entries that these bans call for. `enrolled_as` gives the name on a machine's line, and `holders` has each
@@ -85,7 +99,7 @@ impl ShutOutList {
     /// `None` if the cluster does not have today's grant.
     pub fn read(api: &Api, deadline: Deadline) -> Result<Option<Self>> {
         let reply = api.get(&format!("{CLUSTER_ROLES}/{ROLE}"), deadline).context("cannot read the shut-out list")?;
-        reply.map(|reply| reply.value().map(Self::from)).transpose()
+        reply.map(|reply| reply.json()).transpose()
     }
 
     /// Returns false, and stores nothing, if somebody else has changed the list since it was read.
@@ -94,7 +108,7 @@ impl ShutOutList {
         ensure!(!version.is_empty(), "the ClusterRole {ROLE} is missing; run `node-authorizer install` or `grant`");
         let patch = json!({"metadata": {"resourceVersion": version, "annotations": {ANNOTATION: self.text}}});
         let reply = api.send("PATCH", &format!("{CLUSTER_ROLES}/{ROLE}"), MERGE_PATCH, &patch, deadline)?;
-        if reply.status == 409 { Ok(false) } else { accepted(reply).map(|_| true) }
+        stored_unless_conflict(reply)
     }
 
     pub fn entries(&self) -> &BTreeSet<ShutOut> {
@@ -158,22 +172,32 @@ impl ShutOutList {
     }
 }
 
-impl From<Value> for ShutOutList {
-    fn from(role: Value) -> Self {
-        let as_text = |field: &Value| field.as_str().unwrap_or_default().to_owned();
-        let (text, mut entries) = (as_text(&role["metadata"]["annotations"][ANNOTATION]), BTreeSet::new());
-        let mut words = text.split(' ').peekable();
-        while let Some(word) = words.next() {
-            // The policy compares letter for letter, so a name in capitals or beside a line break shuts nobody out.
-            let name = word.parse().ok().filter(|name: &NodeName| name.as_str() == word);
-            let cause = match words.peek().and_then(|next| next.strip_prefix('(')?.strip_suffix(')')) {
-                Some("name") => Cause::Name,
-                note => note.and_then(IdentityKey::from_hex).map_or(Cause::ByHand, Cause::Machine),
-            };
-            entries.extend(name.map(|name| ShutOut { name, cause }));
-        }
-        Self { resource_version: as_text(&role["metadata"]["resourceVersion"]), text, entries }
+impl From<ClusterRole> for ShutOutList {
+    fn from(ClusterRole { metadata }: ClusterRole) -> Self {
+        let mut annotations = metadata.annotations.unwrap_or_default();
+        let text = annotations.remove(ANNOTATION).unwrap_or_default();
+        Self { resource_version: metadata.resource_version, entries: parse_entries(&text), text }
     }
+}
+
+fn parse_entries(text: &str) -> BTreeSet<ShutOut> {
+    let mut entries = BTreeSet::new();
+    let mut words = text.split(' ').peekable();
+    while let Some(word) = words.next() {
+        let Ok(name) = word.parse::<NodeName>() else { continue };
+        // The policy compares letter for letter, so a name in capitals or beside a line break shuts nobody out.
+        if name.as_str() != word {
+            continue;
+        }
+        let in_brackets = words.peek().and_then(|next| next.strip_prefix('(')?.strip_suffix(')'));
+        let cause = match in_brackets {
+            Some("name") => Cause::Name,
+            Some(note) => IdentityKey::from_hex(note).map_or(Cause::ByHand, Cause::Machine),
+            None => Cause::ByHand,
+        };
+        entries.insert(ShutOut { name, cause });
+    }
+    entries
 }
 
 impl Object for ShutOutList {
@@ -198,7 +222,7 @@ impl fmt::Display for ShutOut {
 #[cfg(test)]
 impl ShutOutList {
     pub fn of(text: &str) -> Self {
-        json!({"metadata": {"annotations": {ANNOTATION: text}}}).into()
+        serde_json::from_value(json!({"metadata": {"annotations": {ANNOTATION: text}}})).unwrap()
     }
 }
 

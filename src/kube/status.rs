@@ -4,8 +4,9 @@ use std::fmt;
 
 use anyhow::{Result, anyhow};
 use percent_encoding::percent_decode_str;
-use serde_json::Value;
+use serde::Deserialize;
 
+use crate::base::text::from_json;
 use crate::net::Reply;
 
 /// The cause of an error when the API server has said no. Unlike an outage, asking again will not help.
@@ -30,6 +31,22 @@ impl fmt::Display for OutcomeUnknown {
     }
 }
 
+/// The body of an error reply from the API server.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    kind: String,
+    reason: String,
+    details: StatusDetails,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct StatusDetails {
+    /// The name of the object that the error is about.
+    name: Option<String>,
+}
+
 /// The API server gives these refusals the status 500 and no reason, so only their text tells them from an outage.
 const REFUSALS_WITH_STATUS_500: [&str; 3] = [
     // An applied object has an unknown field, or a value of the wrong type.
@@ -48,6 +65,16 @@ pub fn accepted(reply: Reply) -> Result<Reply> {
     } else {
         Err(Rejected(describe_failure(&reply).to_string()).into())
     }
+}
+
+/// Like [`accepted`], for a write that names a `resourceVersion`. Returns false if somebody else has changed the object
+/// since that version.
+pub fn stored_unless_conflict(reply: Reply) -> Result<bool> {
+    if reply.status == 409 {
+        return Ok(false);
+    }
+    accepted(reply)?;
+    Ok(true)
 }
 
 /// Whether the reply reports a fault of the API server or of something on the way to it, and not one of the request.
@@ -96,8 +123,8 @@ pub fn is_not_found(reply: &Reply, name: &str) -> bool {
 
 /// The API server also says `NotFound` for a path that it does not know, but then it names no object.
 fn names_missing_object(body: &[u8], name: &str) -> bool {
-    let status: Value = serde_json::from_slice(body).unwrap_or_default();
-    status["kind"] == "Status" && status["reason"] == "NotFound" && status["details"]["name"] == name
+    let Ok(status) = from_json::<Status>(body) else { return false };
+    status.kind == "Status" && status.reason == "NotFound" && status.details.name.as_deref() == Some(name)
 }
 
 #[cfg(test)]

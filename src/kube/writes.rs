@@ -105,7 +105,7 @@ impl Api {
         match sent {
             // The conflict may be with our own first attempt.
             Ok(reply) if reply.status == 409 => self.read_back(path, wanted).context(OutcomeUnknown),
-            Ok(reply) => accepted(reply)?.value().map(Some),
+            Ok(reply) => accepted(reply)?.json().map(Some),
             // A write that is not there yet may still be on its way, so only finding it settles anything.
             Err(error) => self.read_back(path, wanted).ok().flatten().map(Some).ok_or(error),
         }
@@ -114,7 +114,7 @@ impl Api {
     /// The stored object, if it has all that was wanted. The write may have used up its deadline, so this has its own.
     fn read_back(&self, path: &str, wanted: &Value) -> Result<Option<Value>> {
         let Some(reply) = self.get(path, Deadline::for_one_call())? else { return Ok(None) };
-        let stored = reply.value()?;
+        let stored: Value = reply.json()?;
         let mut wanted = wanted.clone();
         if let Some(metadata) = wanted.get_mut("metadata").and_then(Value::as_object_mut) {
             metadata.remove("resourceVersion");

@@ -1,22 +1,41 @@
-//! A whole HTTP response.
+//! An HTTP response whose body has been read into memory.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use ureq::http::HeaderMap;
 use zeroize::Zeroizing;
 
-use crate::base::json::Fields;
+use crate::base::json::default_if_invalid;
 use crate::base::text::{excerpt, from_json, from_value};
-
-const MALFORMED: &str = "malformed reply";
 
 pub struct Reply {
     pub status: u16,
     pub body: Zeroizing<Vec<u8>>,
     pub(super) headers: HeaderMap,
+}
+
+/// The fields in which the services that we call explain an error. Each service uses only one of them.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ErrorBody {
+    /// Used by Azure and Google Cloud. An OAuth server puts a string here, which is ignored.
+    #[serde(deserialize_with = "default_if_invalid")]
+    error: CloudError,
+    /// Used by Kubernetes.
+    #[serde(deserialize_with = "default_if_invalid")]
+    message: String,
+    /// Used by OAuth servers.
+    #[serde(deserialize_with = "default_if_invalid")]
+    error_description: String,
+}
+
+#[derive(Default, Deserialize)]
+struct CloudError {
+    message: String,
 }
 
 impl Reply {
@@ -28,10 +47,12 @@ impl Reply {
         (200..300).contains(&self.status)
     }
 
+    /// Whether the service is busy or failing, so that the same call may succeed later.
     pub fn is_transient(&self) -> bool {
         self.status == 429 || self.status >= 500
     }
 
+    /// The pause that the `Retry-After` header asks for. Zero if the header is absent or is not a number of seconds.
     pub fn retry_after(&self) -> Duration {
         let seconds = self.header("Retry-After").and_then(|value| value.trim().parse::<u32>().ok());
         Duration::from_secs(seconds.unwrap_or(0).into())
@@ -42,26 +63,25 @@ impl Reply {
         if self.is_success() { Ok(self) } else { Err(anyhow!("status {}: {}", self.status, self.complaint())) }
     }
 
-    /// The message of an error reply from Azure or Google Cloud, from Kubernetes, or from an OAuth server.
+    /// The explanation in an error reply, or the start of the body if it has none in a form that we know.
     pub fn complaint(&self) -> String {
-        let body = self.value().unwrap_or_default();
-        let message =
-            ["error.message", "message", "error_description"].iter().find_map(|path| body.required(path).ok());
-        excerpt(message.unwrap_or(&String::from_utf8_lossy(&self.body)))
+        let body: ErrorBody = self.json().unwrap_or_default();
+        for message in [body.error.message, body.message, body.error_description] {
+            if !message.trim().is_empty() {
+                return excerpt(&message);
+            }
+        }
+        excerpt(&String::from_utf8_lossy(&self.body))
     }
 
     pub fn text(&self) -> Result<&str> {
         str::from_utf8(&self.body).context("the reply is not text")
     }
 
-    pub fn value(&self) -> Result<Value> {
-        from_json(&self.body).context(MALFORMED)
-    }
-
-    /// This builds a tree of the whole reply, which a node could make huge. For objects that a node can write, use
-    /// `Api::read`.
+    /// Parses the body into `T`. This first builds a tree of the whole body, so use `Api::read` for an object that a
+    /// node can write and could make huge.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
-        from_value(self.value()?).context(MALFORMED)
+        from_json::<Value>(&self.body).and_then(from_value).context("malformed reply")
     }
 }
 
@@ -76,6 +96,7 @@ mod tests {
             (r#"{"error": {"code": 403, "message": "no permission"}}"#, "no permission"),
             (r#"{"error": "invalid_client", "error_description": "wrong secret"}"#, "wrong secret"),
             (r#"{"error": "unexplained"}"#, r#"{"error": "unexplained"}"#),
+            (r#"{"error": {"message": 7}, "message": null, "error_description": " late "}"#, "late"),
             ("Bad Gateway\n", "Bad Gateway"),
         ] {
             let reply = Reply { status: 500, body: body.as_bytes().to_vec().into(), headers: HeaderMap::new() };

@@ -40,7 +40,7 @@ struct ContextEntry {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-pub struct Cluster {
+pub struct ClusterEntry {
     pub server: Option<String>,
     pub tls_server_name: Option<String>,
     pub proxy_url: Option<Secret>,
@@ -80,7 +80,7 @@ pub struct User {
 
 /// The cluster and the user of one context. Each comes with its file, because its paths are relative to that.
 pub struct Selection {
-    pub cluster: Cluster,
+    pub cluster: ClusterEntry,
     pub cluster_file: PathBuf,
     pub user: User,
     pub user_file: PathBuf,

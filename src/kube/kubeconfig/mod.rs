@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use zeroize::Zeroizing;
 
-pub use file::{Cluster, File, Selection, User, without_empty_fields};
+pub use file::{ClusterEntry, File, Selection, User, without_empty_fields};
 
 use crate::base::files;
 use crate::base::secret::Secret;
@@ -88,8 +88,12 @@ impl Access {
             files.push(path);
             Ok(Some(content))
         };
-        let Cluster { certificate_authority: ca_file, certificate_authority_data: ca_data, .. } = cluster;
-        let roots = load(cluster_file, "certificate-authority", ca_data, ca_file)?;
+        let roots = load(
+            cluster_file,
+            "certificate-authority",
+            &cluster.certificate_authority_data,
+            &cluster.certificate_authority,
+        )?;
         let chain = load(user_file, "client-certificate", &user.client_certificate_data, &user.client_certificate)?;
         let key = load(user_file, "client-key", &user.client_key_data, &user.client_key)?;
         let credential = match (chain, key) {
