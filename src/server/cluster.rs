@@ -18,7 +18,7 @@ use crate::kube::{Api, Part};
 use crate::protocol::binding::Binding;
 use crate::protocol::{IdentityKey, NodeName, Refusal};
 
-pub struct Cluster {
+pub struct ClusterView {
     pub api: Current<Api>,
     pub machines: Arc<MachinesSource>,
     /// The machines file as it was loaded last. [`Self::check_not_banned`] makes sure that it is current.
@@ -29,7 +29,7 @@ pub struct Cluster {
     pub features: Features,
 }
 
-impl Cluster {
+impl ClusterView {
     pub fn node(&self, name: &NodeName, deadline: Deadline) -> Result<Option<Node>> {
         Ok(self.api.get().read(&format!("{NODES}/{name}"), Part::Whole, deadline)?.map(|(node, _)| node))
     }

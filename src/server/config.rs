@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 
-use super::TlsSettings;
+use super::tls::TlsSettings;
 use crate::identity::{ServerSettings, Source};
 use crate::net::BaseUrl;
 

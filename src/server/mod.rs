@@ -42,14 +42,14 @@ use anyhow::Result;
 use log::info;
 
 pub use config::{Config, Features};
-pub use tls::{MAX_NAMES, Settings as TlsSettings};
+pub use tls::{MAX_NAMES, TlsSettings};
 
 use crate::base::agenda::Agenda;
 use crate::base::failure::{Failure, OrFail};
 use crate::base::sync::repeat;
 use crate::base::time::unix_seconds;
 use crate::kube::Part;
-use cluster::Cluster;
+use cluster::ClusterView;
 use csr::{ClientCsrs, ServingCsrs};
 use files::KubernetesFiles;
 use join::{ClusterInfoSource, Gate, Reporter, Routes};
@@ -149,7 +149,8 @@ fn serve(
         if needs_addresses { Part::Whole } else { Part::Metadata },
     )?;
     let shut_outs = ShutOuts::start(api.clone(), machines.clone(), nodes.clone(), metrics.clone())?;
-    let cluster = Arc::new(Cluster { api: api.clone(), machines, inventory, nodes, shut_outs, readiness, features });
+    let cluster =
+        Arc::new(ClusterView { api: api.clone(), machines, inventory, nodes, shut_outs, readiness, features });
     let refusals = Refusals::start(api.clone(), cluster.nodes.clone())?;
     let tokens = Arc::new(Tokens::new(api.clone(), metrics.clone(), refusals.clone(), config.token_ttl, binds_names));
     let client_csrs =

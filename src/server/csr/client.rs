@@ -21,7 +21,7 @@ use crate::kube::objects::{CLIENT_SIGNER, Csr};
 use crate::kube::watch::Event;
 use crate::protocol::binding::Binding;
 use crate::protocol::{Reason, Refusal, TokenId};
-use crate::server::cluster::Cluster;
+use crate::server::cluster::ClusterView;
 use crate::server::ops::{Metrics, audit};
 use crate::server::tokens::{Progress, Tokens};
 
@@ -35,7 +35,7 @@ const PAUSE: Duration = Duration::from_secs(2);
 const MAX_TRIES_WHEN_REJECTED: u32 = 30;
 
 pub struct ClientCsrs {
-    cluster: Arc<Cluster>,
+    cluster: Arc<ClusterView>,
     tokens: Arc<Tokens>,
     metrics: Arc<Metrics>,
     /// Both are by the CSR's name.
@@ -54,7 +54,7 @@ struct Pending {
 }
 
 impl ClientCsrs {
-    pub fn start(cluster: Arc<Cluster>, tokens: Arc<Tokens>, metrics: Arc<Metrics>) -> Result<Arc<Self>> {
+    pub fn start(cluster: Arc<ClusterView>, tokens: Arc<Tokens>, metrics: Arc<Metrics>) -> Result<Arc<Self>> {
         let [new_nodes, backlog] = ["approver", "backlog"].map(|name| Agenda::new(name, THREADS));
         let csrs = Arc::new(Self { cluster, tokens, metrics, new_nodes, backlog });
         let (watcher, mut watch, mut is_listing) = (csrs.clone(), decision::watch(CLIENT_SIGNER), false);

@@ -22,7 +22,7 @@ use crate::kube::watch::Event;
 use crate::pki::HostName;
 use crate::protocol::binding::Holder;
 use crate::protocol::{NodeName, Reason, Refusal};
-use crate::server::cluster::Cluster;
+use crate::server::cluster::ClusterView;
 use crate::server::ops::{Metrics, audit};
 use crate::server::sources::Sources;
 
@@ -32,7 +32,7 @@ const MAX_PER_NODE: usize = 16;
 const LONGEST_FIRST_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct ServingCsrs {
-    cluster: Arc<Cluster>,
+    cluster: Arc<ClusterView>,
     sources: Sources,
     metrics: Arc<Metrics>,
     networks: Vec<IpNet>,
@@ -56,7 +56,7 @@ struct Pending {
 
 impl ServingCsrs {
     pub fn start(
-        cluster: Arc<Cluster>,
+        cluster: Arc<ClusterView>,
         sources: Sources,
         metrics: Arc<Metrics>,
         networks: Vec<IpNet>,
@@ -162,7 +162,7 @@ impl ServingCsrs {
     }
 
     fn judge(&self, name: &NodeName, asked: &[HostName], deadline: Deadline) -> Result<(), Refusal> {
-        let Cluster { api, inventory, nodes, .. } = &*self.cluster;
+        let ClusterView { api, inventory, nodes, .. } = &*self.cluster;
         let node = self.cluster.node(name, deadline)?;
         let node =
             node.ok_or(Reason::UnprovenName.because(format!("there is no Node {name}; wait for it to register")))?;

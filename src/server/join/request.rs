@@ -11,14 +11,14 @@ use crate::base::time::Deadline;
 use crate::identity::{Authorizer, ClientCertificate, JoinRequest, Machine};
 use crate::protocol::{NodeName, Reason, Refusal};
 use crate::server::admission;
-use crate::server::cluster::Cluster;
+use crate::server::cluster::ClusterView;
 use crate::server::inventory::Inventory;
 use crate::server::tokens::Tokens;
 use crate::server::transport::Answerer;
 
 /// What every join is decided with.
 pub struct Gate {
-    pub cluster: Arc<Cluster>,
+    pub cluster: Arc<ClusterView>,
     pub tokens: Arc<Tokens>,
     pub reporter: Reporter,
     /// `--authorization-timeout`
@@ -113,7 +113,7 @@ impl Join {
         Ok(Admitted { token, taints: inventory.taints_for(name), provider_id })
     }
 
-    fn check_node(&self, machine: &Machine, cluster: &Cluster) -> Result<(), Refusal> {
+    fn check_node(&self, machine: &Machine, cluster: &ClusterView) -> Result<(), Refusal> {
         let Some(node) = cluster.node(machine.name(), self.deadline)? else { return Ok(()) };
         admission::check_owns_node(machine, &node, cluster.features)?;
         admission::check_name_is_free(&node, cluster.features)

@@ -16,15 +16,15 @@ const MAX_UNMARKED_NAMES: usize = 6000;
 const MAX_ADDRESSES_PER_MASTER: usize = 8;
 
 #[derive(Default)]
-pub struct Index {
-    nodes: BTreeMap<NodeName, Known>,
+pub struct NodeIndex {
+    nodes: BTreeMap<NodeName, KnownNode>,
     masters: BTreeMap<NodeName, Vec<HostName>>,
     unmarked: BTreeMap<NodeName, Unmarked>,
     /// Whether a list has ended, and the watch has not failed since.
     pub is_current: bool,
 }
 
-struct Known {
+struct KnownNode {
     uid: u64,
     marks: Box<[(IdentityKey, u64)]>,
     addresses: Box<[IpAddr]>,
@@ -50,14 +50,14 @@ pub enum LabelState {
     FromAnotherFile,
 }
 
-pub struct Change {
+pub struct NodeChange {
     /// It has just registered, or we may have missed what happened to it.
     pub is_new: bool,
     /// Whether its marks or its role have changed, which can change who is shut out.
     pub bears_on_bans: bool,
 }
 
-impl Index {
+impl NodeIndex {
     pub fn begin_list(&mut self) {
         self.nodes.values_mut().for_each(|known| known.is_in_this_list = false);
     }
@@ -68,8 +68,8 @@ impl Index {
         self.is_current = true;
     }
 
-    pub fn update(&mut self, name: &NodeName, node: &Node) -> Change {
-        let known = Known {
+    pub fn update(&mut self, name: &NodeName, node: &Node) -> NodeChange {
+        let known = KnownNode {
             uid: fingerprint(&node.uid),
             marks: node.marks.iter().map(|mark| (mark.holder.key, mark.since)).collect(),
             addresses: node.ip_addresses().collect(),
@@ -89,7 +89,7 @@ impl Index {
         if let Some(before) = self.nodes.insert(name.clone(), known).filter(|_| is_new) {
             self.keep_marks_of(name, &before);
         }
-        Change { is_new, bears_on_bans: !has_same_marks || was_master != node.is_control_plane }
+        NodeChange { is_new, bears_on_bans: !has_same_marks || was_master != node.is_control_plane }
     }
 
     /// A deleted Node's kubelet still has its certificate, so a new Node of that name gets the same marks.
@@ -101,7 +101,7 @@ impl Index {
         known.iter().for_each(|known| self.keep_marks_of(name, known));
     }
 
-    fn keep_marks_of(&mut self, name: &NodeName, known: &Known) {
+    fn keep_marks_of(&mut self, name: &NodeName, known: &KnownNode) {
         for &(key, since) in &known.marks {
             self.admit(name, Mark { holder: Holder::new(key, None), since }, None);
         }
@@ -200,7 +200,7 @@ mod tests {
         for (listed, is_current) in
             [(None, true), (Some(node("2", json!({}))), true), (Some(node("1", json!({}))), false)]
         {
-            let mut index = Index { is_current, ..Index::default() };
+            let mut index = NodeIndex { is_current, ..NodeIndex::default() };
             index.update(&name("a"), &marked);
             index.admit(&name("a"), mark("aws:i-1", 7), Some("socket".into()));
             assert!(index.unmarked(&name("a")).is_none(), "it has the mark already");
@@ -214,7 +214,7 @@ mod tests {
 
     #[test]
     fn an_admission_during_a_patch_is_not_lost() {
-        let mut index = Index::default();
+        let mut index = NodeIndex::default();
         index.admit(&name("a"), mark("aws:i-1", 1), None);
         let patched = index.unmarked(&name("a")).cloned().unwrap();
         index.admit(&name("a"), mark("aws:i-2", 2), None);
@@ -224,7 +224,7 @@ mod tests {
 
     #[test]
     fn the_oldest_admissions_without_a_node_are_forgotten() {
-        let mut index = Index::default();
+        let mut index = NodeIndex::default();
         (0..=6001).for_each(|number| index.admit(&name(&format!("n{number}")), mark("aws:i-1", number), None));
         let remembered = [0, 1, 2, 6001].map(|number| index.unmarked(&name(&format!("n{number}"))).is_some());
         assert_eq!(remembered, [false, false, true, true]);
@@ -234,7 +234,7 @@ mod tests {
     fn an_edited_label_is_told_from_another_replicas_work() {
         use LabelState::{Edited, FromAnotherFile, Right};
         for (value, record, expected) in [("1", "1", Right), ("2", "1", Edited), ("2", "2", FromAnotherFile)] {
-            let mut index = Index::default();
+            let mut index = NodeIndex::default();
             index.update(&name("a"), &node("1", json!({"a": value, record_key("a"): record})));
             assert_eq!(index.label_state(&name("a"), &Labels::from([("a".into(), "1".into())])), expected);
         }

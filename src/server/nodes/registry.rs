@@ -11,7 +11,7 @@ use anyhow::Result;
 use log::{debug, warn};
 use serde_json::{Value, json};
 
-use super::index::{Index, LabelState};
+use super::index::{LabelState, NodeIndex};
 use super::patch::{self, Patch};
 use crate::base::agenda::Agenda;
 use crate::base::sync::{Alarm, Current, lock, repeat};
@@ -31,7 +31,7 @@ pub struct Nodes {
     api: Current<Api>,
     machines: Arc<MachinesSource>,
     metrics: Arc<Metrics>,
-    index: Mutex<Index>,
+    index: Mutex<NodeIndex>,
     /// By the Node's name.
     updates: Arc<Agenda>,
     /// The Nodes whose last update failed.
@@ -55,7 +55,7 @@ impl Nodes {
         Ok(nodes)
     }
 
-    pub fn index(&self) -> MutexGuard<'_, Index> {
+    pub fn index(&self) -> MutexGuard<'_, NodeIndex> {
         lock(&self.index)
     }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use log::{error, info};
 
-use super::index::Index;
+use super::index::NodeIndex;
 use super::registry::Nodes;
 use crate::base::sync::{Current, repeat};
 use crate::base::text::is_repetition;
@@ -168,7 +168,7 @@ fn audit_shut_out(entry: &ShutOut, machines: &Machines) {
 
 /// The entries that the file's bans need on the list. A banned machine's names come from its enrolment, from the marks
 /// on Nodes, and from the list itself, which still knows them when the Nodes have gone.
-fn called_for(machines: &Machines, index: &Index, list: &ShutOutList) -> BTreeSet<ShutOut> {
+fn called_for(machines: &Machines, index: &NodeIndex, list: &ShutOutList) -> BTreeSet<ShutOut> {
     let listed = list.entries().iter().filter_map(|entry| Some((&entry.name, entry.cause.machine()?)));
     let enrolled_as = |key| machines.enrolled_by_key(key).map(|enrolled| enrolled.name);
     shut_out::called_for(&mut machines.bans(), &enrolled_as, &mut index.holders().chain(listed))
@@ -177,7 +177,7 @@ fn called_for(machines: &Machines, index: &Index, list: &ShutOutList) -> BTreeSe
 /// Returns what it added, and why it left any out.
 fn add_missing<'a>(
     wanted: &'a BTreeSet<ShutOut>,
-    index: &Index,
+    index: &NodeIndex,
     list: &mut ShutOutList,
 ) -> (Vec<&'a ShutOut>, Vec<String>) {
     let (mut added, mut complaints, mut without_room) = (Vec::new(), Vec::new(), 0);
@@ -206,7 +206,7 @@ mod tests {
 
     /// In a cluster with a master, a worker that `aws:i-1` holds, and a name whose machine has not registered.
     fn added_for(file: &str, listed: &str) -> (Vec<String>, String) {
-        let (mut index, name) = (Index::default(), |text: &str| text.parse().unwrap());
+        let (mut index, name) = (NodeIndex::default(), |text: &str| text.parse().unwrap());
         let master = json!({"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}});
         index.update(&name("master"), &serde_json::from_value(master).unwrap());
         index.update(&name("worker"), &Default::default());

@@ -9,7 +9,7 @@ const MAX_LOOKS_BEFORE_READING: u8 = 3;
 /// A file's device, inode, size and change time, behind any symlinks. `None` if it is missing.
 type Stamp = Option<(u64, u64, u64, i64, i64)>;
 
-pub struct Changes {
+pub struct FileChanges {
     pub paths: Vec<PathBuf>,
     when_read: Vec<Stamp>,
     at_last_look: Vec<Stamp>,
@@ -24,7 +24,7 @@ pub enum Look {
     ReadNow,
 }
 
-impl Changes {
+impl FileChanges {
     /// Call this before reading the files, so that an edit in between is noticed.
     pub fn watch(paths: Vec<PathBuf>) -> Self {
         let now = stamps(&paths);
@@ -67,7 +67,7 @@ mod tests {
             (vec![1, 2, 2, 2], vec![Changing, Changing, ReadNow, Unchanged]),
             (vec![1, 2, 3, 4, 5, 6], vec![Changing, Changing, ReadNow, Changing, Changing, ReadNow]),
         ] {
-            let mut changes = Changes::watch(Vec::new());
+            let mut changes = FileChanges::watch(Vec::new());
             let looks = sizes.iter().map(|size| changes.compare(vec![Some((0, 0, *size, 0, 0))]));
             assert_eq!(looks.collect::<Vec<_>>(), expected, "{sizes:?}");
         }

@@ -15,17 +15,17 @@ const TIME_FOR_THE_FIRST_LIST: Duration = Duration::from_secs(3);
 
 pub struct Readiness {
     /// Whether the API server answers, allows what tokens need, and has our machines file.
-    cluster: Current<State>,
+    cluster: Current<ReadinessState>,
     /// Whether kubelets' CSRs can be listed. Without that, a token buys no certificate.
-    csrs: Current<State>,
-    own_certificate: Current<State>,
+    csrs: Current<ReadinessState>,
+    own_certificate: Current<ReadinessState>,
     /// Set while no source at all can admit a machine.
     no_source: Current<Option<String>>,
     pub(super) next_check: Alarm,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum State {
+enum ReadinessState {
     Starting,
     Ready,
     /// Still ready, although the checks have had no answer since then.
@@ -44,9 +44,9 @@ pub enum Finding {
 impl Readiness {
     pub fn new(watches_csrs: bool) -> Self {
         Self {
-            cluster: Current::new(State::Starting),
-            csrs: Current::new(if watches_csrs { State::Starting } else { State::Ready }),
-            own_certificate: Current::new(State::Ready),
+            cluster: Current::new(ReadinessState::Starting),
+            csrs: Current::new(if watches_csrs { ReadinessState::Starting } else { ReadinessState::Ready }),
+            own_certificate: Current::new(ReadinessState::Ready),
             no_source: Current::default(),
             next_check: Alarm::default(),
         }
@@ -55,15 +55,15 @@ impl Readiness {
     /// Call this before listening, so that the first node is not turned away.
     pub fn wait_briefly_for_csrs(&self) {
         let deadline = Deadline::after(TIME_FOR_THE_FIRST_LIST);
-        while *self.csrs.get() == State::Starting && deadline.pause(Duration::from_millis(5)) {}
+        while *self.csrs.get() == ReadinessState::Starting && deadline.pause(Duration::from_millis(5)) {}
     }
 
     pub fn check(&self) -> Result<(), Refusal> {
         for state in [&self.cluster, &self.csrs, &self.own_certificate] {
             match &*state.get() {
-                State::Starting => return Err(Reason::Unavailable.because("the server is starting")),
-                State::Blocked(cause) => return Err(Reason::Unavailable.because(cause)),
-                State::Ready | State::Unanswered(_) => {}
+                ReadinessState::Starting => return Err(Reason::Unavailable.because("the server is starting")),
+                ReadinessState::Blocked(cause) => return Err(Reason::Unavailable.because(cause)),
+                ReadinessState::Ready | ReadinessState::Unanswered(_) => {}
             }
         }
         match &*self.no_source.get() {
@@ -97,21 +97,22 @@ impl Readiness {
     }
 
     pub(super) fn note_cluster(&self, finding: &Finding) {
-        if let (State::Ready, Finding::NoAnswer(cause)) = (&*self.cluster.get(), finding) {
+        if let (ReadinessState::Ready, Finding::NoAnswer(cause)) = (&*self.cluster.get(), finding) {
             warn!("a check of the cluster got no answer: {cause}");
         }
         self.update(&self.cluster, finding);
     }
 
-    fn update(&self, state: &Current<State>, finding: &Finding) {
+    fn update(&self, state: &Current<ReadinessState>, finding: &Finding) {
         let before = state.get();
         let now = before.after(finding, Instant::now());
         match (&*before, &now) {
-            (State::Blocked(earlier), State::Blocked(cause)) if is_repetition(earlier, cause) => {}
-            (_, State::Blocked(cause)) => error!("not ready, and issuing no tokens: {cause}"),
+            (ReadinessState::Blocked(earlier), ReadinessState::Blocked(cause)) if is_repetition(earlier, cause) => {}
+            (_, ReadinessState::Blocked(cause)) => error!("not ready, and issuing no tokens: {cause}"),
             _ => {}
         }
-        let has_recovered = now == State::Ready && matches!(*before, State::Starting | State::Blocked(_));
+        let has_recovered =
+            now == ReadinessState::Ready && matches!(*before, ReadinessState::Starting | ReadinessState::Blocked(_));
         state.set(now);
         if has_recovered && self.check().is_ok() {
             info!("ready");
@@ -119,7 +120,7 @@ impl Readiness {
     }
 }
 
-impl State {
+impl ReadinessState {
     fn after(&self, finding: &Finding, now: Instant) -> Self {
         match (self, finding) {
             (_, Finding::AllIsWell) => Self::Ready,
@@ -133,7 +134,7 @@ impl State {
 #[cfg(test)]
 mod tests {
     use super::Finding::{AllIsWell, NoAnswer, Wrong};
-    use super::State::{Blocked, Ready, Starting, Unanswered};
+    use super::ReadinessState::{Blocked, Ready, Starting, Unanswered};
     use super::*;
 
     #[test]

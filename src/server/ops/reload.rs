@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use log::{error, info};
 
-use super::changes::{Changes, Look};
+use super::changes::{FileChanges, Look};
 use super::metrics::{Metrics, Reloaded};
 use crate::base::time::Deadline;
 
@@ -17,7 +17,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// Files that are loaded together. Make it before they are first read, so that no edit is missed.
 pub struct WatchedFiles {
     what: Reloaded,
-    changes: Changes,
+    changes: FileChanges,
     metrics: Arc<Metrics>,
     is_requested: bool,
     is_changing: bool,
@@ -27,15 +27,15 @@ pub struct WatchedFiles {
 
 impl WatchedFiles {
     pub fn new(what: Reloaded, paths: Vec<PathBuf>, metrics: &Arc<Metrics>) -> Self {
-        let (changes, metrics) = (Changes::watch(paths), metrics.clone());
+        let (changes, metrics) = (FileChanges::watch(paths), metrics.clone());
         Self { what, changes, metrics, is_requested: false, is_changing: false, next_retry: None }
     }
 
-    /// Changes which files are watched, as when a kubeconfig names new ones. They were read before we watched them,
+    /// FileChanges which files are watched, as when a kubeconfig names new ones. They were read before we watched them,
     /// so this asks for one more load, to catch an edit in between.
     pub fn set_paths(&mut self, paths: &[PathBuf]) {
         if self.changes.paths != paths {
-            (self.changes, self.is_requested) = (Changes::watch(paths.to_vec()), true);
+            (self.changes, self.is_requested) = (FileChanges::watch(paths.to_vec()), true);
         }
     }
 

@@ -12,7 +12,7 @@ use crate::base::time::rfc3339;
 use crate::pki::{self, Authority, Certificate, Credential, HostName, pem};
 
 #[derive(Clone)]
-pub struct Settings {
+pub struct TlsSettings {
     pub certificate: PathBuf,
     pub key: PathBuf,
     /// If set, the two files are a CA, which issues a certificate for these names and the masters'.
@@ -23,27 +23,27 @@ pub struct Settings {
     pub certificates_name_nodes: bool,
 }
 
-pub struct Files {
-    pub own: Own,
+pub struct TlsFiles {
+    pub own: OwnCredential,
     pub clients: Arc<dyn ClientCertVerifier>,
     /// When the last CA in the client bundle expires.
     pub client_ca_expires: Option<SystemTime>,
 }
 
-pub enum Own {
+pub enum OwnCredential {
     Certificate(Credential),
     Authority(Authority),
 }
 
-impl Settings {
+impl TlsSettings {
     pub fn paths(&self) -> Vec<PathBuf> {
         [&self.certificate, &self.key].into_iter().chain(&self.client_ca).cloned().collect()
     }
 }
 
-impl Files {
-    pub fn check_started(&self, settings: &Settings) -> Result<()> {
-        let Own::Certificate(credential) = &self.own else { return Ok(()) };
+impl TlsFiles {
+    pub fn check_started(&self, settings: &TlsSettings) -> Result<()> {
+        let OwnCredential::Certificate(credential) = &self.own else { return Ok(()) };
         let (start, now) = (credential.leaf.not_before(), SystemTime::now());
         let path = settings.certificate.display();
         ensure!(
@@ -55,8 +55,8 @@ impl Files {
         Ok(())
     }
 
-    pub fn read(settings: &Settings, cluster_cas: &[Certificate]) -> Result<Self> {
-        let Settings { certificate, key, issue_for, .. } = settings;
+    pub fn read(settings: &TlsSettings, cluster_cas: &[Certificate]) -> Result<Self> {
+        let TlsSettings { certificate, key, issue_for, .. } = settings;
         let own = if issue_for.is_some() {
             let authority = Authority::new(Credential::read(certificate, key)?);
             let authority = authority.with_context(|| certificate.display().to_string())?;
@@ -66,9 +66,9 @@ impl Files {
                 cluster_cas,
                 "the server must not hold its key",
             )?;
-            Own::Authority(authority)
+            OwnCredential::Authority(authority)
         } else {
-            Own::Certificate(Credential::read_for_tls(certificate, key)?)
+            OwnCredential::Certificate(Credential::read_for_tls(certificate, key)?)
         };
         let Some(path) = &settings.client_ca else {
             return Ok(Self { own, clients: WebPkiClientVerifier::no_client_auth(), client_ca_expires: None });

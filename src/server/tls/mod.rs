@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use log::{error, info, warn};
 
-pub use files::Settings;
+pub use files::TlsSettings;
 pub use set::TlsSet;
 
 use super::ops::{Metrics, supervisor};
@@ -21,7 +21,7 @@ use crate::base::files::{TIME_TO_BE_WRITTEN, is_missing};
 use crate::base::sync::Current;
 use crate::base::time::{Deadline, unix_seconds};
 use crate::pki::{Authority, CaPin, Certificate, Credential, HostName, PrivateKey, Purpose};
-use files::{Files, Own};
+use files::{OwnCredential, TlsFiles};
 
 pub const MAX_NAMES: usize = 100;
 const ISSUED_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -30,14 +30,14 @@ const RETRY_ISSUING_AFTER: Duration = Duration::from_secs(60);
 /// Keeps [`Self::current`] up to date.
 pub struct Tls {
     pub current: Current<TlsSet>,
-    maker: Maker,
+    maker: TlsSetMaker,
     reported_as_unnamed: Vec<CaPin>,
 }
 
-struct Maker {
-    settings: Settings,
+struct TlsSetMaker {
+    settings: TlsSettings,
     /// The last good content of the files.
-    files: Files,
+    files: TlsFiles,
     metrics: Arc<Metrics>,
     /// What an issued certificate names, beside the configured names.
     masters: BTreeSet<HostName>,
@@ -50,7 +50,7 @@ struct Maker {
 impl Tls {
     /// Waits for files that do not exist yet. `None` if the server is told to stop meanwhile.
     pub fn wait_for_files(
-        settings: Settings,
+        settings: TlsSettings,
         cluster_cas: &[Certificate],
         metrics: Arc<Metrics>,
         longest: Duration,
@@ -60,7 +60,7 @@ impl Tls {
         // A file that was missing a moment ago may be caught half written.
         let mut being_written: Option<Deadline> = None;
         while !is_stopping() {
-            match Files::read(&settings, cluster_cas) {
+            match TlsFiles::read(&settings, cluster_cas) {
                 Ok(files) => return Self::new(settings, files, metrics).map(Some).or_misconfigured(),
                 Err(error) if is_missing(&error) && !deadline.passed() => {
                     if being_written.replace(Deadline::after(TIME_TO_BE_WRITTEN)).is_none() {
@@ -79,18 +79,24 @@ impl Tls {
         Ok(None)
     }
 
-    fn new(settings: Settings, files: Files, metrics: Arc<Metrics>) -> Result<Self> {
+    fn new(settings: TlsSettings, files: TlsFiles, metrics: Arc<Metrics>) -> Result<Self> {
         // At start there is nothing better to serve, and it may be our own clock that is behind.
         if let Err(early) = files.check_started(&settings) {
             warn!("{early:#}");
         }
-        let mut maker =
-            Maker { settings, files, metrics, masters: BTreeSet::new(), cluster_cas: Vec::new(), keep_during: None };
+        let mut maker = TlsSetMaker {
+            settings,
+            files,
+            metrics,
+            masters: BTreeSet::new(),
+            cluster_cas: Vec::new(),
+            keep_during: None,
+        };
         Ok(Self { current: Current::new(maker.make()?), maker, reported_as_unnamed: Vec::new() })
     }
 
     pub fn reload(&mut self, cluster_cas: &[Certificate]) -> Result<()> {
-        let files = Files::read(&self.maker.settings, cluster_cas)?;
+        let files = TlsFiles::read(&self.maker.settings, cluster_cas)?;
         files.check_started(&self.maker.settings)?;
         self.maker.files = files;
         self.maker.make().map(|set| self.current.set(set))
@@ -98,7 +104,7 @@ impl Tls {
 
     /// Issues the certificate again if it is ours and due, and reports the published CAs that it does not name.
     pub fn follow(&mut self, masters: BTreeSet<HostName>, published: &[CaPin]) {
-        let Maker { keep_during, masters: named_masters, cluster_cas, .. } = &mut self.maker;
+        let TlsSetMaker { keep_during, masters: named_masters, cluster_cas, .. } = &mut self.maker;
         let has_changed = *named_masters != masters || cluster_cas != published;
         if keep_during.as_ref().is_some_and(|period| has_changed || !period.contains(&SystemTime::now())) {
             (*named_masters, *cluster_cas) = (masters, published.to_vec());
@@ -119,12 +125,12 @@ impl Tls {
     }
 }
 
-impl Maker {
+impl TlsSetMaker {
     fn make(&mut self) -> Result<TlsSet> {
         let issued;
         let credential = match &self.files.own {
-            Own::Certificate(credential) => credential,
-            Own::Authority(authority) => {
+            OwnCredential::Certificate(credential) => credential,
+            OwnCredential::Authority(authority) => {
                 let now = SystemTime::now();
                 self.keep_during = Some(now..now + RETRY_ISSUING_AFTER);
                 issued = issue(
