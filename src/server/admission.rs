@@ -1,22 +1,71 @@
-//! Whether a machine may have its name now. It is asked for the token, and again for the certificate.
-//! Nothing here does I/O.
+//! The rules of admission: whether a machine may have its node name now. Nothing here does I/O.
+//!
+//! A machine is judged twice: when it asks for a token, and when its kubelet sends a CSR with that token. [`check`]
+//! applies these rules from top to bottom, and the first rule that fails gives the refusal.
+//!
+//! | Rule                                                                | Token | CSR |
+//! |---------------------------------------------------------------------|-------|-----|
+//! | 1. Neither the machine nor the name is banned.                      | yes   | yes |
+//! | 2. The machine fits its enrolment and addresses, and is no master.  | yes   | no  |
+//! | 3. An existing Node of that name belongs to this machine.           | yes   | no  |
+//! | 4. An existing Node of that name is no master, and is not alive.    | yes   | yes |
+//!
+//! Rules 2 and 3 need what the machine proved and the address that it called from, and a CSR carries neither.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::config::Features;
 use super::inventory::Inventory;
 use crate::identity::{Machine, Ownership, Role};
 use crate::kube::node::Node;
 use crate::kube::shut_out::{Cause, ShutOutList};
+use crate::protocol::binding::Binding;
 use crate::protocol::{IdentityKey, NodeName, Reason, Refusal};
 
-/// The shut-out list counts beside our own file, because another replica may have a newer file.
-pub fn check_not_banned(
-    name: &NodeName,
-    machine: Option<IdentityKey>,
-    inventory: &Inventory,
-    shut_out: &ShutOutList,
+/// What a machine is asking for.
+#[derive(Clone, Copy)]
+pub enum Request<'a> {
+    /// A bootstrap token, or a dry run of one. `peer` is the address that the request came from.
+    Token { machine: &'a Machine, peer: IpAddr, inventory: &'a Inventory },
+    /// A client certificate, with a token that was issued for this name and machine.
+    Csr(&'a Binding),
+}
+
+/// The two places that record bans. The cluster's shut-out list counts as well as this replica's machines file,
+/// because another replica may have loaded a newer file and added its bans to the list.
+pub struct Bans {
+    pub inventory: Arc<Inventory>,
+    pub shut_out: Arc<ShutOutList>,
+}
+
+/// Applies the rules in the table above. `find_node` gives the Node that already has the name, if there is one. It may
+/// call the API server, so it runs only after the rules that need no Node have passed.
+pub fn check(
+    request: Request,
+    bans: &Bans,
+    features: Features,
+    find_node: impl FnOnce() -> Result<Option<Node>, Refusal>,
 ) -> Result<(), Refusal> {
+    let (name, machine_key) = match request {
+        Request::Token { machine, .. } => (machine.name(), machine.identity().key()),
+        Request::Csr(binding) => (&binding.name, binding.holder.key),
+    };
+    check_not_banned(name, Some(machine_key), bans)?;
+    if let Request::Token { machine, peer, inventory } = request {
+        check_machine(machine, peer, inventory, features)?;
+    }
+
+    let Some(node) = find_node()? else { return Ok(()) };
+    if let Request::Token { machine, .. } = request {
+        check_owns_node(machine, &node, features)?;
+    }
+    check_name_is_free(&node, features)
+}
+
+/// Rule 1, which also applies to serving certificates. If `machine` is `None`, only the name is checked.
+pub fn check_not_banned(name: &NodeName, machine: Option<IdentityKey>, bans: &Bans) -> Result<(), Refusal> {
+    let Bans { inventory, shut_out } = bans;
     if machine.is_some_and(|key| inventory.bans_machine(key) || shut_out.has_machine(key)) {
         return Err(Reason::Banned.because(format!("the machine that asks for the name {name} is banned")));
     }
@@ -32,13 +81,8 @@ pub fn check_not_banned(
     Ok(())
 }
 
-/// The checks that need no Node, and so cost no call to the API server.
-pub fn check_machine(
-    machine: &Machine,
-    peer: IpAddr,
-    inventory: &Inventory,
-    features: Features,
-) -> Result<(), Refusal> {
+/// Rule 2.
+fn check_machine(machine: &Machine, peer: IpAddr, inventory: &Inventory, features: Features) -> Result<(), Refusal> {
     let (identity, name) = (machine.identity(), machine.name());
     let enrolled = inventory.enrolled(identity.key());
     if let Some(enrolled) = enrolled.as_ref().filter(|enrolled| enrolled.name != *name) {
@@ -48,6 +92,8 @@ pub fn check_machine(
         return Err(Reason::NotEnrolled.because(format!("{name} is enrolled to another machine than {identity}")));
     }
 
+    // The request must come from an address that the cloud reports, and from one in the machines file, where each
+    // of them gives addresses.
     let listed = enrolled.map(|enrolled| enrolled.addresses).filter(|addresses| !addresses.is_empty());
     let excludes_peer = |addresses: &[IpAddr]| !addresses.contains(&peer);
     if features.verify_ip && [machine.addresses(), listed].into_iter().flatten().any(excludes_peer) {
@@ -61,8 +107,8 @@ pub fn check_machine(
     Ok(())
 }
 
-/// The first check against the Node that already has the machine's name. Only a token's request has the proof for it.
-pub fn check_owns_node(machine: &Machine, node: &Node, features: Features) -> Result<(), Refusal> {
+/// Rule 3. A master's Node passes here, so that rule 4 refuses it with the more exact reason.
+fn check_owns_node(machine: &Machine, node: &Node, features: Features) -> Result<(), Refusal> {
     if features.verify_registration && !node.is_control_plane && !is_same_machine(machine, node) {
         return Err(
             Reason::NameInUse.because(format!("the Node {} exists and is not shown to be this machine", node.name))
@@ -71,8 +117,9 @@ pub fn check_owns_node(machine: &Machine, node: &Node, features: Features) -> Re
     Ok(())
 }
 
-/// A name is free once Kubernetes has given up on its kubelet. No feature frees a master's name.
-pub fn check_name_is_free(node: &Node, features: Features) -> Result<(), Refusal> {
+/// Rule 4. A name is free once Kubernetes has given up on the Node's kubelet. A master's name is never free, even with
+/// `verify-registration` off.
+fn check_name_is_free(node: &Node, features: Features) -> Result<(), Refusal> {
     if node.is_control_plane {
         return Err(Reason::ControlPlaneName.because(format!("the Node {} has a control-plane role", node.name)));
     }
@@ -103,6 +150,7 @@ mod tests {
 
     use super::Reason::*;
     use super::*;
+    use crate::protocol::binding::Holder;
 
     const HERE: [u8; 4] = [192, 0, 2, 1];
 
@@ -112,6 +160,35 @@ mod tests {
 
     fn in_cloud() -> Machine {
         Machine::for_test("aws:i-1", "a").in_cloud("cloud://1", &[HERE.into()])
+    }
+
+    #[test]
+    fn each_request_meets_its_own_rules_in_order() {
+        let machine = in_cloud();
+        let binding =
+            Binding { name: machine.name().clone(), holder: Holder::of(machine.identity()), cri_socket: None };
+        let master = json!({"metadata": {"labels": {"node-role.kubernetes.io/etcd": ""}}});
+        let of_another_machine = json!({"spec": {"providerID": "cloud://2"}});
+        let alive = json!({
+            "spec": {"providerID": "cloud://1"},
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        for (file, node, for_token, for_csr) in [
+            ("#", None, None, None),
+            ("aws:i-1 b\nban a", Some(&master), Some(Banned), Some(Banned)),
+            ("aws:i-1 b", None, Some(NotEnrolled), None),
+            ("aws:i-1 b", Some(&master), Some(NotEnrolled), Some(ControlPlaneName)),
+            ("#", Some(&of_another_machine), Some(NameInUse), None),
+            ("#", Some(&alive), Some(NameInUse), Some(NameInUse)),
+            ("#", Some(&master), Some(ControlPlaneName), Some(ControlPlaneName)),
+        ] {
+            let bans = Bans { inventory: Inventory::of(file).into(), shut_out: Arc::default() };
+            let token = Request::Token { machine: &machine, peer: HERE.into(), inventory: &bans.inventory };
+            for (request, expected) in [(token, for_token), (Request::Csr(&binding), for_csr)] {
+                let find_node = || Ok(node.map(|node| serde_json::from_value(node.clone()).unwrap()));
+                assert_eq!(reason(check(request, &bans, Features::default(), find_node)), expected, "{file} {node:?}");
+            }
+        }
     }
 
     #[test]
@@ -127,8 +204,9 @@ mod tests {
             ("#", &format!("a ({other})"), Some(NameShutOut)),
             ("#", &format!("b ({other})"), None),
         ] {
-            let (machine, inventory, list) = (in_cloud(), Inventory::of(file), ShutOutList::of(notes));
-            let outcome = check_not_banned(machine.name(), Some(machine.identity().key()), &inventory, &list);
+            let machine = in_cloud();
+            let bans = Bans { inventory: Inventory::of(file).into(), shut_out: ShutOutList::of(notes).into() };
+            let outcome = check_not_banned(machine.name(), Some(machine.identity().key()), &bans);
             assert_eq!(reason(outcome), expected, "{file} {notes:?}");
         }
     }

@@ -1,10 +1,10 @@
-//! What the server knows of the cluster, and asking it what `admission` needs. Joins and CSRs are decided with this.
+//! The server's view of the cluster. It fetches the bans and Nodes that the rules in `admission` are applied to.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::admission;
+use super::admission::Bans;
 use super::config::Features;
 use super::inventory::Inventory;
 use super::machines::MachinesSource;
@@ -15,13 +15,12 @@ use crate::base::time::Deadline;
 use crate::kube::node::Node;
 use crate::kube::objects::NODES;
 use crate::kube::{Api, Part};
-use crate::protocol::binding::Binding;
-use crate::protocol::{IdentityKey, NodeName, Refusal};
+use crate::protocol::NodeName;
 
 pub struct ClusterView {
     pub api: Current<Api>,
     pub machines: Arc<MachinesSource>,
-    /// The machines file as it was loaded last. [`Self::check_not_banned`] makes sure that it is current.
+    /// The machines file as it was loaded last. It may be out of date unless [`Self::bans`] has just been called.
     pub inventory: Current<Inventory>,
     pub nodes: Arc<Nodes>,
     pub shut_outs: ShutOuts,
@@ -30,28 +29,16 @@ pub struct ClusterView {
 }
 
 impl ClusterView {
+    /// Reads a Node from the API server, because the watched copy in `nodes` has too little of it and may lag.
     pub fn node(&self, name: &NodeName, deadline: Deadline) -> Result<Option<Node>> {
-        Ok(self.api.get().read(&format!("{NODES}/{name}"), Part::Whole, deadline)?.map(|(node, _)| node))
+        let found = self.api.get().read(&format!("{NODES}/{name}"), Part::Whole, deadline)?;
+        Ok(found.map(|(node, _)| node))
     }
 
-    pub fn check_not_banned(
-        &self,
-        name: &NodeName,
-        machine: Option<IdentityKey>,
-        deadline: Deadline,
-    ) -> Result<(), Refusal> {
+    /// The bans that are in force. Fails if the server cannot confirm that it has the current ones.
+    pub fn bans(&self, deadline: Deadline) -> Result<Bans> {
         let inventory = self.machines.current(deadline)?;
-        admission::check_not_banned(name, machine, &inventory, &*self.shut_outs.list(deadline)?)
-    }
-
-    /// Checks what may have changed since the token was issued. Every replica comes to the same verdict.
-    pub fn check_still_admitted(
-        &self,
-        Binding { name, holder, .. }: &Binding,
-        deadline: Deadline,
-    ) -> Result<(), Refusal> {
-        let node = self.node(name, deadline)?;
-        self.check_not_banned(name, Some(holder.key), deadline)?;
-        node.map_or(Ok(()), |node| admission::check_name_is_free(&node, self.features))
+        let shut_out = self.shut_outs.list(deadline)?;
+        Ok(Bans { inventory, shut_out })
     }
 }

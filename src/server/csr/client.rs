@@ -21,6 +21,7 @@ use crate::kube::objects::{CLIENT_SIGNER, Csr};
 use crate::kube::watch::Event;
 use crate::protocol::binding::Binding;
 use crate::protocol::{Reason, Refusal, TokenId};
+use crate::server::admission::{self, Request};
 use crate::server::cluster::ClusterView;
 use crate::server::ops::{Metrics, audit};
 use crate::server::tokens::{Progress, Tokens};
@@ -135,10 +136,18 @@ impl ClientCsrs {
         );
     }
 
+    /// Checks what may have changed since the token was issued. Every replica comes to the same verdict.
+    fn check_still_admitted(&self, binding: &Binding, deadline: Deadline) -> Result<(), Refusal> {
+        // The Node is read first, so that a ban still counts if it arrives during that call.
+        let node = self.cluster.node(&binding.name, deadline)?;
+        let bans = self.cluster.bans(deadline)?;
+        admission::check(Request::Csr(binding), &bans, self.cluster.features, || Ok(node))
+    }
+
     fn decide(&self, Pending { name, version, token, binding, flaw, .. }: &Pending) -> Result<()> {
         let deadline = Deadline::for_one_call();
         let refusal = match (flaw, binding) {
-            (None, Some(binding)) => self.cluster.check_still_admitted(binding, deadline).err(),
+            (None, Some(binding)) => self.check_still_admitted(binding, deadline).err(),
             _ => flaw.clone(),
         };
         let verdict = match &refusal {

@@ -22,6 +22,7 @@ use crate::kube::watch::Event;
 use crate::pki::HostName;
 use crate::protocol::binding::Holder;
 use crate::protocol::{NodeName, Reason, Refusal};
+use crate::server::admission;
 use crate::server::cluster::ClusterView;
 use crate::server::ops::{Metrics, audit};
 use crate::server::sources::Sources;
@@ -169,7 +170,7 @@ impl ServingCsrs {
         let unmarked = nodes.index().unmarked(name).cloned().unwrap_or_default();
         let holders: Vec<_> = node.marks.iter().chain(&unmarked.marks).map(|mark| mark.holder.clone()).collect();
 
-        let check_not_banned = |machine| self.cluster.check_not_banned(name, machine, deadline);
+        let check_not_banned = |machine| admission::check_not_banned(name, machine, &self.cluster.bans(deadline)?);
         check_not_banned(None)?;
         holders.iter().try_for_each(|holder| check_not_banned(Some(holder.key)))?;
         let cloud = self.ask_the_cloud(name, &node, asked, &holders, deadline)?;

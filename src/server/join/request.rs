@@ -9,14 +9,15 @@ use super::outcome::{Admitted, Reporter, RequestFacts};
 use crate::base::sync::catch_panic;
 use crate::base::time::Deadline;
 use crate::identity::{Authorizer, ClientCertificate, JoinRequest, Machine};
+use crate::kube::node::Node;
 use crate::protocol::{NodeName, Reason, Refusal};
-use crate::server::admission;
+use crate::server::admission::{self, Request};
 use crate::server::cluster::ClusterView;
 use crate::server::inventory::Inventory;
 use crate::server::tokens::Tokens;
 use crate::server::transport::Answerer;
 
-/// What every join is decided with.
+/// The parts of the server that all joins share.
 pub struct Gate {
     pub cluster: Arc<ClusterView>,
     pub tokens: Arc<Tokens>,
@@ -25,6 +26,7 @@ pub struct Gate {
     pub timeout: Duration,
 }
 
+/// One machine's request for a token, ready to be decided on a worker thread.
 pub struct Join {
     pub gate: Arc<Gate>,
     pub facts: RequestFacts,
@@ -72,7 +74,8 @@ impl Join {
     }
 
     fn check_proof(&self, asked_name: &NodeName, inventory: &Inventory) -> Result<Machine, Refusal> {
-        let (Proof { authorizer, document, challenge, certificate }, started) = (&self.proof, Instant::now());
+        let Proof { authorizer, document, challenge, certificate } = &self.proof;
+        let started = Instant::now();
         let proven = authorizer.authorize(&JoinRequest {
             asked_name,
             document,
@@ -90,33 +93,36 @@ impl Join {
     }
 
     fn admit(&self, machine: &Machine, answerer: &Answerer) -> Result<Admitted, Refusal> {
-        let (gate, name) = (self.gate.clone(), machine.name());
-        let Gate { cluster, tokens, .. } = &*gate;
-        cluster.check_not_banned(name, Some(machine.identity().key()), self.deadline)?;
+        let Gate { cluster, tokens, .. } = &*self.gate;
+        let name = machine.name();
+        let bans = cluster.bans(self.deadline)?;
         let inventory = cluster.inventory.get();
-        admission::check_machine(machine, self.facts.peer, &inventory, cluster.features)?;
-
-        // The decision on the CSR reads the Node in any case. So a name that no Node has costs no call here.
-        let is_new_name = cluster.nodes.index().is_known_to_lack(name);
-        if !is_new_name || !cluster.features.bind_node_name || self.facts.is_dry_run {
-            self.check_still_wanted(answerer)?;
-            self.check_node(machine, cluster)?;
-        }
+        let request = Request::Token { machine, peer: self.facts.peer, inventory: &inventory };
+        admission::check(request, &bans, cluster.features, || self.find_node(name, answerer))?;
 
         self.check_still_wanted(answerer)?;
         let applicant = self.facts.applicant(machine.identity());
-        let token = match self.facts.is_dry_run {
-            true => tokens.rehearse(machine, self.deadline).map(|()| None),
-            false => tokens.issue(machine, applicant, self.cri_socket.as_deref(), self.deadline).map(Some),
-        }?;
+        let token = if self.facts.is_dry_run {
+            tokens.rehearse(machine, self.deadline)?;
+            None
+        } else {
+            Some(tokens.issue(machine, applicant, self.cri_socket.as_deref(), self.deadline)?)
+        };
         let provider_id = machine.kubelet_provider_id().map(str::to_owned);
         Ok(Admitted { token, taints: inventory.taints_for(name), provider_id })
     }
 
-    fn check_node(&self, machine: &Machine, cluster: &ClusterView) -> Result<(), Refusal> {
-        let Some(node) = cluster.node(machine.name(), self.deadline)? else { return Ok(()) };
-        admission::check_owns_node(machine, &node, cluster.features)?;
-        admission::check_name_is_free(&node, cluster.features)
+    /// Finds the Node that already has this name. To save a call, it trusts the watch's word that there is no such
+    /// Node, but only if a CSR will follow, because the decision on the CSR always reads the Node.
+    fn find_node(&self, name: &NodeName, answerer: &Answerer) -> Result<Option<Node>, Refusal> {
+        let cluster = &self.gate.cluster;
+        let is_new_name = cluster.nodes.index().is_known_to_lack(name);
+        let will_decide_a_csr = cluster.features.bind_node_name && !self.facts.is_dry_run;
+        if is_new_name && will_decide_a_csr {
+            return Ok(None);
+        }
+        self.check_still_wanted(answerer)?;
+        Ok(cluster.node(name, self.deadline)?)
     }
 
     fn check_still_wanted(&self, answerer: &Answerer) -> Result<(), Refusal> {
