@@ -9,7 +9,7 @@ use super::output::{print, say};
 use super::server;
 use super::values::items;
 use crate::admin::Kubeconfig;
-use crate::admin::install::{Changes, Install};
+use crate::admin::install::{Install, RequestedChanges};
 use crate::base::failure::{Failure, OrFail};
 use crate::base::time::parse_duration;
 
@@ -84,7 +84,7 @@ impl Flags {
             variables.push(("AUTHORIZER".to_owned(), items(&self.authorizer).collect::<Vec<_>>().join(",")));
         }
         variables.extend(self.cluster_name.clone().map(|name| ("CLUSTER_NAME".to_owned(), name)));
-        let changes = Changes {
+        let changes = RequestedChanges {
             server_names: server_names(&self.san)?,
             image: self.image.clone(),
             variables,

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use self::plan::Change;
+use self::plan::BanPlan;
 use super::cluster_file::{ClusterFile, TITLE};
 use super::connection::Connection;
 use super::old_list::OldList;
@@ -48,25 +48,25 @@ impl Bans {
     }
 
     pub fn ban(&self, force: bool, say: Say) -> Result<(), Failure> {
-        let change = plan::ban(&self.roster, &self.targets, force, say).context(UNCHANGED).or_misconfigured()?;
-        if self.file.version.is_none() && change.names.is_empty() {
-            self.say_added_lines(&change, say);
+        let plan = plan::ban(&self.roster, &self.targets, force, say).context(UNCHANGED).or_misconfigured()?;
+        if self.file.version.is_none() && plan.names.is_empty() {
+            self.say_added_lines(&plan, say);
             return Err(anyhow!("{UNCHANGED}: there is no name to shut out, and no file to edit")).or_misconfigured();
         }
-        self.shut_out(&change, say).or_give_up()?;
-        for name in change.names.iter().filter(|name| self.roster.node(name).is_some()) {
+        self.shut_out(&plan, say).or_give_up()?;
+        for name in plan.names.iter().filter(|name| self.roster.node(name).is_some()) {
             theft::say_next_steps(&self.api, name, say);
         }
-        self.check_lines_are_in_force(&change, say).or_give_up()
+        self.check_lines_are_in_force(&plan, say).or_give_up()
     }
 
     /// Servers take no line from a file that has an error. The shut-out list then has to hold the ban alone.
-    fn check_lines_are_in_force(&self, change: &Change, say: Say) -> Result<()> {
+    fn check_lines_are_in_force(&self, plan: &BanPlan, say: Say) -> Result<()> {
         self.file.check_not_emptied().context("no line was added, so run `ban` again once the file is back")?;
         let Err(error) = self.file.parse() else { return Ok(()) };
-        for ban in &change.lines {
+        for ban in &plan.lines {
             let stands_for_it = shut_outs::caused_by(std::slice::from_ref(ban));
-            if !change.entries.iter().any(stands_for_it) {
+            if !plan.entries.iter().any(stands_for_it) {
                 return Err(error.context(format!("the ban on {ban} does not hold until you correct the file")));
             }
         }
@@ -74,19 +74,19 @@ impl Bans {
         Ok(())
     }
 
-    fn shut_out(&self, change: &Change, say: Say) -> Result<()> {
-        if let Err(error) = shut_outs::add(&self.api, &change.entries) {
+    fn shut_out(&self, plan: &BanPlan, say: Say) -> Result<()> {
+        if let Err(error) = shut_outs::add(&self.api, &plan.entries) {
             let outcome =
                 if error.is::<OutcomeUnknown>() { "the ban may not hold, so run `ban` again" } else { UNCHANGED };
             return Err(error.context(outcome));
         }
         if self.file.check_not_emptied().is_ok() {
-            ClusterFile::edit(&self.api, &|file| file.add_bans(&change.lines))
+            ClusterFile::edit(&self.api, &|file| file.add_bans(&plan.lines))
                 .context("the shut-out list has the ban, but the machines file may lack it, so run `ban` again")?;
-            self.say_added_lines(change, say);
-            shut_outs::add_despite_lifting(&self.api, &change.entries)?;
+            self.say_added_lines(plan, say);
+            shut_outs::add_despite_lifting(&self.api, &plan.entries)?;
         }
-        for name in &change.names {
+        for name in &plan.names {
             shut_outs::wait_until_refused(&self.api, name)?;
             say(&format!("{name} is shut out: the API server refuses its writes"));
         }
@@ -100,23 +100,23 @@ impl Bans {
             return Err(anyhow!("{UNCHANGED}; first {remedy}")).or_misconfigured();
         }
         let plan = |file: Machines| plan::unban(&self.roster, &file.bans().collect::<Vec<_>>(), &self.targets);
-        let change = self.file.parse().and_then(plan).context(UNCHANGED).or_misconfigured()?;
-        self.let_in(&change, timeout, say).or_give_up()
+        let plan = self.file.parse().and_then(plan).context(UNCHANGED).or_misconfigured()?;
+        self.let_in(&plan, timeout, say).or_give_up()
     }
 
-    fn let_in(&self, change: &Change, timeout: Duration, say: Say) -> Result<()> {
+    fn let_in(&self, plan: &BanPlan, timeout: Duration, say: Say) -> Result<()> {
         let api = &self.api;
-        ClusterFile::edit(api, &|file| file.remove_bans(&change.lines))?;
-        self.say_removed_lines(change, say);
+        ClusterFile::edit(api, &|file| file.remove_bans(&plan.lines))?;
+        self.say_removed_lines(plan, say);
         // A server may be about to add what the earlier file bans, even a name that the plan does not know.
         shut_outs::fence_off_earlier_readers(api)?;
-        let has_lost_its_line = shut_outs::caused_by(&change.lines);
-        shut_outs::lift(api, &|entry| change.entries.contains(entry) || has_lost_its_line(entry))?;
-        shut_outs::confirm_lifted(api, &change.names, timeout, say)
+        let has_lost_its_line = shut_outs::caused_by(&plan.lines);
+        shut_outs::lift(api, &|entry| plan.entries.contains(entry) || has_lost_its_line(entry))?;
+        shut_outs::confirm_lifted(api, &plan.names, timeout, say)
     }
 
-    fn say_added_lines(&self, change: &Change, say: Say) {
-        for ban in &change.lines {
+    fn say_added_lines(&self, plan: &BanPlan, say: Say) {
+        for ban in &plan.lines {
             match self.file.version {
                 Some(_) => say(&format!("in {TITLE}: ban {ban}")),
                 None => say(&format!("add this to each server's machines file: ban {ban}")),
@@ -124,8 +124,8 @@ impl Bans {
         }
     }
 
-    fn say_removed_lines(&self, change: &Change, say: Say) {
-        for ban in &change.lines {
+    fn say_removed_lines(&self, plan: &BanPlan, say: Say) {
+        for ban in &plan.lines {
             match self.file.version {
                 Some(_) => say(&format!("not in {TITLE}: ban {ban}")),
                 None => say(&format!("this must not be in each server's machines file: ban {ban}")),

@@ -10,7 +10,7 @@ use crate::protocol::binding::Holder;
 use crate::protocol::{Ban, NodeName};
 
 #[derive(Default)]
-pub struct Change {
+pub struct BanPlan {
     pub lines: Vec<Ban>,
     pub entries: Vec<ShutOut>,
     /// The nodes whose writes must be refused, or allowed, in the end.
@@ -23,7 +23,7 @@ fn add_once<T: PartialEq>(items: &mut Vec<T>, item: T) {
     }
 }
 
-impl Change {
+impl BanPlan {
     fn ban_name(&mut self, name: &NodeName) {
         add_once(&mut self.lines, Ban::Name(name.clone()));
         self.shut_out(name, Cause::Name);
@@ -35,14 +35,14 @@ impl Change {
     }
 }
 
-pub fn ban(roster: &Roster, targets: &[Ban], force: bool, say: Say) -> Result<Change> {
-    let mut change = Change::default();
+pub fn ban(roster: &Roster, targets: &[Ban], force: bool, say: Say) -> Result<BanPlan> {
+    let mut plan = BanPlan::default();
     for target in targets {
         ensure!(force || roster.matches(target), "{target} matches no Node, mark or enrolment; --force bans it");
         let machine = match target {
             Ban::Machine(identity) => Holder::of(identity),
             Ban::Name(name) => {
-                change.ban_name(name);
+                plan.ban_name(name);
                 let Some(holder) = roster.holder_of(name) else {
                     say(&format!("nothing shows which machine holds {name}, so this bans only the name"));
                     continue;
@@ -56,37 +56,37 @@ pub fn ban(roster: &Roster, targets: &[Ban], force: bool, say: Say) -> Result<Ch
                 is_its_own || force || roster.list.has(&name),
                 "banning {target} would shut out {name}, which another machine may hold now; --force accepts that"
             );
-            change.shut_out(&name, Cause::Machine(machine.key));
+            plan.shut_out(&name, Cause::Machine(machine.key));
             if is_its_own && matches!(target, Ban::Machine(_)) {
-                change.ban_name(&name);
+                plan.ban_name(&name);
             }
         }
         match machine.identity {
-            Some(identity) => add_once(&mut change.lines, Ban::Machine(identity)),
+            Some(identity) => add_once(&mut plan.lines, Ban::Machine(identity)),
             None => say(&format!("the machine of {target} gets no line, because its mark has only a hash")),
         }
     }
-    if let Some(name) = change.names.iter().find(|name| roster.is_master(name)) {
+    if let Some(name) = plan.names.iter().find(|name| roster.is_master(name)) {
         bail!("{name} is a master, and a master is never shut out");
     }
-    Ok(change)
+    Ok(plan)
 }
 
 /// Lifting the ban on a name also lifts that on its machine, and the other way round. Where two banned machines have
 /// had one name, the operator must name both.
-pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<Change> {
+pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<BanPlan> {
     let mut entries = roster.list.entries().clone();
     entries.extend(roster.called_for(in_file));
     let bans_behind = |name: &NodeName| -> Vec<Ban> {
         let has = |key| entries.contains(&ShutOut { name: name.clone(), cause: Cause::Machine(key) });
         in_file.iter().filter(|ban| matches!(ban, Ban::Machine(identity) if has(identity.key()))).cloned().collect()
     };
-    let (mut change, is_target) = (Change::default(), caused_by(targets));
+    let (mut plan, is_target) = (BanPlan::default(), caused_by(targets));
     for target in targets {
         let is_listed = matches!(target, Ban::Name(name) if roster.list.has(name));
         let is_known = is_listed || in_file.contains(target) || roster.matches(target);
         ensure!(is_known, "{target} is not banned, and matches no Node, mark or enrolment");
-        add_once(&mut change.lines, target.clone());
+        add_once(&mut plan.lines, target.clone());
         let names = match target {
             Ban::Name(name) => [name.clone()].into(),
             Ban::Machine(identity) => roster.names_of(identity.key()),
@@ -103,19 +103,19 @@ pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<Change
                 matches!(target, Ban::Name(_)) || !entries.iter().any(is_for_another_machine),
                 "{name} is also shut out for a machine that has no line; `unban {name}` lets both in"
             );
-            behind.into_iter().chain([Ban::Name(name.clone())]).for_each(|ban| add_once(&mut change.lines, ban));
+            behind.into_iter().chain([Ban::Name(name.clone())]).for_each(|ban| add_once(&mut plan.lines, ban));
             // A line that the cluster's file has lost may still be in a folder, and `install` would put it back.
             for machine in roster.list.causes_of(&name).filter_map(Cause::machine) {
                 if let Some(identity) = roster.identity_of(machine) {
-                    add_once(&mut change.lines, Ban::Machine(identity.clone()));
+                    add_once(&mut plan.lines, Ban::Machine(identity.clone()));
                 }
             }
-            add_once(&mut change.names, name);
+            add_once(&mut plan.names, name);
         }
     }
-    let loses_its_line = caused_by(&change.lines);
-    change.entries.extend(entries.into_iter().filter(|it| change.names.contains(&it.name) || loses_its_line(it)));
-    Ok(change)
+    let loses_its_line = caused_by(&plan.lines);
+    plan.entries.extend(entries.into_iter().filter(|it| plan.names.contains(&it.name) || loses_its_line(it)));
+    Ok(plan)
 }
 
 #[cfg(test)]
@@ -152,9 +152,9 @@ mod tests {
     }
 
     /// The lines and the number of entries, or the error.
-    fn shown(change: Result<Change>) -> String {
-        let lines = |change: &Change| change.lines.iter().map(Ban::to_string).collect::<Vec<_>>().join(" ");
-        change.map_or_else(|error| error.to_string(), |change| format!("{}: {}", lines(&change), change.entries.len()))
+    fn shown(plan: Result<BanPlan>) -> String {
+        let lines = |plan: &BanPlan| plan.lines.iter().map(Ban::to_string).collect::<Vec<_>>().join(" ");
+        plan.map_or_else(|error| error.to_string(), |change| format!("{}: {}", lines(&plan), plan.entries.len()))
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use anyhow::anyhow;
 
-use super::plan::{Change, Enrolled, Outcome};
+use super::plan::{Enrolled, LineChange, Outcome};
 use crate::admin::Say;
 use crate::base::failure::{Failure, FailureKind};
 use crate::kube::refused_list::Refused;
@@ -19,7 +19,7 @@ pub fn show(results: &[(NodeName, Outcome)], file: &str, is_dry_run: bool, say: 
                 for warning in &enrolled.warnings {
                     say(&format!("{name}: warning: {warning}"));
                 }
-                if enrolled.change == Change::None {
+                if enrolled.change == LineChange::None {
                     unchanged += 1;
                 } else {
                     changed += 1;
@@ -60,10 +60,10 @@ fn first_of(lines: &[String]) -> String {
 fn describe(Enrolled { identity, change, entry, .. }: &Enrolled, is_dry_run: bool) -> String {
     let (enrolled, changed) = if is_dry_run { ("would enrol", "would change") } else { ("enrolled", "changed") };
     let action = match change {
-        Change::None => format!("already enrolled to {identity}"),
-        Change::NewLine => format!("{enrolled} {identity}"),
-        Change::NewDetails => format!("{changed} the line of {identity}"),
-        Change::Replaces(old) => format!("{enrolled} {identity} in place of {old}"),
+        LineChange::None => format!("already enrolled to {identity}"),
+        LineChange::NewLine => format!("{enrolled} {identity}"),
+        LineChange::NewDetails => format!("{changed} the line of {identity}"),
+        LineChange::Replaces(old) => format!("{enrolled} {identity} in place of {old}"),
     };
     match entry {
         Some(entry) => format!("{action}; {}", origin(entry)),

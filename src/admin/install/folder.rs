@@ -8,7 +8,7 @@ use serde_json::Map;
 
 use super::client_env::{self, CLIENT_FILES, ClientCertificate, NodeImage};
 use super::seen::Seen;
-use super::settings::Settings;
+use super::settings::InstallSettings;
 use super::state::Certificates;
 use super::warnings::{CertificateHolder, End};
 use crate::admin::stored::ServerSecret;
@@ -32,7 +32,7 @@ pub struct Folder<'a>(&'a Path);
 #[derive(Default)]
 pub struct Contents {
     pub path: PathBuf,
-    pub settings: Option<Settings>,
+    pub settings: Option<InstallSettings>,
     /// It has no error.
     pub machines: Option<String>,
     pub seen: Seen,
@@ -102,7 +102,7 @@ impl<'a> Folder<'a> {
         })
     }
 
-    fn read_settings(&self) -> Result<Option<Settings>> {
+    fn read_settings(&self) -> Result<Option<InstallSettings>> {
         let path = self.settings();
         if !path.exists() {
             return Ok(None);
@@ -231,7 +231,7 @@ impl<'a> Folder<'a> {
         write(&self.machines().canonicalize().unwrap_or_else(|_| self.machines()), text.as_bytes(), PUBLIC, say)
     }
 
-    pub fn write_settings(&self, settings: &Settings, say: Say) -> Result<()> {
+    pub fn write_settings(&self, settings: &InstallSettings, say: Say) -> Result<()> {
         write(&self.settings(), (serde_json::to_string_pretty(settings)? + "\n").as_bytes(), PUBLIC, say)
     }
 

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
 use super::seen::ClusterId;
-use super::settings::Settings;
-use super::state::{Certificates, State};
+use super::settings::InstallSettings;
+use super::state::{Certificates, InstallState};
 use crate::admin::calls::{self, FailedCall};
 use crate::admin::cluster_file::{ClusterFile, History};
 use crate::admin::connection::Connection;
@@ -24,7 +24,7 @@ pub struct Found {
     pub is_url_loopback: bool,
     pub file: ClusterFile,
     /// What runs, or what a run that has not finished is putting in its place.
-    pub state: State,
+    pub state: InstallState,
     /// Whether the DaemonSet has the set-up that was last decided on. If not, a run may still be applying objects.
     pub has_finished_last_run: bool,
     pub secret: ServerSecret,
@@ -67,13 +67,13 @@ impl Found {
         }
 
         let decided = from_json(file.setup.as_deref().unwrap_or("{}").as_bytes());
-        let mut state: State = decided.context("the set-up that is recorded in the cluster")?;
+        let mut state: InstallState = decided.context("the set-up that is recorded in the cluster")?;
         state.machines = file.text.clone();
         let running = running_settings(api, &daemon_set)?;
         let has_finished_last_run = file.setup.is_none() || file.setup.as_deref() == daemon_set.setup();
         // Once a run has finished, what runs is the truth, for it may have been edited by hand.
         if has_finished_last_run {
-            state.settings = Settings { san: state.settings.san, ..running };
+            state.settings = InstallSettings { san: state.settings.san, ..running };
             state.public_keys = certificates.public_keys();
         }
 
@@ -99,14 +99,14 @@ fn certificates_in(secret: &ServerSecret, name: &str) -> Result<Vec<Certificate>
     secret.certificates_in(name).with_context(|| format!("{name} in the Secret kube-system/{NAME}"))
 }
 
-fn running_settings(api: &Api, daemon_set: &DaemonSet) -> Result<Settings> {
-    let Some(image) = daemon_set.image() else { return Ok(Settings::default()) };
+fn running_settings(api: &Api, daemon_set: &DaemonSet) -> Result<InstallSettings> {
+    let Some(image) = daemon_set.image() else { return Ok(InstallSettings::default()) };
     if let Some(addition) = daemon_set.addition_by_hand() {
         bail!(
             "the DaemonSet has {addition:?}, which install would drop; move it to the container's env, and try again"
         );
     }
-    let mut settings = Settings { image: image.to_owned(), ..Settings::default() };
+    let mut settings = InstallSettings { image: image.to_owned(), ..InstallSettings::default() };
     for config_map in daemon_set.settings_config_maps() {
         for (name, value) in &ConfigMap::read(api, config_map)?.unwrap_or_default().data {
             settings.set(name, value);

@@ -26,7 +26,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 
-pub use settings::{Changes, ServerCheck};
+pub use settings::{RequestedChanges, ServerCheck};
 
 use self::client_env::{ClientCertificate, ON_NODE};
 use self::folder::{Contents, Folder};
@@ -50,7 +50,7 @@ const MAX_ATTEMPTS: u32 = 5;
 
 pub struct Install {
     pub folder: PathBuf,
-    pub changes: Changes,
+    pub changes: RequestedChanges,
     pub check_server: ServerCheck,
 }
 

@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::state::State;
+use super::state::InstallState;
 use crate::admin::cluster_file::History;
 use crate::admin::workload::Variables;
 use crate::base::lines::{is_conflict_marker, lines};
@@ -49,7 +49,7 @@ pub struct ClusterId {
     pub url: String,
 }
 
-/// One part of a [`State`].
+/// One part of an [`InstallState`].
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Fact {
@@ -80,7 +80,7 @@ enum Entry {
         run: String,
         cluster: String,
         url: String,
-        state: State,
+        state: InstallState,
     },
 }
 
@@ -186,7 +186,7 @@ impl Seen {
 
     /// The base for a cluster that has lost some runs. The cluster may still have changes that those runs took from it.
     /// They go into the base, so that they do not override what the folder has made of the same line since.
-    pub fn base_after_loss(&self, lost: &Self, cluster: &State) -> Base {
+    pub fn base_after_loss(&self, lost: &Self, cluster: &InstallState) -> Base {
         let added: BTreeSet<_> = lost.0.iter().flat_map(|run| &run.added).collect();
         let removed: BTreeSet<_> = lost.0.iter().flat_map(|run| &run.removed).collect();
         let in_cluster = facts_of(cluster);
@@ -203,18 +203,18 @@ impl Seen {
 
     /// Whether another run would have nothing to record. An `unban` counts even if the ban was made again, so that the
     /// folder notices a restore to the time between the two.
-    pub fn is_up_to_date(&self, state: &State, history: &History) -> bool {
+    pub fn is_up_to_date(&self, state: &InstallState, history: &History) -> bool {
         let Some(last) = self.0.last() else { return false };
         let next = self.next_run("", &last.cluster, state);
         let has_changes = !next.added.is_empty() || !next.removed.is_empty() || next.machines != last.machines;
         !has_changes && !history.has_unban_since(&last.id)
     }
 
-    pub fn add_run(&mut self, id: &str, cluster: &ClusterId, state: &State) {
+    pub fn add_run(&mut self, id: &str, cluster: &ClusterId, state: &InstallState) {
         self.0.push(self.next_run(id, cluster, state));
     }
 
-    fn next_run(&self, id: &str, cluster: &ClusterId, state: &State) -> Run {
+    fn next_run(&self, id: &str, cluster: &ClusterId, state: &InstallState) -> Run {
         let (old, new) = (self.facts(), facts_of(state));
         Run {
             id: id.to_owned(),
@@ -255,7 +255,7 @@ impl Base {
     }
 }
 
-fn facts_of(state: &State) -> Vec<Fact> {
+fn facts_of(state: &InstallState) -> Vec<Fact> {
     let settings = state.settings.values().into_iter().map(|(name, value)| Fact::Setting(name, value));
     let keys = state.public_keys.iter().cloned().map(Fact::Key);
     let lines = lines(&state.machines).map(str::trim).filter(|line| !line.is_empty());
@@ -280,8 +280,8 @@ fn hash_of_lines(machines: &str) -> String {
 mod tests {
     use super::*;
 
-    fn state(machines: &str) -> State {
-        State { machines: machines.to_owned(), ..State::default() }
+    fn state(machines: &str) -> InstallState {
+        InstallState { machines: machines.to_owned(), ..InstallState::default() }
     }
 
     fn after(earlier: &Seen, id: &str, machines: &str) -> Seen {

@@ -25,7 +25,7 @@ const VARIABLES_WITHOUT_FLAG: &str = "VERBOSE HTTPS_PROXY HTTP_PROXY NO_PROXY ht
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct InstallSettings {
     pub image: String,
     /// The names and addresses under which nodes reach the server.
     pub san: Vec<String>,
@@ -36,7 +36,7 @@ pub struct Settings {
 
 /// What the command line asks for.
 #[derive(Default)]
-pub struct Changes {
+pub struct RequestedChanges {
     pub server_names: Vec<HostName>,
     pub image: Option<String>,
     pub variables: Vec<(String, String)>,
@@ -48,8 +48,8 @@ pub struct Changes {
     pub force: bool,
 }
 
-impl Changes {
-    pub fn applied_to(&self, mut settings: Settings) -> Settings {
+impl RequestedChanges {
+    pub fn applied_to(&self, mut settings: InstallSettings) -> InstallSettings {
         if !self.server_names.is_empty() {
             settings.san = self.server_names.iter().map(HostName::to_string).collect();
         }
@@ -59,7 +59,7 @@ impl Changes {
     }
 }
 
-impl Settings {
+impl InstallSettings {
     /// An empty value restores the default.
     pub fn set(&mut self, name: &str, value: &str) {
         let value = if name == FEATURES { self.features_after(value) } else { value.to_owned() };
@@ -173,7 +173,7 @@ mod tests {
 
     #[test]
     fn features_are_changed_one_by_one() {
-        let mut settings = Settings::default();
+        let mut settings = InstallSettings::default();
         for (value, expected) in [
             ("verify-ip=false", Some("verify-ip=false")),
             ("serving-certificates", Some("verify-ip=false,serving-certificates")),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::settings::Settings;
+use super::settings::InstallSettings;
 use crate::base::lines::lines;
 use crate::identity::check_identity;
 use crate::inventory::{self, Meaning};
@@ -14,8 +14,8 @@ use crate::pki::Certificate;
 /// The folder has one, and the cluster has one.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub struct State {
-    pub settings: Settings,
+pub struct InstallState {
+    pub settings: InstallSettings,
     /// Of our CAs and of the server, each described in words.
     pub public_keys: BTreeSet<String>,
     pub machines: String,
@@ -30,7 +30,7 @@ pub struct Certificates {
     pub server: Option<Certificate>,
 }
 
-impl State {
+impl InstallState {
     /// All but the machines file, as it is recorded beside that.
     pub fn setup(&self) -> String {
         json!({"settings": self.settings, "public_keys": self.public_keys}).to_string()

@@ -12,7 +12,7 @@ use crate::kube::shut_out::Cause;
 use crate::protocol::{Ban, Identity, NodeName, Reason};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum MachineState {
     Joined,
     NotReady,
     NeverCame,
@@ -37,7 +37,7 @@ pub enum State {
 pub struct Row {
     pub name: Option<NodeName>,
     pub machine: Option<Identity>,
-    pub state: State,
+    pub state: MachineState,
     /// `None` if it has no Node.
     pub is_ready: Option<bool>,
     /// Whether its Node has the file's labels. `None` if it has no Node.
@@ -54,7 +54,7 @@ pub struct Row {
 }
 
 impl Row {
-    fn new(name: Option<&NodeName>, machine: Option<&Identity>, state: State) -> Self {
+    fn new(name: Option<&NodeName>, machine: Option<&Identity>, state: MachineState) -> Self {
         let (name, machine) = (name.cloned(), machine.cloned());
         Self {
             name,
@@ -96,11 +96,11 @@ fn named_rows(machines: &Machines, roster: &Roster) -> Vec<Row> {
         let enrolled = if absent.get(&name).is_some_and(is_its_node) { absent.remove(&name) } else { None };
         let banned = holders.clone().rfind(|holder| machines.bans_key(holder.key));
         let state = match &enrolled {
-            _ if banned.is_some() || machines.bans_name(&name) => State::Banned,
+            _ if banned.is_some() || machines.bans_name(&name) => MachineState::Banned,
             None if node.is_control_plane => continue,
-            None => State::NotInFile,
-            Some(_) if node.is_ready() => State::Joined,
-            Some(_) => State::NotReady,
+            None => MachineState::NotInFile,
+            Some(_) if node.is_ready() => MachineState::Joined,
+            Some(_) => MachineState::NotReady,
         };
         let machine = banned.and_then(|it| it.identity.as_ref()).or(enrolled.as_ref());
         let machine = machine.or(holders.next_back().and_then(|it| it.identity.as_ref()));
@@ -109,7 +109,7 @@ fn named_rows(machines: &Machines, roster: &Roster) -> Vec<Row> {
         rows.push(Row { is_ready: Some(node.is_ready()), has_labels: Some(has_labels), unapplied, ..row });
     }
     for (name, identity) in &absent {
-        let state = if machines.bans_name(name) { State::Banned } else { State::NeverCame };
+        let state = if machines.bans_name(name) { MachineState::Banned } else { MachineState::NeverCame };
         rows.push(Row::new(Some(name), Some(identity), state));
     }
     rows
@@ -134,7 +134,7 @@ fn add_renames(rows: &mut [Row], roster: &Roster) {
 
 /// Adds the shut-outs and the bans that have no row yet. A shut-out remembers its machine after the Node has gone.
 fn add_bans(rows: &mut Vec<Row>, machines: &Machines, roster: &Roster) {
-    let state_of = |ban: &Ban| if roster.matches(ban) { State::Banned } else { State::UnmatchedBan };
+    let state_of = |ban: &Ban| if roster.matches(ban) { MachineState::Banned } else { MachineState::UnmatchedBan };
     let mut banned_machines = Vec::new();
     for ban in machines.bans() {
         if let Ban::Machine(identity) = ban {
@@ -146,7 +146,7 @@ fn add_bans(rows: &mut Vec<Row>, machines: &Machines, roster: &Roster) {
             let machine_behind = |cause| banned_machines.iter().find(|it| it.0 == cause).map(|it| &it.1);
             let machine = roster.list.causes_of(name).find_map(machine_behind);
             let is_banned = machine.is_some() || machines.bans_name(name);
-            let state = if is_banned { state_of(&Ban::Name(name.clone())) } else { State::ShutOut };
+            let state = if is_banned { state_of(&Ban::Name(name.clone())) } else { MachineState::ShutOut };
             rows.push(Row::new(Some(name), machine, state));
         }
     }
@@ -163,8 +163,8 @@ fn add_bans(rows: &mut Vec<Row>, machines: &Machines, roster: &Roster) {
     }
     for row in rows {
         row.is_shut_out = row.name.as_ref().is_some_and(|name| roster.list.has(name));
-        if row.is_shut_out && !matches!(row.state, State::Banned | State::UnmatchedBan) {
-            row.state = State::ShutOut;
+        if row.is_shut_out && !matches!(row.state, MachineState::Banned | MachineState::UnmatchedBan) {
+            row.state = MachineState::ShutOut;
         }
     }
 }
@@ -178,19 +178,19 @@ fn add_refusals(rows: &mut Vec<Row>, machines: &Machines, list: &RefusedList) {
         if is_out_of_date(refused, row, machines) {
             continue;
         }
-        if row.state == State::NeverCame {
-            row.state = state_after_admission(refused.status).unwrap_or(State::NeverCame);
+        if row.state == MachineState::NeverCame {
+            row.state = state_after_admission(refused.status).unwrap_or(MachineState::NeverCame);
         }
         row.refused = Some(refused.clone());
     }
     for refused in without_a_row.into_values().filter(|refused| machines.enrolled(&refused.machine).is_none()) {
         let state = match refused.status {
-            Status::Refused(Reason::NotEnrolled) => State::Waiting,
-            status => state_after_admission(status).unwrap_or(State::Refused),
+            Status::Refused(Reason::NotEnrolled) => MachineState::Waiting,
+            status => state_after_admission(status).unwrap_or(MachineState::Refused),
         };
         let name = refused.name.clone().or_else(|| format!("node-{:.8}", refused.machine.id()).parse().ok());
         // A line for a name that is taken would make the file invalid, or hand over another machine's Node.
-        let free_name = name.filter(|name| state == State::Waiting && taken_names.insert(name.clone()));
+        let free_name = name.filter(|name| state == MachineState::Waiting && taken_names.insert(name.clone()));
         rows.push(Row {
             refused: Some(refused.clone()),
             line: free_name.map(|name| format!("{} {name}", refused.machine)),
@@ -200,11 +200,11 @@ fn add_refusals(rows: &mut Vec<Row>, machines: &Machines, list: &RefusedList) {
 }
 
 /// `None` for a machine that the server has refused.
-fn state_after_admission(status: Status) -> Option<State> {
+fn state_after_admission(status: Status) -> Option<MachineState> {
     match status {
-        Status::Refused(Reason::TokenUnused) => Some(State::TokenUnused),
-        Status::Obstructed => Some(State::Obstructed),
-        Status::NoNode => Some(State::NoNode),
+        Status::Refused(Reason::TokenUnused) => Some(MachineState::TokenUnused),
+        Status::Obstructed => Some(MachineState::Obstructed),
+        Status::NoNode => Some(MachineState::NoNode),
         Status::Refused(_) => None,
     }
 }

@@ -6,7 +6,7 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use super::fleet::{Row, State};
+use super::fleet::{MachineState, Row};
 use crate::base::time::{from_unix_seconds, rfc3339};
 use crate::kube::refused_list::{Refused, Status};
 use crate::protocol::{Identity, NodeName};
@@ -26,7 +26,7 @@ pub fn table(rows: &[Row]) -> String {
     for unapplied in rows.iter().flat_map(|row| &row.unapplied) {
         lines.push(format!("\nwarning: {unapplied}"));
     }
-    if rows.iter().any(|row| row.state == State::Waiting) {
+    if rows.iter().any(|row| row.state == MachineState::Waiting) {
         lines.push(format!("\n{HOW_TO_ENROL}"));
     }
     lines.join("\n")
@@ -44,7 +44,7 @@ pub fn json(rows: &[Row]) -> String {
             "ready": row.is_ready,
             "hasLabels": row.has_labels,
             // A mistyped name is shut out too, and must not look like success.
-            "shutOut": (row.state != State::UnmatchedBan).then_some(row.is_shut_out),
+            "shutOut": (row.state != MachineState::UnmatchedBan).then_some(row.is_shut_out),
             "reason": refused.and_then(reason_code),
             "address": refused.map(|refused| refused.address.to_string()),
             "firstSeen": refused.map(|refused| time(refused.first_seen)),
@@ -71,20 +71,20 @@ fn reason_code(refused: &Refused) -> Option<&'static str> {
 }
 
 /// A state's name in JSON, and in the table.
-fn words(state: State) -> (&'static str, &'static str) {
+fn words(state: MachineState) -> (&'static str, &'static str) {
     match state {
-        State::Joined => ("joined", "joined"),
-        State::NotReady => ("not-ready", "not ready"),
-        State::NeverCame => ("never-came", "never came"),
-        State::TokenUnused => ("token-unused", "kubelet did not use its token"),
-        State::Obstructed => ("obstructed", "cannot go on"),
-        State::NoNode => ("no-node", "has a certificate and no Node"),
-        State::Banned => ("banned", "banned"),
-        State::UnmatchedBan => ("unmatched-ban", "its ban matches no Node and no enrolment"),
-        State::ShutOut => ("shut-out", "shut out with no ban line, until `unban`"),
-        State::NotInFile => ("not-in-file", "joined, not in the file"),
-        State::Waiting => ("waiting", "waiting"),
-        State::Refused => ("refused", "refused"),
+        MachineState::Joined => ("joined", "joined"),
+        MachineState::NotReady => ("not-ready", "not ready"),
+        MachineState::NeverCame => ("never-came", "never came"),
+        MachineState::TokenUnused => ("token-unused", "kubelet did not use its token"),
+        MachineState::Obstructed => ("obstructed", "cannot go on"),
+        MachineState::NoNode => ("no-node", "has a certificate and no Node"),
+        MachineState::Banned => ("banned", "banned"),
+        MachineState::UnmatchedBan => ("unmatched-ban", "its ban matches no Node and no enrolment"),
+        MachineState::ShutOut => ("shut-out", "shut out with no ban line, until `unban`"),
+        MachineState::NotInFile => ("not-in-file", "joined, not in the file"),
+        MachineState::Waiting => ("waiting", "waiting"),
+        MachineState::Refused => ("refused", "refused"),
     }
 }
 
@@ -99,9 +99,9 @@ fn machine_cell(row: &Row) -> &str {
 fn state_cell(row: &Row) -> String {
     let mut text = words(row.state).1.to_owned();
     text.push_str(match row.state {
-        State::Banned if row.is_shut_out => ", shut out",
-        State::Banned => ", not shut out",
-        State::NotInFile if row.is_ready == Some(false) => ", not ready",
+        MachineState::Banned if row.is_shut_out => ", shut out",
+        MachineState::Banned => ", not shut out",
+        MachineState::NotInFile if row.is_ready == Some(false) => ", not ready",
         _ => "",
     });
     if row.has_labels == Some(false) {

@@ -39,14 +39,14 @@ pub enum Outcome {
 
 pub struct Enrolled {
     pub identity: Identity,
-    pub change: Change,
+    pub change: LineChange,
     /// What the servers know of the machine, if it is on the refused list.
     pub entry: Option<Refused>,
     pub warnings: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Change {
+pub enum LineChange {
     /// The file says so already.
     None,
     NewLine,
@@ -116,7 +116,7 @@ impl Planner<'_> {
         let change = self.change(request, &identity, present)?;
         let line = updated_line(request, &identity, present);
         let warnings = self.warnings(&line, entry, &change);
-        if change != Change::None {
+        if change != LineChange::None {
             self.file.put(line);
         }
         Ok(Outcome::Enrolled(Box::new(Enrolled { identity, change, entry: entry.cloned(), warnings })))
@@ -184,7 +184,7 @@ impl Planner<'_> {
     }
 
     /// Fails if the change needs `--replace`, and does not have it.
-    fn change(&self, request: &Request, identity: &Identity, present: Option<&EnrolmentLine>) -> Result<Change> {
+    fn change(&self, request: &Request, identity: &Identity, present: Option<&EnrolmentLine>) -> Result<LineChange> {
         let Some(line) = present else {
             let node = self.cluster.roster.node(&request.name);
             let is_free = node.is_none_or(|node| node.may_be_of(identity.key()));
@@ -192,19 +192,19 @@ impl Planner<'_> {
                 ensure!(self.may_replace, "another machine has a Node of this name; --replace takes the name");
                 self.check_no_claim_displaces_a_running_node(request)?;
             }
-            return Ok(Change::NewLine);
+            return Ok(LineChange::NewLine);
         };
         if line.identity != *identity {
             ensure!(self.may_replace, name_is_taken(&line.identity));
             self.check_no_claim_displaces_a_running_node(request)?;
-            return Ok(Change::Replaces(line.identity.clone()));
+            return Ok(LineChange::Replaces(line.identity.clone()));
         }
         let drops_an_address = !line.details.updated_by(&request.details).includes(&line.details);
         if line.details.includes(&request.details) && !(self.may_replace && drops_an_address) {
-            return Ok(Change::None);
+            return Ok(LineChange::None);
         }
         ensure!(self.may_replace, "it is enrolled with other labels, taints or addresses; --replace changes `{line}`");
-        Ok(Change::NewDetails)
+        Ok(LineChange::NewDetails)
     }
 
     /// A machine that has joined is not on the refused list, so an impostor would be the only match for its serial number.
@@ -219,7 +219,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn warnings(&self, line: &EnrolmentLine, entry: Option<&Refused>, change: &Change) -> Vec<String> {
+    fn warnings(&self, line: &EnrolmentLine, entry: Option<&Refused>, change: &LineChange) -> Vec<String> {
         let mut warnings = Vec::new();
         let addresses = &line.details.addresses;
         if let Some(entry) = entry.filter(|entry| !addresses.is_empty() && !addresses.contains(&entry.address)) {
@@ -229,10 +229,10 @@ impl Planner<'_> {
         let Some(node) = self.cluster.roster.node(name) else { return warnings };
         let is_its_own = node.marks.iter().any(|mark| mark.holder.key == line.identity.key());
         match change {
-            Change::NewDetails => warnings.push(format!(
+            LineChange::NewDetails => warnings.push(format!(
                 "its Node takes new labels, but no new taints; set those with `kubectl taint node {name}`"
             )),
-            Change::NewLine | Change::Replaces(_) if !is_its_own => warnings.push(format!(
+            LineChange::NewLine | LineChange::Replaces(_) if !is_its_own => warnings.push(format!(
                 "the Node {name} exists, and can be taken over only once its kubelet has stopped; a machine that has \
                  joined keeps its certificate, so ban one that is lost or stolen, and use another name"
             )),

@@ -51,7 +51,7 @@ fn plan_in(cluster: &ClusterFacts, file: &str, rows: &str, may_replace: bool) ->
 
 fn outcomes(plan: &Plan) -> String {
     let word = |(_, outcome): &(NodeName, Outcome)| match outcome {
-        Outcome::Enrolled(enrolled) if enrolled.change == Change::None => "unchanged".to_owned(),
+        Outcome::Enrolled(enrolled) if enrolled.change == LineChange::None => "unchanged".to_owned(),
         Outcome::Enrolled(_) => "enrolled".to_owned(),
         Outcome::NotWaiting(_) => "not waiting".to_owned(),
         Outcome::Refused(why) => format!("refused: {why}"),

@@ -3,19 +3,19 @@
 use std::collections::BTreeSet;
 
 use super::Conflict;
-use crate::admin::install::settings::{Changes, Settings};
+use crate::admin::install::settings::{InstallSettings, RequestedChanges};
 use crate::admin::workload::Variables;
 
 pub struct Merged {
     /// Before the command's flags are applied.
-    pub without_flags: Settings,
+    pub without_flags: InstallSettings,
     /// In a conflict, this has the folder's value.
-    pub settings: Settings,
+    pub settings: InstallSettings,
     pub conflicts: Vec<Conflict>,
 }
 
 /// A flag counts as a change by the folder, even if the folder has that value already.
-pub fn merge(base: &Variables, folder: &Settings, cluster: &Variables, flags: &Changes) -> Merged {
+pub fn merge(base: &Variables, folder: &InstallSettings, cluster: &Variables, flags: &RequestedChanges) -> Merged {
     let own = folder.values();
     let names: BTreeSet<_> = own.keys().chain(cluster.keys()).collect();
     let mut values = Variables::new();
@@ -25,7 +25,7 @@ pub fn merge(base: &Variables, folder: &Settings, cluster: &Variables, flags: &C
             values.insert(name.clone(), value.clone());
         }
     }
-    let without_flags = Settings { kubeadm: folder.kubeadm, ..Settings::from_values(values) };
+    let without_flags = InstallSettings { kubeadm: folder.kubeadm, ..InstallSettings::from_values(values) };
     let settings = flags.applied_to(without_flags.clone());
 
     let merged = settings.values();
@@ -64,8 +64,9 @@ mod tests {
             ("A=1", "", "A=2", "", "", Some(("", "A=2"))),
             ("A=1", "A=2", "", "", "A=2", Some(("A=2", ""))),
         ] {
-            let flags = Changes { variables: values(flags).into_iter().collect(), ..Changes::default() };
-            let merged = merge(&values(base), &Settings::from_values(values(folder)), &values(cluster), &flags);
+            let flags =
+                RequestedChanges { variables: values(flags).into_iter().collect(), ..RequestedChanges::default() };
+            let merged = merge(&values(base), &InstallSettings::from_values(values(folder)), &values(cluster), &flags);
             assert_eq!(merged.settings.values(), values(expected), "{base} | {folder} | {cluster}");
             let shown = merged.conflicts.first().map(|conflict| (conflict.folder.as_str(), conflict.cluster.as_str()));
             assert_eq!(shown, conflict, "{base} | {folder} | {cluster}");

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::admin::install::folder::Contents;
 use crate::admin::install::found::Found;
-use crate::admin::install::settings::Changes;
+use crate::admin::install::settings::RequestedChanges;
 use crate::admin::install::state::describe_authority;
 use crate::admin::workload::NAME;
 use crate::inventory::Machines;
@@ -47,7 +47,7 @@ pub fn changes_of_keys(old: &BTreeSet<String>, new: &BTreeSet<String>) -> Vec<St
 
 /// For a dry run, which makes no certificate. It fails where making the certificates would.
 pub fn foresee_failure(
-    changes: &Changes,
+    changes: &RequestedChanges,
     server_names: &[HostName],
     folder: &Contents,
     found: &Found,
@@ -91,7 +91,7 @@ pub fn check_server_has_key(folder: &Contents, found: &Found) -> Result<()> {
 
 /// `--machine` keeps a key that exists, and a banned one would never join.
 pub fn check_machine_keys(
-    changes: &Changes,
+    changes: &RequestedChanges,
     folder: &Contents,
     machines: &Machines,
     found: &Found,

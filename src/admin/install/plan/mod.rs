@@ -13,8 +13,8 @@ use super::found::{ClusterInfo, Found};
 use super::merge::machines::{Side, Versions};
 use super::merge::{self, Conflict};
 use super::seen::{Base, Seen};
-use super::settings::{self, Changes, ServerCheck, Settings};
-use super::state::State;
+use super::settings::{self, InstallSettings, RequestedChanges, ServerCheck};
+use super::state::InstallState;
 use crate::admin::calls::FailedCall;
 use crate::admin::cluster_file::TITLE;
 use crate::admin::lines;
@@ -31,7 +31,7 @@ const MAX_CONFLICTS_IN_ERROR: usize = 10;
 
 pub struct Plan {
     /// What the folder and the cluster are both to have. A certificate that is yet to be made is not in it.
-    pub state: State,
+    pub state: InstallState,
     pub config: Config,
     pub node_image: NodeImage,
     /// What the server's certificate must name. With none, it stays as it is.
@@ -53,7 +53,12 @@ struct Common {
 }
 
 /// `cluster` is `None` for `--print`, which asks no cluster.
-pub fn decide(changes: &Changes, folder: &Contents, cluster: Option<&Found>, check: ServerCheck) -> Result<Plan> {
+pub fn decide(
+    changes: &RequestedChanges,
+    folder: &Contents,
+    cluster: Option<&Found>,
+    check: ServerCheck,
+) -> Result<Plan> {
     let nothing = Found::default();
     let found = cluster.unwrap_or(&nothing);
     if cluster.is_some() && !changes.rebuilt {
@@ -126,7 +131,8 @@ impl Common {
             base.settings.clear();
         }
         if found.state.settings.server.is_empty() {
-            base.settings = Settings { server: Default::default(), ..Settings::from_values(base.settings) }.values();
+            base.settings =
+                InstallSettings { server: Default::default(), ..InstallSettings::from_values(base.settings) }.values();
         }
         if found.state.public_keys.is_empty() {
             base.public_keys.clear();
@@ -139,11 +145,11 @@ impl Common {
 }
 
 /// What the folder has. A file that it lacks is as it was last seen, or else as the cluster has it.
-fn own_state(folder: &Contents, found: &Found, notes: &mut Vec<String>) -> State {
+fn own_state(folder: &Contents, found: &Found, notes: &mut Vec<String>) -> InstallState {
     let mut state = found.state.clone();
     if !folder.seen.is_empty() {
         let last_seen = folder.seen.base();
-        state.settings = Settings::from_values(last_seen.settings);
+        state.settings = InstallSettings::from_values(last_seen.settings);
         state.machines = last_seen.machines;
     } else if folder.settings.is_none() && !state.settings.image.is_empty() {
         let values: Vec<_> = state.settings.values().iter().map(|(name, value)| format!("{name}={value}")).collect();
@@ -162,7 +168,13 @@ fn own_state(folder: &Contents, found: &Found, notes: &mut Vec<String>) -> State
 }
 
 /// Looks for bans that the folder's last run saw, that neither file has now, and that `unban` is not known to have lifted.
-fn recall_missing_bans(own: &mut State, folder: &Contents, found: &Found, common: &Common, notes: &mut Vec<String>) {
+fn recall_missing_bans(
+    own: &mut InstallState,
+    folder: &Contents,
+    found: &Found,
+    common: &Common,
+    notes: &mut Vec<String>,
+) {
     let accounted_for = [lines::bans(&own.machines), lines::bans(&found.state.machines), found.file.unbanned.clone()];
     let mut missing = lines::bans(&folder.seen.base().machines);
     missing.retain(|ban| accounted_for.iter().all(|bans| !bans.contains(ban)));
@@ -184,13 +196,13 @@ fn put_back_note(ban: &Ban, place: &str) -> String {
 
 /// The folder's state with the cluster's changes, and then with the flags. A conflict is an error unless it is forced.
 fn merge_states(
-    changes: &Changes,
-    own: &State,
+    changes: &RequestedChanges,
+    own: &InstallState,
     folder: &Contents,
     found: &Found,
     common: &Common,
     notes: &mut Vec<String>,
-) -> Result<State> {
+) -> Result<InstallState> {
     let machines = merge_machines(own, folder, found, common, changes.force)?;
     let settings =
         merge::settings::merge(&common.base.settings, &own.settings, &found.state.settings.values(), changes);
@@ -208,7 +220,7 @@ fn merge_states(
     notes.extend(conflicts.iter().map(|conflict| format!("--force takes the folder's side: {conflict}")));
     notes.extend(other_keys.iter().map(|key| format!("--force takes the folder's side: {key}")));
 
-    let mut state = State { settings: settings.without_flags, machines: machines.text, ..own.clone() };
+    let mut state = InstallState { settings: settings.without_flags, machines: machines.text, ..own.clone() };
     for change in own.changes_to(&state) {
         notes.push(format!("the folder takes a change from the cluster, which {change}"));
     }
@@ -224,7 +236,7 @@ fn merge_states(
 }
 
 fn merge_machines(
-    own: &State,
+    own: &InstallState,
     folder: &Contents,
     found: &Found,
     common: &Common,
@@ -272,7 +284,7 @@ fn check_machines(text: &str, folder: &Contents) -> Result<Machines> {
 
 /// Gives the cluster CAs that the server will publish.
 fn adapt_to_cluster<'a>(
-    settings: &mut Settings,
+    settings: &mut InstallSettings,
     found: &'a Found,
     notes: &mut Vec<String>,
 ) -> Result<&'a [Certificate]> {
@@ -307,7 +319,7 @@ fn adapt_to_cluster<'a>(
 }
 
 /// The image is for the first source, which is also the server's default.
-fn node_image(settings: &Settings, config: &Config) -> Result<NodeImage> {
+fn node_image(settings: &InstallSettings, config: &Config) -> Result<NodeImage> {
     let source = *config.sources.first().context("there is no source")?;
     let is_fresh = (source.check)(&config.identity)? == ProofKind::Fresh;
     let certificate = match source.naming {

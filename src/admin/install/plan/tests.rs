@@ -16,7 +16,7 @@ struct Site {
 impl Site {
     fn installed_with(machines: &str) -> Self {
         let values = [("image", "i:1"), ("san", "a.test"), ("AUTHORIZER", "x509"), ("CLUSTER_NAME", "c")];
-        let settings = Settings::from_values(values.map(|(name, value)| (name.into(), value.into())).into());
+        let settings = InstallSettings::from_values(values.map(|(name, value)| (name.into(), value.into())).into());
         let folder = Contents { settings: Some(settings), machines: Some(machines.into()), ..Contents::default() };
         let mut site = Self { folder, cluster: ClusterFile::default(), runs: 0 };
         site.install();
@@ -24,24 +24,24 @@ impl Site {
     }
 
     fn found(&self) -> Found {
-        let mut state: State = serde_json::from_str(self.cluster.setup.as_deref().unwrap_or("{}")).unwrap();
+        let mut state: InstallState = serde_json::from_str(self.cluster.setup.as_deref().unwrap_or("{}")).unwrap();
         state.machines = self.cluster.text.clone();
         let id = ClusterId { uid: "uid".into(), url: "https://api.test".into() };
         Found { id, file: self.cluster.clone(), state, ..Found::default() }
     }
 
-    fn decide(&self, changes: &Changes, found: &Found) -> Result<Plan> {
+    fn decide(&self, changes: &RequestedChanges, found: &Found) -> Result<Plan> {
         decide(changes, &self.folder, Some(found), crate::cli::server::check)
     }
 
-    fn error(&self, changes: &Changes, found: &Found) -> String {
+    fn error(&self, changes: &RequestedChanges, found: &Found) -> String {
         format!("{:#}", self.decide(changes, found).err().unwrap())
     }
 
     /// Gives the machines file that both have afterwards.
     fn install(&mut self) -> String {
         let found = self.found();
-        let Plan { state, mut seen, .. } = self.decide(&Changes::default(), &found).unwrap();
+        let Plan { state, mut seen, .. } = self.decide(&RequestedChanges::default(), &found).unwrap();
         if !seen.is_up_to_date(&state, &self.cluster.history) {
             self.runs += 1;
             seen.add_run(&self.runs.to_string(), &found.id, &state);
@@ -127,9 +127,9 @@ fn force_settles_a_conflict_and_keeps_the_rest_of_the_cluster() {
     let mut site = Site::installed_with("aws:i-1 a\n");
     site.cluster.text = "aws:i-2 a\naws:i-3 c\nban d\n".into();
     site.edit("aws:i-9 a\n");
-    let error = site.error(&Changes::default(), &site.found());
+    let error = site.error(&RequestedChanges::default(), &site.found());
     assert!(error.contains("`aws:i-9 a`") && error.contains("`aws:i-2 a`"), "{error}");
-    let plan = site.decide(&Changes { force: true, ..Changes::default() }, &site.found()).unwrap();
+    let plan = site.decide(&RequestedChanges { force: true, ..RequestedChanges::default() }, &site.found()).unwrap();
     assert_eq!(plan.state.machines, "aws:i-9 a\naws:i-3 c\nban d\n");
 }
 
@@ -137,8 +137,8 @@ fn force_settles_a_conflict_and_keeps_the_rest_of_the_cluster() {
 fn an_error_in_the_clusters_file_is_dropped_only_by_force() {
     let mut site = Site::installed_with("ban a\n");
     site.cluster.text = "ban a\nbna b\nban c\n".into();
-    assert!(site.error(&Changes::default(), &site.found()).contains("line 2"));
-    let plan = site.decide(&Changes { force: true, ..Changes::default() }, &site.found()).unwrap();
+    assert!(site.error(&RequestedChanges::default(), &site.found()).contains("line 2"));
+    let plan = site.decide(&RequestedChanges { force: true, ..RequestedChanges::default() }, &site.found()).unwrap();
     assert_eq!(plan.state.machines, "ban a\nban c\n");
 }
 
@@ -146,8 +146,8 @@ fn an_error_in_the_clusters_file_is_dropped_only_by_force() {
 fn another_cluster_needs_rebuilt() {
     let site = Site::installed_with("ban a\n");
     let other = Found { id: ClusterId { uid: "other".into(), url: "https://other.test".into() }, ..Found::default() };
-    assert!(site.error(&Changes { force: true, ..Changes::default() }, &other).contains("--rebuilt"));
-    let plan = site.decide(&Changes { rebuilt: true, ..Changes::default() }, &other).unwrap();
+    assert!(site.error(&RequestedChanges { force: true, ..RequestedChanges::default() }, &other).contains("--rebuilt"));
+    let plan = site.decide(&RequestedChanges { rebuilt: true, ..RequestedChanges::default() }, &other).unwrap();
     assert!(plan.state.machines == "ban a\n" && plan.seen.is_empty());
 }
 
@@ -156,18 +156,18 @@ fn a_key_that_the_file_or_the_list_bans_is_not_used_again() {
     let identity = Identity::new("x509", &"a".repeat(64));
     let mut site = Site::installed_with("#\n");
     site.folder.machine_keys.push(("m".parse().unwrap(), identity.clone()));
-    assert!(site.decide(&Changes::default(), &site.found()).is_ok());
+    assert!(site.decide(&RequestedChanges::default(), &site.found()).is_ok());
     let listed = Found { shut_out: ShutOutList::of(&format!("old ({})", identity.key())), ..site.found() };
-    assert!(site.error(&Changes::default(), &listed).contains("m-key.pem"));
+    assert!(site.error(&RequestedChanges::default(), &listed).contains("m-key.pem"));
     site.ban(identity.as_str());
-    assert!(site.error(&Changes::default(), &site.found()).contains("m-key.pem"));
+    assert!(site.error(&RequestedChanges::default(), &site.found()).contains("m-key.pem"));
 }
 
 #[test]
 fn force_keeps_the_folders_version_of_a_line_that_is_broken_in_the_cluster() {
     let mut site = Site::installed_with("aws:i-1 a site=lyon\naws:i-2 b\n");
     site.cluster.text = "aws:i-1 a site lyon\naws:i-2 b x=1\n".into();
-    let plan = site.decide(&Changes { force: true, ..Changes::default() }, &site.found()).unwrap();
+    let plan = site.decide(&RequestedChanges { force: true, ..RequestedChanges::default() }, &site.found()).unwrap();
     assert_eq!(plan.state.machines, "aws:i-1 a site=lyon\naws:i-2 b x=1\n");
 }
 
@@ -176,7 +176,7 @@ fn a_missing_config_map_removes_no_setting() {
     let site = Site::installed_with("#\n");
     let mut found = site.found();
     let variables = std::mem::take(&mut found.state.settings.server);
-    assert_eq!(site.decide(&Changes::default(), &found).unwrap().state.settings.server, variables);
+    assert_eq!(site.decide(&RequestedChanges::default(), &found).unwrap().state.settings.server, variables);
 }
 
 #[test]
