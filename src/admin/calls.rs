@@ -14,7 +14,8 @@ use crate::kube::manifest::Object;
 use crate::kube::{Api, Deletion, JSON, OutcomeUnknown, Part, Rejected, accepted};
 use crate::net::Reply;
 
-/// Marks a failed call, which may pass, among errors that mean a wrong configuration.
+/// Marks an error as a failed call to the API server, which may succeed later. An error without this mark is taken for
+/// a wrong configuration.
 #[derive(Debug)]
 pub struct FailedCall(pub String);
 
@@ -24,8 +25,10 @@ impl fmt::Display for FailedCall {
     }
 }
 
-/// For an error up to and including a command's first write. It says that nothing was applied only if that is known.
-/// A failed call is worth another run, unless the API server has said no.
+/// Chooses the exit status and the message for an error that came before or during a command's first write.
+///
+/// The message says that nothing was applied only if that is known. A failed call is worth another run, unless the API
+/// server has rejected the request.
 pub fn nothing_applied(error: anyhow::Error) -> Failure {
     if error.is::<OutcomeUnknown>() {
         return FailureKind::GaveUp.because(error.context("run the same command again"));
@@ -35,7 +38,7 @@ pub fn nothing_applied(error: anyhow::Error) -> Failure {
     kind.because(error.context("nothing was applied"))
 }
 
-/// Has the API server judge each object, and stores nothing.
+/// Sends each object to the API server as a dry run, which stores nothing.
 pub fn rehearse(api: &Api, objects: &[Object]) -> Result<()> {
     objects.iter().try_for_each(|object| object.rehearse(api)).context(FailedCall("a dry run failed".to_owned()))
 }
@@ -59,29 +62,36 @@ pub fn list<T: DeserializeOwned>(api: &Api, collection: &str) -> Result<Vec<T>> 
     Ok(objects)
 }
 
-/// Says `false` if the merge patch names a `resourceVersion` that is no longer the object's.
+/// Sends a merge patch. Returns `false` if the patch names a `resourceVersion` that is no longer the object's.
 pub fn patch(api: &Api, path: &str, patch: &Value) -> Result<bool> {
-    let reply = api.patch(path, patch, deadline());
-    let is_stored = reply.and_then(|reply| if reply.status == 409 { Ok(false) } else { accepted(reply).map(|_| true) });
-    is_stored.with_context(|| format!("cannot change {path}"))
+    let failure = || format!("cannot change {path}");
+    let reply = api.patch(path, patch, deadline()).with_context(failure)?;
+    if reply.status == 409 {
+        return Ok(false);
+    }
+    accepted(reply).with_context(failure)?;
+    Ok(true)
 }
 
-/// Repeats an attempt to read, change and store something, for as long as it says that somebody else was first.
+/// Repeats `attempt`, which reads, changes and stores an object, until it returns `true`. An attempt returns `false` if
+/// somebody else changed the object first. `what` names the object in the error.
 pub fn until_stored(what: &str, attempt: &mut dyn FnMut() -> Result<bool>) -> Result<()> {
-    let (deadline, mut backoff) = (deadline(), Backoff::up_to(Duration::from_millis(100)));
+    let deadline = deadline();
+    let mut backoff = Backoff::up_to(Duration::from_millis(100));
     while !attempt()? {
         ensure!(deadline.pause(backoff.next_pause()), FailedCall(format!("somebody else keeps changing {what}")));
     }
     Ok(())
 }
 
-/// A POST that stores nothing, made as this node's kubelet with these further groups.
+/// Impersonates the kubelet of the node `name`, with these further groups, and sends a POST that must store nothing.
 pub fn ask_as_node(api: &Api, name: &str, groups: &[&str], path: &str, question: &Value) -> Result<Reply> {
-    let (user, groups) = (format!("system:node:{name}"), [&["system:nodes"], groups].concat());
+    let user = format!("system:node:{name}");
+    let groups = [&["system:nodes"], groups].concat();
     api.fetch(&api.call_as(&user, &groups, "POST", path).body(JSON, question.to_string().as_bytes()), deadline())
 }
 
-/// Says whether the object existed. It fails if the object is still there afterwards.
+/// Deletes an object, and returns whether it existed. Fails if a finalizer keeps the object there.
 pub fn delete(api: &Api, path: &str) -> Result<bool> {
     match api.delete(path, deadline()).with_context(|| format!("cannot delete {path}"))? {
         Deletion::Removed => Ok(true),

@@ -13,14 +13,15 @@ use crate::base::time::rfc3339;
 use crate::pki::{Authority, CaPin, Certificate, Credential, HostName, PrivateKey, Purpose, pem};
 use crate::protocol::{DEFAULT_CLIENT_COMMON_NAME, NodeName, SERVER_COMMON_NAME, binding};
 
-/// This long, because an image that was baked years ago must still join.
+/// Ten years, because a node image that was built years ago must still be able to join.
 pub const CA_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 3600);
 
 /// The certificates that a folder must have, beside the CA's and the shared client's.
 pub struct Wanted<'a> {
-    /// With none, no server certificate is made.
+    /// If this is empty, no server certificate is made.
     pub server_names: &'a [HostName],
-    /// What the server's certificate must name. With none, one that exists keeps those that it has.
+    /// The cluster CAs that the server's certificate must name. If this is empty, an existing certificate keeps the CAs
+    /// that it names.
     pub cluster_cas: &'a [CaPin],
     pub machines: &'a [NodeName],
     pub lifetime: Duration,
@@ -30,12 +31,17 @@ pub struct Wanted<'a> {
 pub fn machine_name(text: &str) -> Result<NodeName> {
     let name: NodeName = text.parse()?;
     ensure!(![DEFAULT_CLIENT_COMMON_NAME, SERVER_COMMON_NAME].contains(&name.as_str()), "the name {name} is reserved");
-    ensure!(!name.as_str().ends_with("-key"), "a name cannot end in -key: {name}.pem is the file of another's key");
+    ensure!(
+        !name.as_str().ends_with("-key"),
+        "a name cannot end in -key: {name}.pem would be taken for a private key's file"
+    );
     binding::check_can_bind(&name)?;
     Ok(name)
 }
 
-/// The CA's key is read only to issue a certificate, so it can be kept elsewhere in between.
+/// Creates the CA and each wanted certificate that the folder lacks, and checks the certificates that exist.
+///
+/// The CA's key is needed only to issue a certificate, so it can be kept elsewhere at other times.
 pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
     let ca = Pair::at(folder, "ca");
     let verb = make_authority_if_missing(folder, &ca)?;
@@ -46,11 +52,12 @@ pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
     let issue = |stem: &str, common_name: &str, purpose: Purpose| {
         let pair = Pair::at(folder, stem);
         if !pair.certificate.exists() {
-            // Without the CA's key, not even a new key is left behind.
+            // Check first that the CA can sign, so that a failure leaves no new key behind.
             pair.read_authority(&ca)?;
         }
         let sign = |key: &PrivateKey| pair.read_authority(&ca)?.issue(common_name, key, &purpose, wanted.lifetime);
-        let (verb, leaf) = (pair.make_if_missing(&sign)?, pair.leaf()?);
+        let verb = pair.make_if_missing(&sign)?;
+        let leaf = pair.leaf()?;
         say(&pair.describe(verb, &leaf));
         let fits = check_fits(&leaf, &bundle, &purpose);
         if fits.is_err() {
@@ -59,7 +66,8 @@ pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
         }
         fits.with_context(|| format!("delete {} to have it issued again", pair.certificate.display()))
     };
-    // A folder that was rebuilt from the cluster has neither, and serves for all but new certificates.
+    // A folder that was rebuilt from the cluster has neither the CA's key nor a client certificate. It can still be
+    // used for everything but issuing certificates.
     if ca.key.exists() || Pair::at(folder, "client").certificate.exists() {
         issue("client", DEFAULT_CLIENT_COMMON_NAME, Purpose::Client)?;
     }
@@ -72,7 +80,8 @@ pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
     wanted.machines.iter().try_for_each(|name| issue(&format!("machines/{name}"), name.as_str(), Purpose::Client))
 }
 
-/// Makes a new CA, or renews the one whose key is in the folder. Says what it did.
+/// If `ca.pem` is missing, makes a new CA, or renews the CA whose key is in the folder. Returns the verb for the
+/// progress line: "kept", "wrote" or "renewed".
 fn make_authority_if_missing(folder: &Path, ca: &Pair) -> Result<&'static str> {
     let has_issued = ["server", "client"].iter().any(|stem| Pair::at(folder, stem).certificate.exists());
     ensure!(
@@ -119,7 +128,8 @@ fn name_cluster_cas(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
     if BTreeSet::from_iter(&server.leaf()?.named_cluster_cas()) == BTreeSet::from_iter(wanted.cluster_cas) {
         return Ok(());
     }
-    let (authority, old) = (server.read_authority(&Pair::at(folder, "ca"))?, server.read()?);
+    let authority = server.read_authority(&Pair::at(folder, "ca"))?;
+    let old = server.read()?;
     ensure!(
         old.leaf.is_signed_by(&authority.credential().leaf),
         "{} is from another CA than ca-key.pem; once every node trusts this one, delete it to have it issued again",
@@ -128,10 +138,9 @@ fn name_cluster_cas(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
     let purpose = Purpose::Server(&old.leaf.host_names(), wanted.cluster_cas);
     let chain = [vec![authority.issue(SERVER_COMMON_NAME, &old.key, &purpose, wanted.lifetime)?], old.others].concat();
     files::replace_as(&server.certificate, pem::encode_certificates(&chain)?.as_bytes(), PUBLIC)?;
-    wanted
-        .cluster_cas
-        .iter()
-        .for_each(|pin| say(&format!("{} now names the cluster CA {pin}", server.certificate.display())));
+    for pin in wanted.cluster_cas {
+        say(&format!("{} now names the cluster CA {pin}", server.certificate.display()));
+    }
     Ok(())
 }
 
@@ -150,7 +159,8 @@ impl Pair {
         Credential::read(&self.certificate, &self.key)
     }
 
-    /// A clone of the folder has no keys.
+    /// The first certificate in the file. It is checked against the key if there is one; a git clone of the folder has
+    /// no keys.
     fn leaf(&self) -> Result<Certificate> {
         match self.key.exists() {
             true => Ok(self.read()?.leaf),
@@ -175,7 +185,8 @@ impl Pair {
         })
     }
 
-    /// Says what it did. The key is written first, so that an interrupted run can be repeated.
+    /// Returns the verb for the progress line, "kept" or "wrote". The key is written first, so that an interrupted run
+    /// can be repeated.
     fn make_if_missing(&self, sign: &dyn Fn(&PrivateKey) -> Result<Certificate>) -> Result<&'static str> {
         if self.certificate.exists() {
             return Ok("kept");
@@ -193,7 +204,8 @@ impl Pair {
     }
 }
 
-/// A certificate that was there already may not be what was asked for.
+/// Checks the issuer, the host names and the expiry, because a certificate from an earlier run may not be what is asked
+/// for now.
 fn check_fits(certificate: &Certificate, authorities: &[Certificate], purpose: &Purpose) -> Result<()> {
     ensure!(authorities.iter().any(|authority| certificate.names_as_issuer(authority)), "it is from another CA");
     if let Purpose::Server(names, _) = purpose

@@ -22,11 +22,12 @@ const HISTORY_ANNOTATION: &str = "node-authorizer/history";
 const UNBANNED_ANNOTATION: &str = "node-authorizer/unbanned";
 /// Marks the output of `install --print`. A policy of the grant lets no write with this mark drop a `ban` line.
 const PRINTED_ANNOTATION: &str = "node-authorizer/printed";
-/// What stands in the history for a run of `unban`.
+/// The entry that a run of `unban` adds to the history, in place of an id.
 const UNBAN_IN_HISTORY: &str = "unban";
-/// A folder that is further behind is treated like one whose cluster was restored.
+/// An install folder whose last run is more entries ago than this cannot find that run in the history.
 const MAX_HISTORY_LENGTH: usize = 1000;
-/// Half of what Kubernetes allows an object's annotations. A folder that is further behind bans the machine again.
+/// The limit for the list of lifted bans, which is half of what Kubernetes allows for an object's annotations. Once a
+/// ban has dropped off that list, `install` puts it back from any folder that still has its line.
 const MAX_UNBANNED_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Default)]
@@ -38,11 +39,12 @@ pub struct ClusterFile {
     pub history: History,
     /// The bans that `unban` has lifted, and that nobody has made again since. The newest is first.
     pub unbanned: Vec<Ban>,
-    /// `None` until it is stored.
+    /// The ConfigMap's `resourceVersion`, or `None` if the ConfigMap does not exist yet.
     pub version: Option<String>,
 }
 
-/// The ids of the runs of `install`, newest first. They tell a cluster that has moved on from one that has gone back.
+/// The ids of the runs of `install`, newest first. By looking for its own runs here, an install folder can tell a
+/// cluster that others have changed since from a cluster that was restored to an earlier time.
 #[derive(Clone, Default)]
 pub struct History(Vec<String>);
 
@@ -64,8 +66,8 @@ impl ClusterFile {
         }
     }
 
-    /// Servers take an empty file for a failed write, and keep their last good one. A line added to it would make it
-    /// valid, and so drop every enrolment.
+    /// Fails if the ConfigMap holds an empty file. Servers take an empty file for a failed write, and keep using the
+    /// last good file. If we added a line, they would load the file, and so drop every enrolment.
     pub fn check_not_emptied(&self) -> Result<()> {
         let is_emptied = self.version.is_some() && self.text.trim().is_empty();
         anyhow::ensure!(!is_emptied, "{TITLE} is empty; run `node-authorizer install`, which puts back the folder's");
@@ -99,7 +101,8 @@ impl ClusterFile {
         Ok(object)
     }
 
-    /// For another tool to apply, which does not know what the cluster's file has by then.
+    /// The ConfigMap for `install --print`. It is marked, because the tool that applies it later does not know of bans
+    /// that were made in the meantime.
     pub fn object_to_print(&self) -> Result<Object> {
         let mut object = self.object()?;
         object.body["metadata"]["annotations"][PRINTED_ANNOTATION] = json!("true");
@@ -119,7 +122,8 @@ impl ClusterFile {
         annotation.trim_end().to_owned()
     }
 
-    /// Gives the stored file. `None` means that somebody else has changed it since it was read.
+    /// Stores the file, and returns it as stored. Returns `None`, and stores nothing, if somebody else has changed the
+    /// ConfigMap since it was read.
     pub fn store(&self, api: &Api) -> Result<Option<Self>> {
         let Object { mut body, path, title, .. } = self.object()?;
         body["metadata"]["resourceVersion"] = json!(self.version);
@@ -132,7 +136,8 @@ impl ClusterFile {
         Ok(Some(Self::of(from_value(config_map)?)))
     }
 
-    /// Edits the newest version, again if somebody else was first. Where the cluster has no file, it does nothing.
+    /// Reads the file, edits it and stores it, and starts again if somebody else changed it first. Does nothing in a
+    /// cluster that has no machines file.
     pub fn edit(api: &Api, edit: &dyn Fn(&mut Self)) -> Result<()> {
         calls::until_stored(TITLE, &mut || {
             let Some(mut file) = Self::read(api)? else { return Ok(true) };

@@ -68,7 +68,7 @@ impl Kubeconfig {
         selection.and_then(open_selected).with_context(|| format!("kubeconfig {}", names.join(":")))
     }
 
-    /// The files to merge. With none, this may still be a pod.
+    /// The kubeconfig files to merge. If there are none, the command may still run in a pod, with its service account.
     fn paths(&self) -> Result<Vec<PathBuf>> {
         if let Some(file) = &self.file {
             return Ok(vec![file.clone()]);
@@ -83,7 +83,8 @@ impl Kubeconfig {
     }
 }
 
-/// kubectl passes over a file that is missing or empty. One that cannot be read is an error, once it is read.
+/// Like kubectl, we skip a file that is missing or empty. An unreadable file is kept, so that reading it reports the
+/// error.
 fn has_content(path: &Path) -> bool {
     match path.metadata() {
         Ok(file) => file.len() > 0 || file.file_type().is_fifo(),
@@ -91,7 +92,8 @@ fn has_content(path: &Path) -> bool {
     }
 }
 
-/// Takes out of the user what only an administrator's command follows, and has `Access` load the rest.
+/// Handles impersonation, `exec` and `auth-provider`, which only an administrator's command supports, and has `Access`
+/// load the rest of the kubeconfig.
 fn open_selected(mut selection: Selection) -> Result<(Api, BaseUrl)> {
     let headers = take_impersonation(&mut selection.user);
     let plugin = selection.user.exec.take();
@@ -123,11 +125,19 @@ fn open_with(access: Access, headers: Vec<(String, String)>) -> Result<(Api, Bas
 fn take_impersonation(user: &mut User) -> Vec<(String, String)> {
     let mut headers = Vec::new();
     let mut add = |what: &str, value: &String| headers.push((format!("Impersonate-{what}"), value.clone()));
-    user.as_user.take().iter().for_each(|name| add("User", name));
-    user.as_uid.iter().for_each(|uid| add("Uid", uid));
-    user.as_groups.iter().for_each(|group| add("Group", group));
+    if let Some(name) = user.as_user.take() {
+        add("User", &name);
+    }
+    if let Some(uid) = &user.as_uid {
+        add("Uid", uid);
+    }
+    for group in &user.as_groups {
+        add("Group", group);
+    }
     for (key, values) in &user.as_user_extra {
-        values.iter().for_each(|value| add(&format!("Extra-{}", encode(key)), value));
+        for value in values {
+            add(&format!("Extra-{}", encode(key)), value);
+        }
     }
     headers
 }

@@ -69,7 +69,10 @@ impl Plugin {
     /// There is no time limit, because the plugin may be waiting for a person to sign in.
     fn run(&self, selection: &Selection, access: &Access) -> Result<Zeroizing<Vec<u8>>> {
         let interactive = self.interactive_mode != "Never" && io::stdin().is_terminal();
-        ensure!(interactive || self.interactive_mode != "Always", "it needs a terminal, and standard input is none");
+        ensure!(
+            interactive || self.interactive_mode != "Always",
+            "it needs a terminal, and standard input is not a terminal"
+        );
         let mut spec = json!({"interactive": interactive});
         if self.provide_cluster_info {
             spec["cluster"] = cluster_info(selection, access)?;

@@ -19,7 +19,8 @@ const RETIRED: [(&str, &str); 4] = [
     (ADMISSION, "validatingadmissionpolicies/node-authorizer-events"),
 ];
 
-/// `users` are those that the grant was extended to.
+/// Applies the grant, which is the server's RBAC objects and admission policies. `users` are the values of `--user`,
+/// whom the grant binds besides the service account.
 pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
     let connection = kubeconfig.connect()?;
     let api = &connection.api;
@@ -49,7 +50,8 @@ pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say)
     Ok(())
 }
 
-/// Call this once today's grant is applied. It deals with what earlier grants have left in the cluster.
+/// Carries over or removes what the grants of earlier versions have left in the cluster. Call this once today's grant
+/// is applied.
 pub fn finish_upgrade(api: &Api, say: Say) -> Result<()> {
     old_list::carry_over(api, say)?;
     remove_retired(api, say)

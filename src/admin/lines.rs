@@ -7,23 +7,25 @@ use crate::identity::check_identity;
 use crate::inventory::Machines;
 use crate::protocol::Ban;
 
-/// Takes only what a server would take on a line.
+/// Parses a node name or an identity, by the rules that a server has for a `ban` line.
 pub fn parse(target: &str) -> Result<Ban> {
-    let (ban, mut problem) = (target.parse()?, String::new());
+    let ban = target.parse()?;
+    let mut problem = String::new();
     match Machines::parse_reporting(&format!("ban {ban}"), check_identity, &mut |bad| problem = bad.problem) {
         Some(_) => Ok(ban),
         None => bail!(problem),
     }
 }
 
-/// Line by line, so that an error in one hides no ban in another.
+/// The bans in a machines file. Each line is parsed alone, so that an error in one line hides no ban in another.
 pub fn bans(text: &str) -> Vec<Ban> {
     lines_with_ends(text).filter_map(ban_on).collect()
 }
 
 pub fn add(text: &str, new: &[Ban]) -> String {
     let present = bans(text);
-    let (mut text, line_end) = (text.to_owned(), if text.contains("\r\n") { "\r\n" } else { "\n" });
+    let line_end = if text.contains("\r\n") { "\r\n" } else { "\n" };
+    let mut text = text.to_owned();
     for ban in new.iter().filter(|ban| !present.contains(ban)) {
         if !text.is_empty() && !text.ends_with('\n') {
             text.push_str(line_end);

@@ -1,4 +1,5 @@
-//! The shut-out list of version 0.2, which is the subjects of a ClusterRoleBinding, and its move to today's.
+//! Version 0.2 kept its shut-out list in the subjects of a ClusterRoleBinding. This reads that list, and moves its
+//! entries to today's list.
 
 use std::thread::sleep;
 use std::time::Duration;

@@ -12,7 +12,8 @@ use crate::kube::{Api, accepted, is_refusal_by_node_restriction};
 /// A node that does not exist. The checks ask what it would be allowed to do.
 const PROBE_NODE: &str = "node-authorizer-probe";
 
-/// Gives the remedy if something is missing. An error means that the check could not be made, as for want of a right.
+/// A check returns the remedy if something is missing. An error means that the check could not be made, for example
+/// because the administrator lacks a permission.
 type Check = fn(&Api) -> Result<Option<String>>;
 
 const CHECKS: [(&str, Check); 4] = [
@@ -74,7 +75,7 @@ fn node_authorizer(api: &Api) -> Result<Option<String>> {
     })
 }
 
-/// Acts as a node that registers under another's name, in a dry run.
+/// Impersonates a node that registers under another node's name, in a dry run. NodeRestriction must refuse that.
 fn node_restriction(api: &Api) -> Result<Option<String>> {
     let other = json!({"metadata": {"name": "node-authorizer-other"}});
     let reply = calls::ask_as_node(api, PROBE_NODE, &[], "/api/v1/nodes?dryRun=All", &other)?;

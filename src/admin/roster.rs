@@ -1,4 +1,8 @@
-//! Who holds which node name, and so what a ban reaches. `ban`, `unban`, `install` and `machines` all ask here.
+//! Which machine holds which node name, and therefore which nodes a ban affects. `ban`, `unban`, `install` and
+//! `machines` all use this.
+//!
+//! There are three sources: the enrolments in the machines file, the shut-out list, and the marks on Nodes. A mark is
+//! the server's record, on a Node, of a machine that it has admitted under that name.
 
 use std::collections::BTreeSet;
 
@@ -18,12 +22,13 @@ pub struct Roster {
     pub enrolments: Vec<Enrolment>,
     pub nodes: Vec<Node>,
     pub list: ShutOutList,
-    /// Each name with each machine that may have a certificate for it, by an enrolment, a mark or a shut-out.
+    /// Pairs of a node name and a machine that may have a certificate for that name, from all three sources.
     holdings: Vec<(NodeName, IdentityKey)>,
 }
 
 impl Roster {
-    /// An error in the machines file must not stand in the way of a ban, so this takes the lines that are valid.
+    /// Uses the valid lines of `machines` and ignores the others, because an error in the file must not prevent a ban.
+    /// `of_nodes` says how much of each Node to fetch.
     pub fn read(api: &Api, machines: &str, of_nodes: Part) -> Result<Self> {
         let mut nodes = Vec::new();
         api.list(NODES, of_nodes, &mut |node| nodes.push(node))?;
@@ -48,18 +53,24 @@ impl Roster {
     }
 
     pub fn names_of(&self, machine: IdentityKey) -> BTreeSet<NodeName> {
-        let mut names = BTreeSet::new();
-        names.extend(self.holdings.iter().filter(|(_, key)| *key == machine).map(|(name, _)| name.clone()));
-        names
+        self.holdings.iter().filter(|(_, key)| *key == machine).map(|(name, _)| name.clone()).collect()
     }
 
-    /// The machine that was admitted last. Where the marks do not tell, it is the enrolled one.
+    /// The machine that was admitted last under this name, by the marks on its Node. If there are no marks, or several
+    /// are equally new, this is the enrolled machine, provided that the marks do not rule it out.
     pub fn holder_of(&self, name: &NodeName) -> Option<Holder> {
         let enrolled = self.enrolments.iter().find(|line| line.name == *name).map(|line| Holder::of(&line.identity));
         let marks = self.node(name).map_or(&[][..], |node| &node.marks);
         let newest: Vec<_> = marks.iter().filter(|mark| marks.iter().all(|other| other.since <= mark.since)).collect();
-        let is_newest = |holder: &Holder| newest.is_empty() || newest.iter().any(|mark| mark.holder.key == holder.key);
-        enrolled.filter(is_newest).or(if let [only] = newest[..] { Some(only.holder.clone()) } else { None })
+        if let Some(enrolled) = enrolled
+            && (newest.is_empty() || newest.iter().any(|mark| mark.holder.key == enrolled.key))
+        {
+            return Some(enrolled);
+        }
+        match newest[..] {
+            [only] => Some(only.holder.clone()),
+            _ => None,
+        }
     }
 
     /// The shut-out list has only a machine's hash. An enrolment or a mark may tell which machine that is.
@@ -69,7 +80,7 @@ impl Roster {
         enrolled.chain(marked).find(|identity| identity.key() == machine)
     }
 
-    /// A ban that matches nothing may be mistyped.
+    /// Whether the ban's name or machine is known at all. A ban that matches nothing may be mistyped.
     pub fn matches(&self, ban: &Ban) -> bool {
         match ban {
             Ban::Name(name) => self.node(name).is_some() || self.holdings.iter().any(|(held, _)| held == name),
@@ -77,7 +88,7 @@ impl Roster {
         }
     }
 
-    /// The entries that these bans call for. A master is never shut out.
+    /// The entries that the shut-out list must have because of these bans. A master is never shut out.
     pub fn called_for(&self, bans: &[Ban]) -> Vec<ShutOut> {
         let mut holdings = self.holdings.iter().map(|(name, key)| (name, *key));
         let entries = shut_out::called_for(&mut bans.iter().cloned(), &|_| None, &mut holdings);

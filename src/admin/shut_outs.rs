@@ -1,4 +1,7 @@
-//! Changing the shut-out list, and seeing that the API server acts on it.
+//! Changing the shut-out list, and checking that the API server acts on the change.
+//!
+//! The shut-out list names the nodes whose writes an admission policy refuses. Each entry has a cause, which is usually
+//! a `ban` line of the machines file.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -17,7 +20,8 @@ const TITLE: &str = "the shut-out list";
 /// A change to the list takes milliseconds, and a new policy about a second.
 const TIME_TO_TAKE_EFFECT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// A server with a machines file of its own watches the list, and puts back well within this what that file bans.
+/// A server that has its own machines file watches the list. If that file still bans a node that we take off the list,
+/// the server puts the node back well within this time.
 const TIME_TO_PUT_BACK: Duration = Duration::from_secs(1);
 const DRY_RUN_LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases?dryRun=All";
 pub const NO_GRANT: &str = "this cluster has no shut-out list of node-authorizer's. Is this the right context? \
@@ -28,9 +32,10 @@ pub fn read(api: &Api) -> Result<ShutOutList> {
     ShutOutList::read(api, calls::deadline())?.context(NO_GRANT)
 }
 
-/// Tells whether an entry stands for one of these bans.
+/// Returns a test for whether one of these bans is the cause of an entry.
 pub fn caused_by(bans: &[Ban]) -> impl Fn(&ShutOut) -> bool + use<> {
-    let (mut names, mut machines) = (Vec::new(), Vec::new());
+    let mut names = Vec::new();
+    let mut machines = Vec::new();
     for ban in bans {
         match ban {
             Ban::Name(name) => names.push(name.clone()),
@@ -44,7 +49,7 @@ pub fn caused_by(bans: &[Ban]) -> impl Fn(&ShutOut) -> bool + use<> {
     }
 }
 
-/// It adds all of them, or none. An error means that nothing was changed, unless it is a [`OutcomeUnknown`].
+/// Adds all the entries, or none. An error means that nothing was changed, unless it is an [`OutcomeUnknown`].
 pub fn add(api: &Api, entries: &[ShutOut]) -> Result<()> {
     let mut has_sent_a_write = false;
     let outcome = calls::until_stored(TITLE, &mut || {
@@ -91,7 +96,10 @@ pub fn add_while_banned(api: &Api, entries: &[ShutOut]) -> Result<()> {
         let mut list = read(api)?;
         let has_line = caused_by_the_clusters_file(api)?;
         let has_changed = list.add_all(entries.iter().filter(|entry| has_line(entry)))?;
-        Ok(!has_changed || list.store(api, calls::deadline())?)
+        if !has_changed {
+            return Ok(true);
+        }
+        list.store(api, calls::deadline())
     })
 }
 
@@ -100,13 +108,16 @@ fn caused_by_the_clusters_file(api: &Api) -> Result<impl Fn(&ShutOut) -> bool + 
     Ok(caused_by(&lines::bans(&file.text)))
 }
 
-/// Takes out these entries, but none whose ban is in the cluster's file.
+/// Removes the entries that `is_lifted` selects, except those whose ban is still in the cluster's machines file.
 pub fn lift(api: &Api, is_lifted: &dyn Fn(&ShutOut) -> bool) -> Result<()> {
     calls::until_stored(TITLE, &mut || {
         let mut list = read(api)?;
         let has_line = caused_by_the_clusters_file(api)?;
         let lifted = list.remove(&|entry| is_lifted(entry) && !has_line(entry));
-        Ok(lifted.is_empty() || list.store(api, calls::deadline())?)
+        if lifted.is_empty() {
+            return Ok(true);
+        }
+        list.store(api, calls::deadline())
     })
 }
 
@@ -129,20 +140,23 @@ pub fn confirm_lifted(api: &Api, names: &[NodeName], timeout: Duration, say: Say
     Ok(())
 }
 
-/// Of several policies that refuse, the API server names only one. That may be the one of version 0.2.
+/// Waits until the API server refuses the node's writes. Any of our policies counts, because the API server names only
+/// one of those that refuse, and that may be the policy of version 0.2.
 pub fn wait_until_refused(api: &Api, name: &NodeName) -> Result<()> {
     wait_for(api, name, &[], Some("node-authorizer-"), TIME_TO_TAKE_EFFECT)
 }
 
-/// The policy of version 0.2 lets a node with every right pass, so it cannot answer in the place of today's.
+/// Like [`wait_until_refused`], but only today's policy counts. The request is made in the group `system:masters`,
+/// which the policy of version 0.2 lets pass.
 pub fn wait_until_refused_by_todays_policy(api: &Api, name: &NodeName) -> Result<()> {
     wait_for(api, name, &["system:masters"], Some(ROLE), TIME_TO_TAKE_EFFECT)
 }
 
-/// Tries the node's heartbeat in a dry run, which needs no Node. It must be refused by a policy whose name starts
-/// with `policy` or, with none, be allowed.
+/// Creates the node's Lease in a dry run, which needs no Node, until the API server answers as expected. With a
+/// `policy`, a policy whose name starts with that text must refuse the write. Without one, the write must be allowed.
 fn wait_for(api: &Api, name: &NodeName, groups: &[&str], policy: Option<&str>, timeout: Duration) -> Result<()> {
-    let (deadline, lease) = (Deadline::after(timeout), json!({"metadata": {"name": name.as_str()}}));
+    let deadline = Deadline::after(timeout);
+    let lease = json!({"metadata": {"name": name.as_str()}});
     let failure = || format!("cannot see that {name} {}", if policy.is_some() { "is shut out" } else { "can write" });
     loop {
         let reply = calls::ask_as_node(api, name.as_str(), groups, DRY_RUN_LEASE, &lease).with_context(failure)?;
@@ -155,7 +169,12 @@ fn wait_for(api: &Api, name: &NodeName, groups: &[&str], policy: Option<&str>, t
         if is_as_expected {
             return Ok(());
         }
-        let outcome = if is_allowed { "it is allowed; is the grant whole?".into() } else { reply.complaint() };
+        let outcome = if is_allowed {
+            "it is allowed, so an admission policy may be missing; `node-authorizer install` or `grant` puts it back"
+                .into()
+        } else {
+            reply.complaint()
+        };
         ensure!(deadline.pause(POLL_INTERVAL), "{}: a dry run of its write gives: {outcome}", failure());
     }
 }

@@ -22,7 +22,7 @@ pub struct OtherTaints {
     arguments: Vec<String>,
 }
 
-/// It leaves out a machine that has joined under its new name as well.
+/// The Nodes whose machine is enrolled under another name, except where the machine has joined under that name too.
 pub fn renamed(roster: &Roster) -> Vec<Renamed> {
     let names: BTreeMap<_, _> = roster.enrolments.iter().map(|line| (line.identity.key(), &line.name)).collect();
     let holders: BTreeMap<_, _> =
@@ -40,8 +40,11 @@ pub fn renamed(roster: &Roster) -> Vec<Renamed> {
 }
 
 impl OtherTaints {
-    /// Each taint is `KEY[=VALUE]:EFFECT`. All that are `present` and not `wanted` are to be removed, so leave out of
-    /// `present` those that others may have set. `None` if there is no difference.
+    /// Compares a Node's taints with the wanted ones, and returns `None` if they are the same. Each taint is
+    /// `KEY[=VALUE]:EFFECT`.
+    ///
+    /// The remedy removes every taint that is `present` and not `wanted`, so the caller must leave out of `present` the
+    /// taints that others may have set.
     pub fn between(node: &NodeName, present: &[String], wanted: &[String]) -> Option<Self> {
         let mut arguments: Vec<_> = wanted.iter().filter(|taint| !present.contains(taint)).cloned().collect();
         for taint in present.iter().map(|taint| without_value(taint)) {

@@ -18,7 +18,8 @@ pub const NAMESPACE_PATH: &str = "/api/v1/namespaces/kube-system";
 pub const DAEMON_SET_PATH: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/node-authorizer";
 /// The name of the DaemonSet, its container, the Secret, and the ConfigMap of settings.
 pub const NAME: &str = "node-authorizer";
-/// What `install` has decided, on the machines file's ConfigMap. The DaemonSet gets the same once it is applied.
+/// Holds the settings and public keys that `install` has decided on. It is written to the machines file's ConfigMap
+/// first and to the DaemonSet last, so the two differ while a run is unfinished.
 pub const SETUP_ANNOTATION: &str = "node-authorizer/setup";
 /// The files of the Secret. The CA's key is not among them.
 pub const SECRET_FILES: [&str; 3] = ["ca.pem", "server.pem", "server-key.pem"];
@@ -49,7 +50,7 @@ pub fn daemon_set(image: &str, cluster_name: &str, port: u16, variables: &Variab
     Object::for_workload(body)
 }
 
-/// A Secret or a ConfigMap.
+/// Builds a Secret or a ConfigMap in `kube-system`.
 pub fn with_data(kind: &str, name: &str, data: Value) -> Result<Object> {
     let metadata = json!({"name": name, "namespace": "kube-system", "labels": {"k8s-app": NAME}});
     Object::for_workload(json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, "data": data}))
@@ -146,7 +147,8 @@ impl DaemonSet {
         sources.filter_map(|source| source.config_map_ref.as_ref()).map(|config_map| config_map.name.as_str())
     }
 
-    /// What an edit by hand has added, and what applying the built-in DaemonSet would silently drop.
+    /// Names an argument or a source of variables that was added by hand, and that applying the built-in DaemonSet
+    /// would silently drop.
     pub fn addition_by_hand(&self) -> Option<&str> {
         let server = self.server_container()?;
         let is_built_in = |argument: &str| DAEMON_SET_YAML.lines().any(|line| line.trim() == format!("- {argument}"));

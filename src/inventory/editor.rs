@@ -25,9 +25,9 @@ pub struct EnrolmentLine {
 }
 
 pub struct Editor {
-    /// Each with its end.
+    /// The lines of the file, each with its line ending.
     lines: Vec<String>,
-    /// The end for a new line.
+    /// The line ending that the file uses, for the lines that are added.
     line_end: &'static str,
     /// Each enrolment, with its position in `lines`.
     enrolments: BTreeMap<NodeName, (usize, EnrolmentLine)>,
@@ -96,7 +96,7 @@ impl Editor {
         self.enrolments.insert(enrolment.name.clone(), (position, enrolment));
     }
 
-    /// Returns its position.
+    /// Adds an empty line at the end of the file, and returns the position of that line.
     fn add_empty_line(&mut self) -> usize {
         if let Some(last) = self.lines.last_mut().filter(|last| !last.ends_with(LINE_END)) {
             last.push_str(self.line_end);
@@ -120,8 +120,10 @@ impl EnrolmentLine {
         Some(line)
     }
 
-    /// The operator may have written before the serial number, with a `#` of their own, or after it.
+    /// Splits a remark into the serial number that `enrol` wrote and the operator's own text. That text may be before
+    /// the serial number, with its own `#`, or after the serial number.
     fn read_remark(&mut self, remark: &str) {
+        // A serial number is at the start of the remark or after a further `#`. If there are several, the last counts.
         let parts = remark.match_indices('#').map(|(position, _)| position + 1).chain([0]);
         let found = parts.filter_map(|start| Some((start, Serial::number_in(remark[start..].trim_start())?))).max();
         let mut operators_parts = vec![remark];

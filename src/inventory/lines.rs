@@ -10,7 +10,7 @@ use crate::base;
 use crate::protocol::{Ban, Identity, NodeName};
 
 pub struct Line<'a> {
-    /// As it was written, without its end.
+    /// The line as it was written, without its line ending.
     pub text: &'a str,
     pub meaning: Meaning,
 }
@@ -34,7 +34,7 @@ pub enum Meaning {
     Ban(Ban),
 }
 
-/// An error in one line hides nothing in another.
+/// Parses each line alone, so that an error in one line does not affect the others.
 pub fn lines(text: &str, check: IdentityCheck) -> Vec<Line<'_>> {
     base::lines::lines(text).map(|line| Line::parse(line, check)).collect()
 }
@@ -74,7 +74,7 @@ impl Meaning {
     }
 }
 
-/// A line that has this meaning.
+/// Writes a line that has this meaning.
 impl fmt::Display for Meaning {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let spaced = |details: &BTreeSet<String>| details.iter().flat_map(|detail| [" ", detail]).collect::<String>();

@@ -39,7 +39,7 @@ struct Entry {
 pub struct Enrolled<'a> {
     pub key: IdentityKey,
     pub name: NodeName,
-    /// Empty if the line gives none.
+    /// The addresses on the machine's enrolment line, if it has any.
     pub addresses: &'a [IpAddr],
 }
 
@@ -48,7 +48,7 @@ pub struct BadLine {
     pub problem: String,
 }
 
-/// An empty file is an error, because a failed write looks the same and would lift every ban.
+/// Reads a machines file. An empty file is an error, because a failed write looks the same and would lift every ban.
 pub fn read_text(path: &Path) -> Result<String> {
     files::read_text_at_most(path, MAX_FILE_BYTES)
 }
@@ -59,7 +59,8 @@ impl Machines {
     }
 
     pub fn parse(text: &str, check: IdentityCheck) -> Result<Self> {
-        let (mut shown, mut count) = (Vec::new(), 0);
+        let mut shown = Vec::new();
+        let mut count = 0;
         let machines = Self::parse_reporting(text, check, &mut |bad_line| {
             count += 1;
             if count <= MAX_BAD_LINES_IN_ERROR {
@@ -74,7 +75,8 @@ impl Machines {
 
     /// Reports every bad line. There is a result only if no line was bad.
     pub fn parse_reporting(text: &str, check: IdentityCheck, report: &mut dyn FnMut(BadLine)) -> Option<Self> {
-        let (mut machines, mut is_valid) = (Self::default(), true);
+        let mut machines = Self::default();
+        let mut is_valid = true;
         for row in rows(text) {
             if let Err(error) = Statement::parse(row, check).and_then(|statement| machines.add(statement, row.line)) {
                 is_valid = false;
@@ -96,8 +98,12 @@ impl Machines {
                 self.enrol(enrolment, line)?;
             }
             Statement::Node(pattern, properties) => self.node_rules.add(&pattern, &properties),
-            Statement::Ban(Ban::Machine(identity)) => drop(self.banned_identities.insert(identity.key(), identity)),
-            Statement::Ban(Ban::Name(name)) => drop(self.banned_names.insert(name)),
+            Statement::Ban(Ban::Machine(identity)) => {
+                self.banned_identities.insert(identity.key(), identity);
+            }
+            Statement::Ban(Ban::Name(name)) => {
+                self.banned_names.insert(name);
+            }
         }
         Ok(())
     }

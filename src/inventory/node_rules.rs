@@ -21,7 +21,8 @@ impl NodeRules {
         }
     }
 
-    /// Where lines disagree, one for this very name beats a pattern, and then a later line beats an earlier one.
+    /// The labels and taints for this node. Where lines disagree, a line with the exact name wins over a pattern, and
+    /// otherwise a later line wins over an earlier line.
     pub fn properties_of(&self, name: &str) -> Vec<Property<'_>> {
         let matching = self.for_patterns.iter().filter(|(pattern, _)| matches(pattern, name));
         let lines = matching.map(|(_, written)| written).chain(self.for_one_name.get(name));
@@ -39,9 +40,13 @@ impl NodeRules {
 fn matches(pattern: &str, name: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
     let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let between = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));
-    // Taking each part at its first place leaves the most room for the parts after it.
-    between.and_then(|text| middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1))).is_some()
+    let Some(mut unmatched) = name.strip_prefix(start).and_then(|name| name.strip_suffix(end)) else { return false };
+    // Matching each part as early as possible leaves the most room for the parts after it.
+    for part in middle.split('*') {
+        let Some((_, after)) = unmatched.split_once(part) else { return false };
+        unmatched = after;
+    }
+    true
 }
 
 #[cfg(test)]

@@ -100,6 +100,7 @@ impl MachineQuery {
         ensure!(word.contains(':'), names_no_machine(word));
         let identity: Identity = word.parse()?;
         let Err(error) = check(&identity) else { return Ok(Self::Identity(identity)) };
+        // The word is the start of a key's hash if padding it with zeros to 64 digits makes a valid identity.
         let completed = Identity::new(identity.source(), &format!("{:0<64}", identity.id()));
         if check(&completed).is_ok() { Ok(Self::Prefix(identity.to_string())) } else { Err(error) }
     }

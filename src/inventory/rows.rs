@@ -17,7 +17,7 @@ pub struct Row<'a> {
     pub remark: Option<&'a str>,
 }
 
-/// The rows that must each be a statement.
+/// The rows below a spreadsheet's titles and header. Each of these rows must be a valid statement.
 pub fn rows(text: &str) -> impl Iterator<Item = Row<'_>> {
     all_rows(text).skip(skipped_rows(text).count())
 }
@@ -51,14 +51,15 @@ impl<'a> Row<'a> {
         self.remark.is_none() && self.content.matches('"').count() % 2 == 1
     }
 
-    /// It starts with a column's name, and has another.
+    /// Whether the first word and at least one later word are names of columns.
     fn is_header(&self) -> bool {
         let is_known = |part: &str| COLUMN_NAMES.split(' ').any(|name| name.eq_ignore_ascii_case(part));
         let mut names_column = self.words().map(|word| word.split(['_', '-', '/']).all(is_known));
         names_column.next() == Some(true) && names_column.any(|is_named| is_named)
     }
 
-    /// Such a row is never passed over as a title or a header, even if it is wrong.
+    /// Whether the row looks like an attempt at a statement. Such a row is never skipped as a title or a header, so
+    /// that a mistyped ban is reported instead of ignored.
     fn may_be_meant_as_statement(&self) -> bool {
         let first = self.words().next().unwrap_or_default().to_ascii_lowercase();
         // The first word is left out for Excel's `sep=,`, and brackets for a header's `Labels (KEY=VALUE)`.
@@ -74,7 +75,8 @@ pub fn is_separator(character: char) -> bool {
     character.is_whitespace() || matches!(character, ',' | ';' | '"')
 }
 
-/// A time of day and a URL have a colon too, but are neither.
+/// Whether the word has a colon in the way that `aws:i-0abc` and `gpu:NoSchedule` do. A time of day and a URL do not
+/// count.
 fn is_like_identity_or_taint(word: &str) -> bool {
     let (before, after) = word.split_once(':').unwrap_or_default();
     let is_named = [before, after].iter().any(|part| part.starts_with(char::is_alphabetic));
@@ -91,7 +93,7 @@ pub fn is_key_hash(word: &str) -> bool {
     word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// One letter is swapped with its neighbour, missing, wrong or extra.
+/// Whether the word is `ban` with one letter swapped with its neighbour, missing, wrong or extra.
 fn is_one_slip_from_ban(word: &[u8]) -> bool {
     matches!(word, b"abn" | b"bna" | b"an" | b"bn" | b"ba")
         || matches!(word, [_, b'a', b'n'] | [b'b', _, b'n'] | [b'b', b'a', _])

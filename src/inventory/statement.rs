@@ -16,7 +16,7 @@ pub type IdentityCheck = fn(&Identity) -> Result<()>;
 pub enum Statement<'a> {
     Enrol(Enrolment, Vec<Property<'a>>),
     Ban(Ban),
-    /// For a node name in lower case, which may have `*` in it.
+    /// A `node` line, with its node name in lower case. The name may be a pattern with `*`.
     Node(String, Vec<Property<'a>>),
 }
 
@@ -79,12 +79,14 @@ fn parse_ban(target: &str, check: IdentityCheck) -> Result<Ban> {
 
 fn parse_identity(text: &str, check: IdentityCheck) -> Result<Identity> {
     let identity = text.parse()?;
-    check(&identity).map(|()| identity)
+    check(&identity)?;
+    Ok(identity)
 }
 
-/// The words after the name, which may come in any order.
+/// Parses the addresses, labels and taints after the node name, which may come in any order.
 pub fn parse_details<'a>(words: impl Iterator<Item = &'a str>) -> Result<(Vec<IpAddr>, Vec<Property<'a>>)> {
-    let (mut addresses, mut properties) = (Vec::new(), Vec::new());
+    let mut addresses = Vec::new();
+    let mut properties = Vec::new();
     for word in words {
         match word.parse::<IpAddr>() {
             Ok(address) => addresses.push(address.to_canonical()),

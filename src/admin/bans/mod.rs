@@ -1,7 +1,8 @@
 //! `ban` and `unban`. `plan` decides what they change, and `theft` says what is left to do.
 //!
-//! Both can be run again after a failure. A shut-out comes before its line and goes after it, so whichever step fails,
-//! the node is not let in by mistake.
+//! A ban has two parts: a `ban` line in the machines file, and entries on the shut-out list. `ban` adds the entries
+//! before the line, and `unban` removes them after the line. So whichever step fails, the node is not let in by
+//! mistake, and the command can be run again.
 
 mod plan;
 mod theft;
@@ -17,14 +18,13 @@ use super::old_list::OldList;
 use super::roster::Roster;
 use super::{Kubeconfig, Say, calls, lines, shut_outs};
 use crate::base::failure::{Failure, OrFail};
-use crate::inventory::Machines;
 use crate::kube::shut_out::ShutOutList;
 use crate::kube::{Api, OutcomeUnknown, Part};
 use crate::protocol::Ban;
 
 const UNCHANGED: &str = "nothing was changed";
 
-/// What both commands start from.
+/// The targets of a `ban` or an `unban`, with what the cluster had when the command started.
 pub struct Bans {
     api: Api,
     targets: Vec<Ban>,
@@ -60,13 +60,14 @@ impl Bans {
         self.check_lines_are_in_force(&plan, say).or_give_up()
     }
 
-    /// Servers take no line from a file that has an error. The shut-out list then has to hold the ban alone.
+    /// Servers ignore a machines file that has an error, so only the shut-out list enforces a new ban then. Fails if
+    /// one of the bans has no entry on that list.
     fn check_lines_are_in_force(&self, plan: &BanPlan, say: Say) -> Result<()> {
         self.file.check_not_emptied().context("no line was added, so run `ban` again once the file is back")?;
         let Err(error) = self.file.parse() else { return Ok(()) };
         for ban in &plan.lines {
-            let stands_for_it = shut_outs::caused_by(std::slice::from_ref(ban));
-            if !plan.entries.iter().any(stands_for_it) {
+            let is_caused_by_ban = shut_outs::caused_by(std::slice::from_ref(ban));
+            if !plan.entries.iter().any(is_caused_by_ban) {
                 return Err(error.context(format!("the ban on {ban} does not hold until you correct the file")));
             }
         }
@@ -99,8 +100,9 @@ impl Bans {
             let remedy = "run `node-authorizer install` or `grant`, to carry over the shut-outs of version 0.2";
             return Err(anyhow!("{UNCHANGED}; first {remedy}")).or_misconfigured();
         }
-        let plan = |file: Machines| plan::unban(&self.roster, &file.bans().collect::<Vec<_>>(), &self.targets);
-        let plan = self.file.parse().and_then(plan).context(UNCHANGED).or_misconfigured()?;
+        let machines = self.file.parse().context(UNCHANGED).or_misconfigured()?;
+        let in_file: Vec<Ban> = machines.bans().collect();
+        let plan = plan::unban(&self.roster, &in_file, &self.targets).context(UNCHANGED).or_misconfigured()?;
         self.let_in(&plan, timeout, say).or_give_up()
     }
 

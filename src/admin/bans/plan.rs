@@ -9,9 +9,12 @@ use crate::kube::shut_out::{Cause, ShutOut};
 use crate::protocol::binding::Holder;
 use crate::protocol::{Ban, NodeName};
 
+/// What `ban` is to add, or what `unban` is to remove.
 #[derive(Default)]
 pub struct BanPlan {
+    /// The `ban` lines of the machines file.
     pub lines: Vec<Ban>,
+    /// The entries of the shut-out list.
     pub entries: Vec<ShutOut>,
     /// The nodes whose writes must be refused, or allowed, in the end.
     pub names: Vec<NodeName>,
@@ -35,6 +38,7 @@ impl BanPlan {
     }
 }
 
+/// Banning a name also bans the machine that holds it now, and banning a machine also bans the names that it holds.
 pub fn ban(roster: &Roster, targets: &[Ban], force: bool, say: Say) -> Result<BanPlan> {
     let mut plan = BanPlan::default();
     for target in targets {
@@ -63,7 +67,10 @@ pub fn ban(roster: &Roster, targets: &[Ban], force: bool, say: Say) -> Result<Ba
         }
         match machine.identity {
             Some(identity) => add_once(&mut plan.lines, Ban::Machine(identity)),
-            None => say(&format!("the machine of {target} gets no line, because its mark has only a hash")),
+            None => say(&format!(
+                "the machine that holds {target} cannot be banned by its identity, because the Node records only \
+                 a hash of that identity; the name is banned"
+            )),
         }
     }
     if let Some(name) = plan.names.iter().find(|name| roster.is_master(name)) {
@@ -77,11 +84,13 @@ pub fn ban(roster: &Roster, targets: &[Ban], force: bool, say: Say) -> Result<Ba
 pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<BanPlan> {
     let mut entries = roster.list.entries().clone();
     entries.extend(roster.called_for(in_file));
-    let bans_behind = |name: &NodeName| -> Vec<Ban> {
+    // The bans of machines, among those in the file, because of which this name is shut out.
+    let machine_bans_on = |name: &NodeName| -> Vec<Ban> {
         let has = |key| entries.contains(&ShutOut { name: name.clone(), cause: Cause::Machine(key) });
         in_file.iter().filter(|ban| matches!(ban, Ban::Machine(identity) if has(identity.key()))).cloned().collect()
     };
-    let (mut plan, is_target) = (BanPlan::default(), caused_by(targets));
+    let is_target = caused_by(targets);
+    let mut plan = BanPlan::default();
     for target in targets {
         let is_listed = matches!(target, Ban::Name(name) if roster.list.has(name));
         let is_known = is_listed || in_file.contains(target) || roster.matches(target);
@@ -92,9 +101,9 @@ pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<BanPla
             Ban::Machine(identity) => roster.names_of(identity.key()),
         };
         for name in names {
-            let behind = bans_behind(&name);
-            let name_means_one_machine = matches!(target, Ban::Name(_)) && behind.len() == 1;
-            if let Some(other) = behind.iter().find(|ban| !name_means_one_machine && !targets.contains(ban)) {
+            let machine_bans = machine_bans_on(&name);
+            let name_means_one_machine = matches!(target, Ban::Name(_)) && machine_bans.len() == 1;
+            if let Some(other) = machine_bans.iter().find(|ban| !name_means_one_machine && !targets.contains(ban)) {
                 bail!("{name} is also shut out for {other}; name each machine that you mean to let in");
             }
             let is_for_another_machine =
@@ -103,7 +112,10 @@ pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<BanPla
                 matches!(target, Ban::Name(_)) || !entries.iter().any(is_for_another_machine),
                 "{name} is also shut out for a machine that has no line; `unban {name}` lets both in"
             );
-            behind.into_iter().chain([Ban::Name(name.clone())]).for_each(|ban| add_once(&mut plan.lines, ban));
+            for ban in machine_bans {
+                add_once(&mut plan.lines, ban);
+            }
+            add_once(&mut plan.lines, Ban::Name(name.clone()));
             // A line that the cluster's file has lost may still be in a folder, and `install` would put it back.
             for machine in roster.list.causes_of(&name).filter_map(Cause::machine) {
                 if let Some(identity) = roster.identity_of(machine) {
@@ -154,7 +166,7 @@ mod tests {
     /// The lines and the number of entries, or the error.
     fn shown(plan: Result<BanPlan>) -> String {
         let lines = |plan: &BanPlan| plan.lines.iter().map(Ban::to_string).collect::<Vec<_>>().join(" ");
-        plan.map_or_else(|error| error.to_string(), |change| format!("{}: {}", lines(&plan), plan.entries.len()))
+        plan.map_or_else(|error| error.to_string(), |plan| format!("{}: {}", lines(&plan), plan.entries.len()))
     }
 
     #[test]

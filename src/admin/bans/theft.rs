@@ -14,8 +14,9 @@ use crate::protocol::NodeName;
 /// The fields of a pod that hold a Secret's name, as a string or under `name`.
 const SECRET_FIELDS: [&str; 6] =
     ["secretName", "secret", "secretRef", "secretKeyRef", "nodePublishSecretRef", "imagePullSecrets"];
-/// Takes off what a node can write to hinder a deletion. With a finalizer, the object stays and `kubectl delete` waits
-/// for ever. With `managedFields` that are nested deeply enough, kubectl cannot read a list that has the object.
+/// The arguments for `kubectl patch` that remove what a node can write to hinder a deletion. With a finalizer, the
+/// object stays and `kubectl delete` waits for ever. With `managedFields` that are nested deeply enough, kubectl cannot
+/// read a list that has the object.
 const RELEASE: &str = r#"--type merge --patch '{"metadata":{"finalizers":null,"managedFields":[{}]}}'"#;
 
 /// The little that is kept of each pod, because a node can make any number of large ones.
@@ -98,7 +99,8 @@ impl From<StoredPod> for Pod {
     }
 }
 
-/// `value` stands under `field`, perhaps in a list.
+/// Calls `found` with the name of each Secret that `value` refers to, at any depth. `field` is the name of the field
+/// that holds `value`, or that holds the list that `value` is in.
 fn find_secrets(field: &str, value: &Value, found: &mut dyn FnMut(&str)) {
     if let Some(secret) = value.as_str().or(value["name"].as_str()).filter(|_| SECRET_FIELDS.contains(&field)) {
         found(secret);

@@ -49,7 +49,7 @@ pub fn lines_of_the_operator(client_env: &str) -> Result<String> {
 }
 
 impl NodeImage {
-    /// It names no API server and no cluster CA, so the node follows the server.
+    /// The text of `client.env`. It names no API server and no cluster CA, so the node takes both from the server.
     pub fn client_env(&self) -> String {
         // A loopback name is in a certificate for the server's own machine, and would lead a node to itself.
         let has_other = self.server_names.iter().any(|name| !name.is_loopback());

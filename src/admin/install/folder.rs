@@ -33,7 +33,7 @@ pub struct Folder<'a>(&'a Path);
 pub struct Contents {
     pub path: PathBuf,
     pub settings: Option<InstallSettings>,
-    /// It has no error.
+    /// The text of the machines file, which has been checked for errors.
     pub machines: Option<String>,
     pub seen: Seen,
     pub certificates: Certificates,
@@ -83,7 +83,7 @@ impl<'a> Folder<'a> {
         self.pki().join(name).exists()
     }
 
-    /// `machines` are those that are to get a certificate. It shows each error in the machines file.
+    /// Reads the folder, and shows each error in its machines file. `machines` are the values of `--machine`.
     pub fn read(&self, machines: &[NodeName], say: Say) -> Result<Contents> {
         let mut machine_keys = Vec::new();
         for name in machines {
@@ -175,7 +175,8 @@ impl<'a> Folder<'a> {
         if path.exists() { pem::read_certificates(&path) } else { Ok(Vec::new()) }
     }
 
-    /// A clone has only the machine's certificate. A key alone counts too, because the new certificate would be for it.
+    /// The `x509` identity that this machine has already. It comes from the machine's key, which a new certificate
+    /// would be issued for, or else from its certificate, because a git clone has no keys.
     fn read_identity(&self, name: &NodeName) -> Result<Option<Identity>> {
         let key_path = self.pki().join(format!("machines/{name}-key.pem"));
         let public_key = if key_path.exists() {

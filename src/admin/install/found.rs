@@ -32,7 +32,7 @@ pub struct Found {
     pub shut_out: ShutOutList,
     /// The users that `grant --user` has named. Their servers run outside the DaemonSet.
     pub users: Vec<String>,
-    /// Kubelet's `rotateCertificates`. Only a cluster that kubeadm made tells.
+    /// Kubelet's `rotateCertificates`, which is known only in a cluster that kubeadm made.
     pub rotates_certificates: Option<bool>,
     pub cluster_info: ClusterInfo,
     /// The cluster CAs that a pod is given. A server publishes these if it has a `KUBEAPI_URL`.
@@ -45,7 +45,7 @@ pub enum ClusterInfo {
     #[default]
     Missing,
     Has(Vec<Certificate>),
-    /// With the reason, which matters only if the server needs the object.
+    /// Holds the error, which matters only if the server needs the object.
     Unreadable(String),
 }
 
@@ -71,7 +71,8 @@ impl Found {
         state.machines = file.text.clone();
         let running = running_settings(api, &daemon_set)?;
         let has_finished_last_run = file.setup.is_none() || file.setup.as_deref() == daemon_set.setup();
-        // Once a run has finished, what runs is the truth, for it may have been edited by hand.
+        // Once a run has finished, the live objects count and not the record, because they may have been edited by
+        // hand.
         if has_finished_last_run {
             state.settings = InstallSettings { san: state.settings.san, ..running };
             state.public_keys = certificates.public_keys();

@@ -34,7 +34,7 @@ pub fn server(plan: &Plan) -> Result<[Object; 2]> {
     ])
 }
 
-/// Gives the objects that applying may change.
+/// Returns the objects that are missing from the cluster, or that may differ from the cluster's.
 pub fn outdated(api: &Api, objects: Vec<Object>) -> Result<Vec<Object>> {
     let policies = read_policies(api)?;
     let mut outdated = Vec::new();
@@ -50,8 +50,8 @@ pub fn outdated(api: &Api, objects: Vec<Object>) -> Result<Vec<Object>> {
     Ok(outdated)
 }
 
-/// By their paths. Most of our objects are admission policies and their bindings, and a cluster has few others. So two
-/// lists save many calls, which is not so for roles.
+/// Reads all admission policies and their bindings, keyed by their API paths. Most of our objects are of these two
+/// kinds, and a cluster has few others, so two lists save many calls. Listing roles would not pay.
 fn read_policies(api: &Api) -> Result<BTreeMap<String, Value>> {
     let mut policies = BTreeMap::new();
     for resource in ["validatingadmissionpolicies", "validatingadmissionpolicybindings"] {
@@ -85,7 +85,7 @@ fn is_up_to_date(stored: &Value, wanted: &Value) -> bool {
         // The path says what an object is, and an item of a list lacks these two fields.
         "apiVersion" | "kind" => true,
         "status" => true,
-        // Others may add labels and annotations, and the shut-out list is one.
+        // The stored object may have more labels and annotations than ours. The shut-out list is such an annotation.
         "metadata" => has_all_of(&stored[field], &wanted[field]),
         _ => stored[field] == wanted[field],
     })
@@ -98,7 +98,8 @@ fn has_all_of(stored: &Value, wanted: &Value) -> bool {
     }
 }
 
-/// It stops as soon as a later run has recorded another `setup`, so as not to undo that run's work.
+/// Applies the objects in order. Stops as soon as a later run has recorded another `setup`, so as not to undo that
+/// run's work.
 pub fn apply(api: &Api, objects: &[Object], setup: &str, say: Say) -> Result<()> {
     let check_still_decided = || {
         let is_ours = ClusterFile::read(api)?.unwrap_or_default().setup.as_deref() == Some(setup);

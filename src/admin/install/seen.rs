@@ -43,7 +43,7 @@ struct Run {
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct ClusterId {
-    /// That of the namespace `kube-system`, which a restore of etcd keeps and a new cluster does not.
+    /// The UID of the namespace `kube-system`, which a restore of etcd keeps and a new cluster does not.
     #[serde(rename = "cluster")]
     pub uid: String,
     pub url: String,

@@ -42,7 +42,7 @@ pub struct RequestedChanges {
     pub variables: Vec<(String, String)>,
     /// The machines to make an `x509` certificate for.
     pub machines: Vec<NodeName>,
-    /// This cluster replaces the folder's.
+    /// `--rebuilt`: the cluster is a new one that replaces the cluster that the folder was last applied to.
     pub rebuilt: bool,
     /// The folder wins each conflict with the cluster.
     pub force: bool,
@@ -54,7 +54,9 @@ impl RequestedChanges {
             settings.san = self.server_names.iter().map(HostName::to_string).collect();
         }
         settings.image = self.image.clone().unwrap_or(settings.image);
-        self.variables.iter().for_each(|(name, value)| settings.set(name, value));
+        for (name, value) in &self.variables {
+            settings.set(name, value);
+        }
         settings
     }
 }

@@ -11,12 +11,12 @@ use crate::identity::check_identity;
 use crate::inventory::{self, Meaning};
 use crate::pki::Certificate;
 
-/// The folder has one, and the cluster has one.
+/// The settings, keys and machines file of an installation. `install` merges the folder's version with the cluster's.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct InstallState {
     pub settings: InstallSettings,
-    /// Of our CAs and of the server, each described in words.
+    /// The public keys of our CAs and of the server, each described in words.
     pub public_keys: BTreeSet<String>,
     pub machines: String,
 }
@@ -31,7 +31,7 @@ pub struct Certificates {
 }
 
 impl InstallState {
-    /// All but the machines file, as it is recorded beside that.
+    /// The settings and public keys as JSON, which is recorded in an annotation of the machines file's ConfigMap.
     pub fn setup(&self) -> String {
         json!({"settings": self.settings, "public_keys": self.public_keys}).to_string()
     }

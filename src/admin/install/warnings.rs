@@ -27,7 +27,7 @@ pub enum CertificateHolder {
     OneMachine,
 }
 
-/// For replacing the cluster's machines file with a new one, from which the `roster` was made.
+/// The warnings about replacing the machines file `old` with `new`. The `roster` must have been made from `new`.
 pub fn about_edit(old: &str, new: &str, mut roster: Roster) -> Vec<String> {
     let mut warnings = Vec::new();
     let old_bans = lines::bans(old);
@@ -50,7 +50,7 @@ pub fn about_edit(old: &str, new: &str, mut roster: Roster) -> Vec<String> {
     warnings
 }
 
-/// One for each kind of certificate, because a fleet's certificates all end with their CA.
+/// One warning for each kind of certificate, because a fleet's certificates all expire with their CA.
 pub fn about_expiry(ends: &[End], now: SystemTime) -> Vec<String> {
     let mut warnings = Vec::new();
     for (holder, remedy) in [

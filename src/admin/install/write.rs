@@ -48,7 +48,8 @@ pub fn record_in_cluster(plan: &mut Plan, found: &Found, api: &Api) -> Result<bo
     Ok(true)
 }
 
-/// All but `seen.json`, which must not get ahead of these files.
+/// Writes the folder's files, except `seen.json`. That is written afterwards, so that it never records a run whose
+/// files are missing.
 pub fn fill_folder(plan: &Plan, contents: &Contents, folder: &Folder, say: Say) -> Result<()> {
     if !contents.machines.as_ref().is_some_and(|own| has_same_lines(own, &plan.state.machines)) {
         folder.write_machines(contents.machines.as_deref(), &plan.state.machines, say)?;

@@ -15,18 +15,20 @@ use crate::protocol::{Ban, Identity, NodeName, Reason};
 pub enum MachineState {
     Joined,
     NotReady,
+    /// Enrolled, but without a Node.
     NeverCame,
-    /// It got a token, and its kubelet did not use it.
+    /// The machine got a token, and its kubelet did not use the token.
     TokenUnused,
-    /// The server would admit it, but it has reported an obstacle of its own.
+    /// The server would admit the machine, but the machine has reported a problem that keeps it from joining.
     Obstructed,
-    /// It got a certificate, and its kubelet has not registered.
+    /// The machine got a certificate, and its kubelet has not registered a Node.
     NoNode,
     Banned,
     /// A ban that matches nothing, and so may be mistyped.
     UnmatchedBan,
     /// On the shut-out list, although the file does not ban it.
     ShutOut,
+    /// A Node whose machine the file does not enrol.
     NotInFile,
     /// Refused only because the file does not have it.
     Waiting,
@@ -38,14 +40,15 @@ pub struct Row {
     pub name: Option<NodeName>,
     pub machine: Option<Identity>,
     pub state: MachineState,
-    /// `None` if it has no Node.
+    /// Whether the machine's Node is ready. `None` if the machine has no Node.
     pub is_ready: Option<bool>,
     /// Whether its Node has the file's labels. `None` if it has no Node.
     pub has_labels: Option<bool>,
     pub is_shut_out: bool,
     /// Its entry in the list of refused machines, unless the file or its Node shows that to be out of date.
     pub refused: Option<Refused>,
-    /// What the file asks for and no server can do to a Node that has joined, each with the remedy.
+    /// A warning, with its remedy, for each name or taint that the file gives and that no server can apply to a Node
+    /// that has already joined.
     pub unapplied: Vec<String>,
     /// The line that would enrol a waiting machine.
     pub line: Option<String>,
@@ -55,10 +58,9 @@ pub struct Row {
 
 impl Row {
     fn new(name: Option<&NodeName>, machine: Option<&Identity>, state: MachineState) -> Self {
-        let (name, machine) = (name.cloned(), machine.cloned());
         Self {
-            name,
-            machine,
+            name: name.cloned(),
+            machine: machine.cloned(),
             state,
             is_ready: None,
             has_labels: None,
@@ -83,10 +85,11 @@ pub fn rows(machines: &Machines, roster: &Roster, refused: &RefusedList) -> Vec<
     rows
 }
 
-/// A row for each Node, and one for each enrolled machine that is not its Node's.
+/// A row for each Node, and a row for each enrolled machine that has no Node of its own.
 fn named_rows(machines: &Machines, roster: &Roster) -> Vec<Row> {
-    let mut absent = BTreeMap::new();
-    absent.extend(roster.enrolments.iter().map(|line| (line.name.clone(), line.identity.clone())));
+    // Each machine is taken out of this when its Node is found.
+    let mut absent: BTreeMap<NodeName, Identity> =
+        roster.enrolments.iter().map(|line| (line.name.clone(), line.identity.clone())).collect();
     let mut rows = Vec::new();
     for node in &roster.nodes {
         let Ok(name) = node.name.parse() else { continue };
@@ -102,11 +105,15 @@ fn named_rows(machines: &Machines, roster: &Roster) -> Vec<Row> {
             Some(_) if node.is_ready() => MachineState::Joined,
             Some(_) => MachineState::NotReady,
         };
-        let machine = banned.and_then(|it| it.identity.as_ref()).or(enrolled.as_ref());
-        let machine = machine.or(holders.next_back().and_then(|it| it.identity.as_ref()));
-        let (row, has_labels) = (Row::new(Some(&name), machine, state), node.has_labels(&machines.labels_for(&name)));
-        let unapplied = missing_taints(&name, node, machines).iter().map(ToString::to_string).collect();
-        rows.push(Row { is_ready: Some(node.is_ready()), has_labels: Some(has_labels), unapplied, ..row });
+        let banned_machine = banned.and_then(|holder| holder.identity.as_ref());
+        let last_admitted = holders.next_back().and_then(|holder| holder.identity.as_ref());
+        let machine = banned_machine.or(enrolled.as_ref()).or(last_admitted);
+        rows.push(Row {
+            is_ready: Some(node.is_ready()),
+            has_labels: Some(node.has_labels(&machines.labels_for(&name))),
+            unapplied: missing_taints(&name, node, machines).iter().map(ToString::to_string).collect(),
+            ..Row::new(Some(&name), machine, state)
+        });
     }
     for (name, identity) in &absent {
         let state = if machines.bans_name(name) { MachineState::Banned } else { MachineState::NeverCame };
@@ -115,7 +122,8 @@ fn named_rows(machines: &Machines, roster: &Roster) -> Vec<Row> {
     rows
 }
 
-/// Others set taints too, so a taint that the file has dropped cannot be told from theirs.
+/// Reports only the file's taints that the Node lacks. An extra taint is not reported, because something else may have
+/// set it.
 fn missing_taints(name: &NodeName, node: &Node, machines: &Machines) -> Option<OtherTaints> {
     // Kubernetes stores `KEY=:EFFECT` as `KEY:EFFECT`.
     let wanted: Vec<_> = machines.taints_for(name).iter().map(|taint| taint.replace("=:", ":")).collect();
@@ -190,7 +198,8 @@ fn add_refusals(rows: &mut Vec<Row>, machines: &Machines, list: &RefusedList) {
         };
         let name = refused.name.clone().or_else(|| format!("node-{:.8}", refused.machine.id()).parse().ok());
         // A line for a name that is taken would make the file invalid, or hand over another machine's Node.
-        let free_name = name.filter(|name| state == MachineState::Waiting && taken_names.insert(name.clone()));
+        let free_name = name.filter(|name| state == MachineState::Waiting && !taken_names.contains(name));
+        taken_names.extend(free_name.clone());
         rows.push(Row {
             refused: Some(refused.clone()),
             line: free_name.map(|name| format!("{} {name}", refused.machine)),
@@ -213,7 +222,7 @@ fn is_out_of_date(refused: &Refused, row: &Row, machines: &Machines) -> bool {
     match refused.status {
         _ if row.is_ready == Some(true) => true,
         Status::NoNode => row.is_ready.is_some(),
-        // It has been enrolled since, and has not asked again yet.
+        // The machine has been enrolled since it was refused, and has not asked again yet.
         Status::Refused(Reason::NotEnrolled) => {
             refused.name.is_none() && refused.claims.obstacle.is_none() && machines.enrolled(&refused.machine).is_some()
         }

@@ -20,18 +20,22 @@ use crate::inventory::Machines;
 use crate::kube::Part;
 use crate::kube::refused_list::RefusedList;
 
-/// Parses the text as the server would, and shows every bad line, or else every skipped one.
+/// Parses the text as the server would. Shows every bad line or, if there is none, every line that was skipped as a
+/// title or header.
 pub fn check(text: &str, path: &Path, say: Say) -> Result<Machines> {
     let mut count = 0;
     let machines = Machines::parse_reporting(text, check_identity, &mut |bad_line| {
         count += 1;
         say(&format!("{}: {bad_line}", path.display()));
     });
-    machines.iter().flat_map(Machines::skipped_lines).for_each(|line| say(&format!("{}: {line}", path.display())));
+    for line in machines.iter().flat_map(Machines::skipped_lines) {
+        say(&format!("{}: {line}", path.display()));
+    }
     machines.with_context(|| format!("{} has {count} error{}", path.display(), if count == 1 { "" } else { "s" }))
 }
 
-/// `file` is a text with what `check` made of it. Without one, this takes the cluster's.
+/// Compares a machines file with the cluster's Nodes. `file` is the file's text and the result of [`check`]. If it is
+/// `None`, the cluster's own machines file is used.
 pub fn compare(file: Option<(String, Machines)>, kubeconfig: &Kubeconfig) -> Result<Vec<Row>, Failure> {
     let api = &kubeconfig.connect()?.api;
     let (text, machines) = match file {
@@ -39,7 +43,8 @@ pub fn compare(file: Option<(String, Machines)>, kubeconfig: &Kubeconfig) -> Res
         None => {
             let file = ClusterFile::read(api).or_give_up()?;
             let file = file.context("the cluster has no machines file; name the servers' own").or_misconfigured()?;
-            file.parse().map(|machines| (file.text, machines)).or_misconfigured()?
+            let machines = file.parse().or_misconfigured()?;
+            (file.text, machines)
         }
     };
     let roster = Roster::read(api, &text, Part::Whole).or_give_up()?;

@@ -1,6 +1,7 @@
 //! What `machines` shows of the reports that nodes put on their own Nodes, and of certificates that will soon expire.
 //!
-//! A report is the node's word. Only values that have been parsed are shown, and nothing is decided by them.
+//! A node can write anything into its report. So only values that have been parsed are shown, and no decision rests on
+//! them.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -120,7 +121,7 @@ impl NodeReports {
         })
     }
 
-    /// One for each kind of certificate that will soon expire, however many nodes have one.
+    /// One warning for each kind of certificate that will soon expire, however many nodes have such a certificate.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for (what, end) in &self.servers_certificates {
@@ -150,7 +151,7 @@ impl NodeReports {
         self.published.as_ref().is_some_and(|published| published.len() > 1)
     }
 
-    /// `None` if it is not known which CAs the cluster publishes.
+    /// The published cluster CAs that the node does not have. `None` if the published CAs could not be read.
     fn lacking_cas(&self, report: &Report) -> Option<Vec<CaPin>> {
         Some(self.published.as_ref()?.iter().copied().filter(|pin| !report.cluster_cas.contains(pin)).collect())
     }
@@ -188,7 +189,8 @@ fn published_cas(api: &Api) -> Result<Vec<CaPin>> {
     Ok(pins)
 }
 
-/// There are none if every server runs outside a pod.
+/// The name and the expiry of our CA and of the server's certificate. The list is empty if every server runs outside a
+/// pod, because there is no Secret then.
 fn servers_certificates(api: &Api) -> Result<Vec<(&'static str, SystemTime)>> {
     let secret = ServerSecret::read(api)?;
     let certificates_in = |file: &'static str| secret.certificates_in(file).context(file);

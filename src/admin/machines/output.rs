@@ -1,6 +1,7 @@
 //! The fleet as a table and as JSON.
 //!
-//! A machine's claims are any text that it likes. The table shows them in quotes, with escapes.
+//! A machine can send any text as its serial number, hostname or obstacle, so the table shows those in quotes, with
+//! escapes.
 
 use std::fmt::Write;
 

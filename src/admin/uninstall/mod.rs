@@ -76,7 +76,8 @@ pub fn run(kubeconfig: &Kubeconfig, force: bool, agrees: &dyn Fn() -> bool, say:
 }
 
 fn shut_out_subjects(api: &Api) -> Result<Vec<String>> {
-    let (names, old) = (old_list::merged_with_todays(api)?.names(), OldList::read(api)?);
+    let names = old_list::merged_with_todays(api)?.names();
+    let old = OldList::read(api)?;
     let groups = old.groups().into_iter().map(|group| format!("the group {:?}", group.name));
     Ok(names.iter().map(NodeName::to_string).chain(groups).collect())
 }

@@ -15,7 +15,7 @@ use crate::protocol::{Ban, Identity, NodeName, Reason};
 
 pub struct ClusterFacts {
     pub roster: Roster,
-    /// Those of the cluster's machines file, which may be newer than a file on the disk.
+    /// The bans in the cluster's machines file, which may be newer than a file on the disk.
     pub bans: Vec<Ban>,
     pub refused: Vec<Refused>,
     pub is_refused_list_full: bool,

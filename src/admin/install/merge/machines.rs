@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Conflict;
+use super::conflict::Conflict;
 use super::layout::{Subject, arrange, subjects};
 use super::remarks::with_new_remarks;
 use crate::identity::check_identity;

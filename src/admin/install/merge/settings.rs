@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Conflict;
+use super::conflict::Conflict;
 use crate::admin::install::settings::{InstallSettings, RequestedChanges};
 use crate::admin::workload::Variables;
 

@@ -126,7 +126,8 @@ impl Common {
     fn of(folder: &Contents, found: &Found) -> Self {
         let (runs, lost) = folder.seen.split_by(&found.file.history);
         let mut base = runs.base_after_loss(&lost, &found.state);
-        // A part that the cluster lacks altogether, as after `uninstall`, is no order to remove it from the folder.
+        // If the cluster lacks a part altogether, as after `uninstall`, that does not mean that the folder should drop
+        // it.
         if found.state.settings.image.is_empty() {
             base.settings.clear();
         }
