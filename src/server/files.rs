@@ -1,4 +1,4 @@
-//! Following the credentials for Kubernetes while the server runs.
+//! Reloading the server's credentials for Kubernetes when their files change.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

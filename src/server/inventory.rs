@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::inventory::{Enrolled, Machines};
 use crate::protocol::{Ban, IdentityKey, NodeName};
 
-/// The default is for a server with no machines file. It never settles, so that server removes no label.
+/// The default value is for a server with no machines file. It never settles, so such a server removes no label.
 #[derive(Default)]
 pub struct Inventory {
     pub newest: Arc<Machines>,
@@ -21,7 +21,7 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// Of a version that cannot have been read half written.
+    /// The inventory for a version that cannot have been read half written, and so is settled at once.
     pub fn whole(machines: Machines) -> Self {
         Self { newest: machines.into(), is_settled: true, ..Self::default() }
     }
@@ -67,7 +67,8 @@ impl Inventory {
         self.versions().find_map(|machines| machines.enrolled_as(name))
     }
 
-    /// A Node gets its taints only when it registers, so missing one for a moment would miss it for good.
+    /// The taints from the newest version and from the last settled one. A Node gets its taints only when it
+    /// registers, so a taint that a half-written file lacks would be lost for good.
     pub fn taints_for(&self, name: &NodeName) -> Vec<String> {
         let key_and_effect = |taint: &str| {
             let (start, effect) = taint.rsplit_once(':').unwrap_or_default();
@@ -78,10 +79,12 @@ impl Inventory {
         taints.filter(|taint| seen.insert(key_and_effect(taint))).collect()
     }
 
+    /// The versions of the file that count, newest first.
     pub fn versions(&self) -> impl Iterator<Item = &Arc<Machines>> {
         std::iter::once(&self.newest).chain(&self.earlier)
     }
 
+    /// The inventory after a new version has been read that has not settled yet.
     pub fn followed_by(&self, newest: Arc<Machines>) -> Self {
         let kept: BTreeSet<_> = newest.bans().collect();
         Self {
@@ -93,10 +96,12 @@ impl Inventory {
         }
     }
 
+    /// The inventory after the cluster's file has been replaced by a version with errors.
     pub fn superseded(&self) -> Self {
         Self { is_superseded: true, ..self.followed_by(self.newest.clone()) }
     }
 
+    /// The inventory once the newest version is known to be whole, so that earlier versions no longer count.
     pub fn settled(&self) -> Self {
         Self { newest: self.newest.clone(), is_settled: true, ..Self::default() }
     }

@@ -75,7 +75,8 @@ struct Loaded {
 }
 
 pub fn run(config: Config) -> Result<(), Failure> {
-    let (inbox, must_reload) = (Inbox::new().or_give_up()?, Arc::new(AtomicBool::new(false)));
+    let inbox = Inbox::new().or_give_up()?;
+    let must_reload = Arc::new(AtomicBool::new(false));
     let (on_stop, on_reload) = (inbox.clone(), must_reload.clone());
     supervisor::handle_signals(move || on_stop.ask_to_stop(), move || on_reload.store(true, Relaxed)).or_give_up()?;
     let metrics = Arc::new(Metrics::default());
@@ -96,7 +97,8 @@ fn load(config: &Config, metrics: &Arc<Metrics>, inbox: &Inbox) -> Result<Option
     let sources = Sources::start(&config.sources, &config.identity)?;
 
     let settings = config.tls.clone();
-    let (tls_files, api) = (WatchedFiles::new(Reloaded::Tls, settings.paths(), metrics), kubernetes.api.get());
+    let tls_files = WatchedFiles::new(Reloaded::Tls, settings.paths(), metrics);
+    let api = kubernetes.api.get();
     let tls =
         Tls::wait_for_files(settings, &api.roots, metrics.clone(), config.wait_for_tls_files, &|| inbox.must_stop())?;
     let Some(tls) = tls else { return Ok(None) };
@@ -114,25 +116,21 @@ fn serve(
     inbox: Arc<Inbox>,
 ) -> Result<()> {
     let Loaded { mut kubernetes, machines, mut tls, mut tls_files, sources, socket } = loaded;
-    let (api, inventory, features) = (kubernetes.api.clone(), machines.inventory.clone(), config.features);
+    let api = kubernetes.api.clone();
+    let inventory = machines.inventory.clone();
+    let features = config.features;
     let binds_names = features.bind_node_name;
     let readiness = Arc::new(Readiness::new(binds_names));
 
-    // Whether we may issue tokens, and what else the grant allows.
+    // Checks of our access to the clouds, and of the rights that `node-authorizer grant` gave us in the cluster.
     sources.check_access(readiness.clone())?;
-    let unwanted = [
-        (!features.serving_certificates, "serving-certificates"),
-        (config.api_url.is_some(), "cluster-info"),
-        (!config.machines_from_cluster, "machines-from-cluster"),
-    ];
-    let unwanted = unwanted.iter().filter_map(|(is_unwanted, feature)| is_unwanted.then_some(*feature)).collect();
     let confirmed_machines = machines.clone();
     Checker {
         api: api.clone(),
         readiness: readiness.clone(),
         metrics: metrics.clone(),
         binds_names,
-        unwanted,
+        unwanted: unwanted_features(config),
         confirm_machines_file: Box::new(move |deadline| confirmed_machines.confirm(deadline).map(drop)),
         next_token_trial: None,
         trials: Default::default(),
@@ -164,7 +162,8 @@ fn serve(
 
     // Answering nodes' requests.
     let cluster_info = ClusterInfoSource::start(api.clone(), config.api_url.clone());
-    let (reporter, timeout) = (Reporter { metrics, refusals }, config.authorization_timeout);
+    let reporter = Reporter { metrics, refusals };
+    let timeout = config.authorization_timeout;
     let routes = Routes {
         gate: Arc::new(Gate { cluster: cluster.clone(), tokens: tokens.clone(), reporter, timeout }),
         workers: Agenda::new("worker", sources.joins_at_once()),
@@ -172,17 +171,19 @@ fn serve(
         tls: tls.current.clone(),
         shared_name: config.identity.client_common_name.clone(),
         cluster_info: cluster_info.clone(),
-        are_csrs_stuck: Box::new(move || client_csrs.iter().any(|csrs| csrs.is_stuck())),
+        are_csrs_stuck: Box::new(move || client_csrs.as_ref().is_some_and(|csrs| csrs.is_stuck())),
     };
 
-    // Changes of files, and of what follows from them.
+    // Reloading changed files, and renewing the server's own certificate.
     repeat("reload", move || {
         std::thread::sleep(LOOK_AT_FILES_EVERY);
         let is_requested = must_reload.swap(false, Relaxed);
         kubernetes.reload_if_due(is_requested, &cluster.readiness);
         if cluster.machines.look_for_changes(is_requested) {
             cluster.nodes.note_new_inventory();
-            serving_csrs.iter().for_each(|csrs| csrs.note_new_inventory());
+            if let Some(csrs) = &serving_csrs {
+                csrs.note_new_inventory();
+            }
         }
         tls_files.load_if_due(is_requested, &mut || tls.reload(&api.get().roots));
         let masters = cluster.nodes.index().masters_addresses();
@@ -190,11 +191,28 @@ fn serve(
         cluster.readiness.note_own_certificate(tls.current.get().check_not_expired(SystemTime::now()));
     })?;
 
-    let (version, address, names) = (crate::VERSION, socket.local_addr()?, sources.names().join(" and "));
+    let version = crate::VERSION;
+    let address = socket.local_addr()?;
+    let names = sources.names().join(" and ");
     info!("version {version} listening on {address} for {names} machines of {}", config.identity.cluster_name);
     let listener = Listener::new(socket, Box::new(routes), inbox)?;
     supervisor::announce_start();
     listener.run()?;
     tokens.clean_up();
     Ok(())
+}
+
+/// The optional parts of the grant that this configuration does not use, so that their absence is not reported.
+fn unwanted_features(config: &Config) -> Vec<&'static str> {
+    let mut unwanted = Vec::new();
+    if !config.features.serving_certificates {
+        unwanted.push("serving-certificates");
+    }
+    if config.api_url.is_some() {
+        unwanted.push("cluster-info");
+    }
+    if !config.machines_from_cluster {
+        unwanted.push("machines-from-cluster");
+    }
+    unwanted
 }

@@ -15,7 +15,7 @@ use crate::base::time::Deadline;
 use crate::identity::{Authorizer, ProofKind, ServerSettings, Source};
 use crate::protocol::{Reason, Refusal};
 
-/// The first try delays the listener, so that a server with no usable source never looks ready.
+/// The server listens only after its first try of each cloud, so that it never looks ready with no usable source.
 const FIRST_ACCESS_TIMEOUT: Duration = Duration::from_secs(3);
 const ACCESS_TIMEOUT: Duration = Duration::from_secs(30);
 /// Long enough to stay within every cloud's quota.
@@ -72,7 +72,8 @@ impl Sources {
 
     /// Tries each source's credentials and permissions now, and again until they have worked once.
     pub fn check_access(&self, readiness: Arc<Readiness>) -> Result<()> {
-        let (sources, mut known) = (self.clone(), vec![Access::Unknown; self.0.len()]);
+        let sources = self.clone();
+        let mut known = vec![Access::Unknown; self.0.len()];
         if self.try_access(&mut known, FIRST_ACCESS_TIMEOUT, &readiness) {
             return Ok(());
         }
@@ -87,15 +88,16 @@ impl Sources {
         spawn("source-access", Box::new(keep_trying))
     }
 
-    /// Returns whether all of them work.
+    /// Tries each source that has not worked yet, and updates its entry in `known`. Returns whether all sources work.
     fn try_access(&self, known: &mut [Access], timeout: Duration, readiness: &Readiness) -> bool {
         for (running, access) in self.0.iter().zip(&mut *known).filter(|(_, access)| **access != Access::Works) {
             let name = running.source.name;
             match running.authorizer.check_access(Deadline::after(timeout)) {
                 Ok(()) => {
-                    if std::mem::replace(access, Access::Works) != Access::Unknown {
+                    if *access != Access::Unknown {
                         info!("the {name} source can admit machines now");
                     }
+                    *access = Access::Works;
                 }
                 Err(AttemptError::Stop(cause)) => {
                     let cause = format!("the {name} source cannot admit machines: {cause:#}");
@@ -107,9 +109,14 @@ impl Sources {
                 Err(AttemptError::TryAgain(cause)) => debug!("cannot try the {name} source's access: {cause:#}"),
             }
         }
-        let refusals =
-            known.iter().map(|access| if let Access::Refused(cause) = access { Some(&**cause) } else { None });
-        readiness.set_no_source(refusals.collect::<Option<Vec<_>>>().map(|all| all.join("; ")));
+        let mut causes = Vec::new();
+        for access in known.iter() {
+            if let Access::Refused(cause) = access {
+                causes.push(cause.as_str());
+            }
+        }
+        let are_all_refused = causes.len() == known.len();
+        readiness.set_no_source(are_all_refused.then(|| causes.join("; ")));
         known.iter().all(|access| *access == Access::Works)
     }
 }

@@ -1,6 +1,6 @@
 //! The life of a bootstrap token. It is issued to a machine, and deleted at the first of these:
 //!
-//! - the machine gets a fourth from this replica, and it is the oldest;
+//! - it is the oldest of the machine's three tokens from this replica, and the machine gets a fourth;
 //! - 30 seconds have passed since the machine got its certificate;
 //! - its CSR is denied because of a ban;
 //! - it expires;
@@ -40,7 +40,7 @@ pub struct Tokens {
     binds_names: bool,
     /// The live tokens that this replica has issued, for each name, oldest first.
     issued: Mutex<BTreeMap<NodeName, Vec<Issued>>>,
-    /// By the token's id.
+    /// The deletions that are due later, keyed by the token's id.
     deletions: Arc<Agenda>,
 }
 
@@ -52,6 +52,7 @@ struct Issued {
     progress: Progress,
 }
 
+/// How far a kubelet has come with a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Progress {
     Unused,
@@ -68,7 +69,8 @@ impl Tokens {
         lifetime: Duration,
         binds_names: bool,
     ) -> Self {
-        let (issued, deletions) = (Mutex::default(), Agenda::new("token-cleaner", 4));
+        let issued = Mutex::default();
+        let deletions = Agenda::new("token-cleaner", 4);
         Self { api, metrics, refusals, lifetime, binds_names, issued, deletions }
     }
 
@@ -79,7 +81,9 @@ impl Tokens {
         cri_socket: Option<&str>,
         deadline: Deadline,
     ) -> Result<Token, Refusal> {
-        let (name, started, groups) = (machine.name(), Instant::now(), self.groups(machine, cri_socket)?);
+        let name = machine.name();
+        let started = Instant::now();
+        let groups = self.groups(machine, cri_socket)?;
         let delete_on_expiry = |id| self.delete_within(self.lifetime, id, name);
         let token = token::create(&self.api.get(), groups.as_deref(), self.lifetime, deadline, &delete_on_expiry)
             .context("cannot create the token")?;
@@ -91,12 +95,14 @@ impl Tokens {
         if let Some(last) = earlier.last().filter(|last| self.is_unused(last)) {
             self.refusals.list(last.applicant.clone(), TOKEN_UNUSED);
         }
-        // The client waits for this, so that one in a crash loop cannot outrun us.
-        earlier.iter().rev().skip(MAX_PER_MACHINE - 1).for_each(|replaced| self.delete(replaced.id, name, deadline));
+        // The surplus tokens are deleted before we answer, so that a client in a crash loop cannot pile them up.
+        for surplus in earlier.iter().rev().skip(MAX_PER_MACHINE - 1) {
+            self.delete(surplus.id, name, deadline);
+        }
         Ok(token)
     }
 
-    /// Has the API server judge the machine's token, and stores nothing.
+    /// Creates the machine's token as a dry run: the API server checks the request, and stores nothing.
     pub fn rehearse(&self, machine: &Machine, deadline: Deadline) -> Result<(), Refusal> {
         Ok(token::rehearse(&self.api.get(), self.groups(machine, None)?.as_deref(), deadline)?)
     }
@@ -110,12 +116,15 @@ impl Tokens {
         Some(before)
     }
 
-    /// Every replica deletes the token that was spent, because the one that issued it may have died.
+    /// Schedules the deletion of the token that bought a certificate, and of the machine's other tokens for that join.
+    /// Every replica deletes the token that was spent, because the replica that issued it may have died.
     pub fn note_certificate(self: &Arc<Self>, spent: TokenId, binding: &Binding, csr_age: Duration) {
         let Binding { name, holder, .. } = binding;
         let mut needless = vec![spent];
         let mut issued = lock(&self.issued);
-        if let Some(machine) = holder.identity.as_ref().filter(|_| !issued.contains_key(name)) {
+        if !issued.contains_key(name)
+            && let Some(machine) = &holder.identity
+        {
             self.refusals.unlist(machine);
         }
         let own = issued.get_mut(name).into_iter().flatten();
@@ -129,28 +138,47 @@ impl Tokens {
             token.progress = Progress::Spent;
             needless.push(token.id);
         }
-        needless.into_iter().for_each(|id| self.delete_within(GRACE, id, name));
+        for id in needless {
+            self.delete_within(GRACE, id, name);
+        }
     }
 
     pub fn note_ban(self: &Arc<Self>, id: TokenId, name: &NodeName) {
         self.delete_within(Duration::ZERO, id, name);
     }
 
-    /// Before the server stops. A token that a kubelet is about to use stays, because another replica can serve it.
+    /// Deletes this replica's tokens before the server stops.
+    /// A token that a kubelet is about to use stays, because another replica can serve it.
     pub fn clean_up(self: &Arc<Self>) {
         self.deletions.cancel_all();
         for (name, mut tokens) in std::mem::take(&mut *lock(&self.issued)) {
             tokens.pop_if(|newest| is_about_to_be_used(newest.progress, newest.at.elapsed()));
-            tokens.iter().for_each(|token| self.delete_within(Duration::ZERO, token.id, &name));
+            for token in &tokens {
+                self.delete_within(Duration::ZERO, token.id, &name);
+            }
         }
-        let (give_up, load) = (Deadline::after(TIME_TO_CLEAN_UP), || self.deletions.load());
-        while load().waiting + load().running > 0 && give_up.pause(Duration::from_millis(20)) {}
+        let give_up = Deadline::after(TIME_TO_CLEAN_UP);
+        loop {
+            let load = self.deletions.load();
+            let is_done = load.waiting + load.running == 0;
+            if is_done || !give_up.pause(Duration::from_millis(20)) {
+                return;
+            }
+        }
     }
 
+    /// The token's extra groups, which bind it to the machine and its name. `None` if `bind-node-name` is off.
     fn groups(&self, machine: &Machine, cri_socket: Option<&str>) -> Result<Option<String>, Refusal> {
-        let (name, holder) = (machine.name().clone(), Holder::of(machine.identity()));
-        let binding = Binding { name, holder, cri_socket: cri_socket.map(str::to_owned) };
-        self.binds_names.then(|| binding.to_groups().map_err(|error| Reason::BadName.because(error))).transpose()
+        if !self.binds_names {
+            return Ok(None);
+        }
+        let binding = Binding {
+            name: machine.name().clone(),
+            holder: Holder::of(machine.identity()),
+            cri_socket: cri_socket.map(str::to_owned),
+        };
+        let groups = binding.to_groups().map_err(|error| Reason::BadName.because(error))?;
+        Ok(Some(groups))
     }
 
     fn is_unused(&self, token: &Issued) -> bool {
@@ -167,13 +195,15 @@ impl Tokens {
         self.deletions.cancel(&id.to_string());
         let forgotten = self.forget(id, name);
         if let Some(token) = forgotten.as_ref().filter(|token| self.is_unused(token)) {
-            // The token took its machine off the list, so any entry is later, and may say why it went unused.
+            // Issuing the token took its machine off the refused list. So an entry that is there now is newer, and may
+            // say why the token went unused.
             self.refusals.list_unless_listed(token.applicant.clone(), TOKEN_UNUSED);
             self.metrics.unused_tokens.add_one();
         }
         match token::delete(&self.api.get(), id, deadline) {
             Ok(()) => debug!("deleted the token {id}"),
-            // The original's RBAC has no delete, and leaves expired tokens to Kubernetes' token cleaner.
+            // The RBAC of the original node-authorizer does not allow deleting tokens. It leaves expired ones to
+            // Kubernetes' token cleaner.
             Err(error) if error.is::<Rejected>() && !self.binds_names => {}
             Err(error) => {
                 if forgotten.is_some() {
@@ -187,7 +217,8 @@ impl Tokens {
     fn forget(&self, id: TokenId, name: &NodeName) -> Option<Issued> {
         let mut issued = lock(&self.issued);
         let tokens = issued.get_mut(name)?;
-        let token = tokens.remove(tokens.iter().position(|token| token.id == id)?);
+        let position = tokens.iter().position(|token| token.id == id)?;
+        let token = tokens.remove(position);
         if tokens.is_empty() {
             issued.remove(name);
         }
@@ -195,7 +226,7 @@ impl Tokens {
     }
 }
 
-/// Returns the tokens that the same machine had before.
+/// Appends `new`, and returns the tokens that the same machine had before, oldest first.
 fn add(tokens: &mut Vec<Issued>, new: Issued) -> Vec<Issued> {
     let earlier = tokens.iter().filter(|token| token.applicant.machine == new.applicant.machine).cloned().collect();
     tokens.push(new);

@@ -1,8 +1,8 @@
 //! Deciding the CSRs that were made with our tokens.
 //!
 //! Every replica sees every CSR, and the API server accepts one decision. The first CSR of a token that this replica
-//! issued is decided at once. All others are the backlog, which has threads of its own, so a new node never waits for
-//! it. Each replica takes the backlog in a random order, so that they rarely meet.
+//! issued is decided at once. All other CSRs go to the backlog, which has its own threads, so that a new node never
+//! waits behind them. Each replica takes the backlog in a random order, so that two rarely work on the same CSR.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -26,26 +26,30 @@ use crate::server::cluster::ClusterView;
 use crate::server::ops::{Metrics, audit};
 use crate::server::tokens::{Progress, Tokens};
 
-/// A decision takes two calls. With 50 ms for each, these decide far more than the controller manager signs by default.
+/// A decision takes two API calls. At 50 ms a call, this many threads decide CSRs far faster than the controller
+/// manager signs them by default.
 const THREADS: usize = 20;
-/// Whoever has a token can send any number of CSRs. Past this many, they wait for the next list.
+/// Whoever has a token can send any number of CSRs. Past this many, a CSR waits until the watch lists all CSRs again.
 const MAX_BACKLOG: usize = 5000;
 /// How long we leave a new CSR to the replica that issued its token, and how long until a failed decision is repeated.
 const PAUSE: Duration = Duration::from_secs(2);
-/// After this many, the CSR waits for the next list.
+/// When the API server has rejected our decision this often, the CSR waits until the watch lists all CSRs again.
 const MAX_TRIES_WHEN_REJECTED: u32 = 30;
 
 pub struct ClientCsrs {
     cluster: Arc<ClusterView>,
     tokens: Arc<Tokens>,
     metrics: Arc<Metrics>,
-    /// Both are by the CSR's name.
+    /// Decisions on the first CSR of each token that this replica issued, keyed by the CSR's name.
     new_nodes: Arc<Agenda>,
+    /// Decisions on all other CSRs, and retries.
     backlog: Arc<Agenda>,
 }
 
+/// A CSR that waits for our decision.
 struct Pending {
     name: String,
+    /// Its `resourceVersion`.
     version: String,
     token: Option<TokenId>,
     binding: Option<Binding>,
@@ -56,9 +60,12 @@ struct Pending {
 
 impl ClientCsrs {
     pub fn start(cluster: Arc<ClusterView>, tokens: Arc<Tokens>, metrics: Arc<Metrics>) -> Result<Arc<Self>> {
-        let [new_nodes, backlog] = ["approver", "backlog"].map(|name| Agenda::new(name, THREADS));
+        let new_nodes = Agenda::new("approver", THREADS);
+        let backlog = Agenda::new("backlog", THREADS);
         let csrs = Arc::new(Self { cluster, tokens, metrics, new_nodes, backlog });
-        let (watcher, mut watch, mut is_listing) = (csrs.clone(), decision::watch(CLIENT_SIGNER), false);
+        let watcher = csrs.clone();
+        let mut watch = decision::watch(CLIENT_SIGNER);
+        let mut is_listing = false;
         repeat("csr-watch", move || {
             watch.follow(&watcher.cluster.api.get(), &mut |event: Event<Csr>| match event {
                 Event::Listing => is_listing = true,
@@ -89,31 +96,49 @@ impl ClientCsrs {
         self.backlog.cancel(csr);
     }
 
+    /// Handles a new or changed CSR. `is_listing` is true if it comes from a full list, and so may be old.
     fn note(self: &Arc<Self>, csr: Csr, is_listing: bool) {
         self.cancel(&csr.metadata.name);
-        let (token, binding) = (token_of(&csr.spec), Binding::from_groups(&csr.spec.groups).ok());
-        let progress = token.zip(binding.as_ref()).and_then(|(id, binding)| self.tokens.note_csr(id, &binding.name));
+        let token = token_of(&csr.spec);
+        let binding = Binding::from_groups(&csr.spec.groups).ok();
+        // This is `None` unless this replica issued the token, and still has it.
+        let progress = match (token, &binding) {
+            (Some(token), Some(binding)) => self.tokens.note_csr(token, &binding.name),
+            _ => None,
+        };
         if csr.is_pending() {
-            let (agenda, pause) = match progress {
-                Some(Progress::Unused) => (&self.new_nodes, Duration::ZERO),
-                _ if self.backlog.load().waiting >= MAX_BACKLOG => return,
-                None if !is_listing => (&self.backlog, PAUSE + up_to(PAUSE / 2)),
-                _ => (&self.backlog, up_to(PAUSE / 20)),
-            };
+            let Some((agenda, pause)) = self.choose_agenda(progress, is_listing) else { return };
             let flaw = check_request(&csr.spec).err().map(|error| Reason::BadCsr.because(error));
-            let (name, version, csrs) = (csr.metadata.name.clone(), csr.metadata.resource_version, self.clone());
-            let pending = Pending { name, version, token, binding, flaw, failures: 0 };
+            let name = csr.metadata.name.clone();
+            let pending = Pending { name, version: csr.metadata.resource_version, token, binding, flaw, failures: 0 };
+            let csrs = self.clone();
             agenda.schedule(&csr.metadata.name, pause, Box::new(move || csrs.decide_or_retry(pending)));
-        } else if let Some((token, binding)) = token.zip(binding).filter(|_| csr.has_condition("Approved")) {
+        } else if csr.has_condition("Approved")
+            && let (Some(token), Some(binding)) = (token, binding)
+        {
             // A list repeats the CSRs of the last hour, whose tokens are nearly all gone.
-            if csr.status.certificate.is_some() && (progress.is_some() || !is_listing) {
+            let token_may_exist = progress.is_some() || !is_listing;
+            if csr.status.certificate.is_some() && token_may_exist {
                 let age = csr.created().and_then(|time| time.elapsed().ok()).unwrap_or_default();
                 self.tokens.note_certificate(token, &binding, age);
             }
-            let mark =
-                Mark { holder: binding.holder, since: unix_seconds(csr.created().unwrap_or_else(SystemTime::now)) };
+            let since = unix_seconds(csr.created().unwrap_or_else(SystemTime::now));
+            let mark = Mark { holder: binding.holder, since };
             self.cluster.nodes.note_admission(&binding.name, mark, binding.cri_socket);
         }
+    }
+
+    /// Chooses which threads decide a pending CSR, and after what pause. Returns `None` if the backlog is full.
+    fn choose_agenda(&self, progress: Option<Progress>, is_listing: bool) -> Option<(&Arc<Agenda>, Duration)> {
+        if progress == Some(Progress::Unused) {
+            return Some((&self.new_nodes, Duration::ZERO));
+        }
+        if self.backlog.load().waiting >= MAX_BACKLOG {
+            return None;
+        }
+        let is_new_and_for_another_replica = progress.is_none() && !is_listing;
+        let pause = if is_new_and_for_another_replica { PAUSE + up_to(PAUSE / 2) } else { up_to(PAUSE / 20) };
+        Some((&self.backlog, pause))
     }
 
     fn decide_or_retry(self: Arc<Self>, pending: Pending) {
@@ -122,18 +147,17 @@ impl ClientCsrs {
             warn!("cannot decide the CSR {}, and will keep trying: {error:#}", pending.name);
         }
         self.cluster.readiness.check_again_soon();
-        // A refusal can pass, as when the API server has just started. One that lasts must not fill the backlog.
+        // The API server may reject a call only for a while, as when it has just started. CSRs that it keeps
+        // rejecting must not fill the backlog.
         if error.is::<Rejected>() && pending.failures >= MAX_TRIES_WHEN_REJECTED {
             return;
         }
-        // The decision may have been stored all the same, and then still needs its audit line. So the watch must not
-        // cancel this, and it gets a key that no CSR can have.
-        let (key, csrs) = (format!("{}/again", pending.name), self.clone());
-        self.backlog.schedule(
-            &key,
-            PAUSE,
-            Box::new(move || csrs.decide_or_retry(Pending { failures: pending.failures + 1, ..pending })),
-        );
+        // The failed call may have stored the decision all the same, and then the audit line is still to be written.
+        // The watch cancels tasks by the CSR's name, so the retry gets a key that no CSR can have.
+        let key = format!("{}/again", pending.name);
+        let retry = Pending { failures: pending.failures + 1, ..pending };
+        let csrs = self.clone();
+        self.backlog.schedule(&key, PAUSE, Box::new(move || csrs.decide_or_retry(retry)));
     }
 
     /// Checks what may have changed since the token was issued. Every replica comes to the same verdict.
@@ -144,7 +168,8 @@ impl ClientCsrs {
         admission::check(Request::Csr(binding), &bans, self.cluster.features, || Ok(node))
     }
 
-    fn decide(&self, Pending { name, version, token, binding, flaw, .. }: &Pending) -> Result<()> {
+    fn decide(&self, pending: &Pending) -> Result<()> {
+        let Pending { name, version, token, binding, flaw, .. } = pending;
         let deadline = Deadline::for_one_call();
         let refusal = match (flaw, binding) {
             (None, Some(binding)) => self.check_still_admitted(binding, deadline).err(),
@@ -163,7 +188,10 @@ impl ClientCsrs {
         {
             self.tokens.note_ban(*token, &binding.name);
         }
-        if refusal.is_none() { &self.metrics.approved_csrs } else { &self.metrics.denied_csrs }.add_one();
+        match refusal {
+            None => self.metrics.approved_csrs.add_one(),
+            Some(_) => self.metrics.denied_csrs.add_one(),
+        }
         audit::Line {
             event: "csr",
             id: Some(name),

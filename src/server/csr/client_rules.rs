@@ -9,6 +9,7 @@ use crate::protocol::binding::{Binding, GROUP};
 
 const TOKEN_USER: &str = "system:bootstrap:";
 
+/// Whether the CSR was made with a token that one of our replicas issued.
 pub fn is_ours(csr: &CsrSpec) -> bool {
     csr.groups.iter().any(|group| group == GROUP)
 }
@@ -17,7 +18,8 @@ pub fn token_of(csr: &CsrSpec) -> Option<TokenId> {
     TokenId::parse(csr.username.strip_prefix(TOKEN_USER)?)
 }
 
-/// What the token is bound to, if the CSR is exactly a kubelet's client request for that name.
+/// Checks that the CSR is exactly what a kubelet would send for the token's node name, and returns the name and the
+/// machine that the token is bound to.
 pub fn check_request(csr: &CsrSpec) -> Result<Binding> {
     ensure!(is_ours(csr) && csr.username.starts_with(TOKEN_USER), "it was not made with a bootstrap token of ours");
     ensure!(csr.signer_name == CLIENT_SIGNER, "its signer is not {CLIENT_SIGNER}");

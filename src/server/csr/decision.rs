@@ -15,13 +15,13 @@ use crate::net::encode;
 use crate::pki::CertificateRequest;
 use crate::protocol::{NodeName, Refusal};
 
-/// Kubernetes sets no limit on a CSR's name. One that is longer stays pending.
+/// Kubernetes sets no limit on a CSR's name. We ignore a CSR with a longer name, so it stays pending.
 pub const MAX_NAME_BYTES: usize = 253;
-/// In base64. A kubelet's takes 600 bytes.
+/// The limit on `spec.request`, in base64. A kubelet's request takes 600 bytes.
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 
-/// It ends each decision's message, so that a replica can tell its own decision from another's.
-static SIGNATURE: LazyLock<String> = LazyLock::new(|| format!(" (replica {:08x})", random::number() as u32));
+/// A random suffix for the message of each decision, by which this replica recognises the decisions that it stored.
+static REPLICA_SUFFIX: LazyLock<String> = LazyLock::new(|| format!(" (replica {:08x})", random::number() as u32));
 
 pub enum Verdict<'a> {
     Approved(&'a str),
@@ -32,7 +32,8 @@ pub fn watch(signer: &str) -> Watch {
     Watch::new(format!("{CSRS}?fieldSelector={}", encode(&format!("spec.signerName={signer}"))), Part::Whole)
 }
 
-/// The request, if it is well formed and has the subject of this node's kubelet.
+/// Parses the CSR's PKCS#10 request, and checks that its subject is the kubelet of the node `name`. For the error
+/// message, `asker` names the credential that `name` was taken from.
 pub fn request_for(csr: &CsrSpec, name: &NodeName, asker: &str) -> Result<CertificateRequest> {
     ensure!(csr.request.len() <= MAX_REQUEST_BYTES, "it is over {MAX_REQUEST_BYTES} bytes");
     let request = CertificateRequest::verify_pem(&from_base64(&csr.request).context("its request")?)?;
@@ -44,6 +45,7 @@ pub fn request_for(csr: &CsrSpec, name: &NodeName, asker: &str) -> Result<Certif
     Ok(request)
 }
 
+/// Whether the CSR asks for a kubelet's usages and no others. `purpose` is `client auth` or `server auth`.
 /// Kubelet adds `key encipherment` for an RSA key.
 pub fn has_kubelets_usages(csr: &CsrSpec, purpose: &str) -> bool {
     let required = ["digital signature", purpose];
@@ -51,27 +53,38 @@ pub fn has_kubelets_usages(csr: &CsrSpec, purpose: &str) -> bool {
         && csr.usages.iter().all(|asked| required.contains(&asked.as_str()) || asked == "key encipherment")
 }
 
+/// Approves or denies the CSR.
+///
 /// Returns false if the CSR is gone or has changed since `version`, for example because another replica has decided
 /// it. If it still needs a decision, the watch brings it back.
 pub fn store(api: &Api, csr: &str, version: &str, verdict: &Verdict, deadline: Deadline) -> Result<bool> {
     let (kind, message) = match verdict {
-        Verdict::Approved(why) => ("Approved", format!("{why}{}", *SIGNATURE)),
-        Verdict::Denied(refusal) => ("Denied", format!("{refusal}{}", *SIGNATURE)),
+        Verdict::Approved(why) => ("Approved", format!("{why}{}", *REPLICA_SUFFIX)),
+        Verdict::Denied(refusal) => ("Denied", format!("{refusal}{}", *REPLICA_SUFFIX)),
     };
     let patch = json!({
         "metadata": {"resourceVersion": version},
         "status": {"conditions": [{"type": kind, "status": "True", "reason": "NodeAuthorizer", "message": message}]},
     });
     let reply = api.patch(&format!("{CSRS}/{}/approval", encode(csr)), &patch, deadline)?;
-    if reply.status != 409 {
-        return if is_not_found(&reply, csr) { Ok(false) } else { accepted(reply).map(|_| true) };
+    if reply.status == 409 {
+        // The conflict may be with our own first try, whose answer was lost.
+        return has_our_decision(api, csr, kind);
     }
-    // The conflict may be with our own first try, whose answer was lost.
+    if is_not_found(&reply, csr) {
+        return Ok(false);
+    }
+    accepted(reply)?;
+    Ok(true)
+}
+
+/// Whether the stored CSR has a condition of this kind that this replica wrote.
+fn has_our_decision(api: &Api, csr: &str, kind: &str) -> Result<bool> {
     let mut is_ours = false;
     // A CSR's name may hold the characters that a selector gives a meaning to.
     let name = csr.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
     api.list(&format!("{CSRS}?fieldSelector=metadata.name%3D{}", encode(&name)), Part::Whole, &mut |stored: Csr| {
-        is_ours = stored.status.conditions.iter().any(|it| it.kind == kind && it.message.ends_with(&*SIGNATURE));
+        is_ours = stored.status.conditions.iter().any(|it| it.kind == kind && it.message.ends_with(&*REPLICA_SUFFIX));
     })?;
     Ok(is_ours)
 }

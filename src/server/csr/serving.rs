@@ -37,22 +37,33 @@ pub struct ServingCsrs {
     sources: Sources,
     metrics: Arc<Metrics>,
     networks: Vec<IpNet>,
-    /// Both are by the CSR's name.
+    /// Keyed by the CSR's name.
     pending: Mutex<BTreeMap<String, Pending>>,
+    /// The next judgement of each pending CSR, also keyed by its name.
     judgements: Arc<Agenda>,
 }
 
+/// A serving CSR that nobody has approved or denied.
 #[derive(Clone)]
 struct Pending {
     version: String,
     created: Option<SystemTime>,
+    /// The node that sent the CSR. `None` if another kind of user did.
     node: Option<NodeName>,
     /// The names that it asks for, or what is wrong with the request itself.
     asked: Result<Vec<HostName>, Refusal>,
+    /// Cleared when the watch begins to list all CSRs, so that those which the list lacks can be dropped at its end.
     is_in_this_list: bool,
     tries: u32,
     /// The last refusal that the audit log has, so that it is not written again.
     reported: Option<Refusal>,
+}
+
+/// What the clouds say about a node that is in one of them, or was admitted by one.
+struct CloudReport {
+    /// The machine that has the node's name now. `None` if the cloud no longer shows the machine.
+    machine: Option<Holder>,
+    names: Vec<HostName>,
 }
 
 impl ServingCsrs {
@@ -62,9 +73,11 @@ impl ServingCsrs {
         metrics: Arc<Metrics>,
         networks: Vec<IpNet>,
     ) -> Result<Arc<Self>> {
-        let (pending, judgements) = (Mutex::default(), Agenda::new("serving-approver", 8));
+        let pending = Mutex::default();
+        let judgements = Agenda::new("serving-approver", 8);
         let csrs = Arc::new(Self { cluster, sources, metrics, networks, pending, judgements });
-        let (watcher, mut watch) = (csrs.clone(), decision::watch(SERVING_SIGNER));
+        let watcher = csrs.clone();
+        let mut watch = decision::watch(SERVING_SIGNER);
         repeat("serving-watch", move || {
             watch.follow(&watcher.cluster.api.get(), &mut |event: Event<Csr>| match event {
                 Event::Listing => lock(&watcher.pending).values_mut().for_each(|it| it.is_in_this_list = false),
@@ -81,12 +94,15 @@ impl ServingCsrs {
         Ok(csrs)
     }
 
+    /// Judges every pending CSR again, because a new machines file may list the addresses that it asks for.
     pub fn note_new_inventory(self: &Arc<Self>) {
         lock(&self.pending).keys().for_each(|csr| self.judge_within(up_to(LONGEST_FIRST_PAUSE), csr));
     }
 
     fn note(self: &Arc<Self>, csr: Csr) {
-        let (mut all, created, Csr { metadata, spec, .. }) = (lock(&self.pending), csr.created(), csr);
+        let mut all = lock(&self.pending);
+        let created = csr.created();
+        let Csr { metadata, spec, .. } = csr;
         // Every list repeats the pending CSRs. They keep their turn, so that we do not ask the cloud about all of them.
         if let Some(known) = all.get_mut(&metadata.name) {
             known.version = metadata.resource_version;
@@ -95,15 +111,21 @@ impl ServingCsrs {
         }
         let node = serving_rules::requester(&spec);
         let of_this_node = || all.iter().filter(|(_, other)| other.node == node);
-        if of_this_node().count() >= MAX_PER_NODE {
-            let oldest =
-                of_this_node().min_by_key(|(_, other)| other.created).filter(|(_, oldest)| oldest.created <= created);
-            let Some(oldest) = oldest.map(|(name, _)| name.clone()) else { return };
-            self.forget(&mut all, &oldest);
+        if of_this_node().count() >= MAX_PER_NODE
+            && let Some((oldest_name, oldest)) = of_this_node().min_by_key(|(_, other)| other.created)
+        {
+            // The node's oldest CSR gives way, and that may be the one that has just come.
+            if created < oldest.created {
+                return;
+            }
+            let oldest_name = oldest_name.clone();
+            self.forget(&mut all, &oldest_name);
         }
-        let asked = node.as_ref().ok_or(anyhow!("it was not made by a node; approve it yourself if it is yours"));
-        let asked =
-            asked.and_then(|node| serving_rules::check_request(&spec, node)).map_err(|it| Reason::BadCsr.because(it));
+        let asked = match &node {
+            Some(node) => serving_rules::check_request(&spec, node),
+            None => Err(anyhow!("it was not made by a node; approve it yourself if it is yours")),
+        };
+        let asked = asked.map_err(|error| Reason::BadCsr.because(error));
         self.judge_within(up_to(LONGEST_FIRST_PAUSE), &metadata.name);
         let version = metadata.resource_version;
         all.insert(
@@ -127,11 +149,7 @@ impl ServingCsrs {
         if !self.cluster.nodes.index().is_current {
             return self.judge_within(LONGEST_FIRST_PAUSE, csr);
         }
-        let (approval, deadline) =
-            (Verdict::Approved("every name and address in the request is the node's own"), Deadline::for_one_call());
-        let stored = asked
-            .and_then(|asked| node.iter().try_for_each(|node| self.judge(node, &asked, deadline)))
-            .and_then(|()| Ok(decision::store(&self.cluster.api.get(), csr, &version, &approval, deadline)?));
+        let stored = asked.and_then(|asked| self.approve_if_proven(csr, &version, node.as_ref(), &asked));
         let line = audit::Line {
             event: "serving-csr",
             id: Some(csr),
@@ -139,11 +157,12 @@ impl ServingCsrs {
             ..Default::default()
         };
         let refusal = match stored {
-            // If it is still pending, the watch brings its new version meanwhile.
+            // The CSR has changed or gone. If it is still pending, the watch gives us its new version before the retry.
             Ok(false) => return self.judge_within(LONGEST_FIRST_PAUSE, csr),
             Ok(true) => {
                 self.metrics.approved_serving_csrs.add_one();
-                return audit::Line { outcome: "approved", ..line }.write();
+                audit::Line { outcome: "approved", ..line }.write();
+                return;
             }
             Err(refusal) => refusal,
         };
@@ -152,16 +171,34 @@ impl ServingCsrs {
         let is_an_outage = refusal.reason == Reason::Unavailable;
         if is_an_outage && pending.tries == 0 {
             warn!("cannot judge the serving CSR {csr}, and will keep trying: {}", refusal.detail);
-        } else if !is_an_outage && pending.reported.replace(refusal.clone()).as_ref() != Some(&refusal) {
+        } else if !is_an_outage && pending.reported.as_ref() != Some(&refusal) {
+            pending.reported = Some(refusal.clone());
             self.metrics.pending_serving_csrs.add_one();
             audit::Line { outcome: "pending", refusal: Some(&refusal), ..line }.write();
         }
-        // A cloud or a Node can be late with an address, so it is judged again, at ever longer intervals.
+        // A cloud or a Node can be late with an address, so the CSR is judged again, at growing intervals.
         let longest = Duration::from_secs(if is_an_outage { 40 } else { 1800 });
         self.judge_within(doubled(Duration::from_secs(5), pending.tries, longest), csr);
         pending.tries += 1;
     }
 
+    /// Returns false if the approval was not stored, because the CSR has changed or gone.
+    fn approve_if_proven(
+        &self,
+        csr: &str,
+        version: &str,
+        node: Option<&NodeName>,
+        asked: &[HostName],
+    ) -> Result<bool, Refusal> {
+        // A CSR that no node sent has been refused already, when it was first seen.
+        let Some(node) = node else { return Ok(false) };
+        let deadline = Deadline::for_one_call();
+        self.judge(node, asked, deadline)?;
+        let approval = Verdict::Approved("every name and address in the request is the node's own");
+        Ok(decision::store(&self.cluster.api.get(), csr, version, &approval, deadline)?)
+    }
+
+    /// Checks that the node is not banned, and that every name and address that it asks for is its own.
     fn judge(&self, name: &NodeName, asked: &[HostName], deadline: Deadline) -> Result<(), Refusal> {
         let ClusterView { api, inventory, nodes, .. } = &*self.cluster;
         let node = self.cluster.node(name, deadline)?;
@@ -172,11 +209,16 @@ impl ServingCsrs {
 
         let check_not_banned = |machine| admission::check_not_banned(name, machine, &self.cluster.bans(deadline)?);
         check_not_banned(None)?;
-        holders.iter().try_for_each(|holder| check_not_banned(Some(holder.key)))?;
+        for holder in &holders {
+            check_not_banned(Some(holder.key))?;
+        }
         let cloud = self.ask_the_cloud(name, &node, asked, &holders, deadline)?;
-        check_not_banned(cloud.as_ref().and_then(|(machine, _)| machine.as_ref()).map(|holder| holder.key))?;
+        let machine_in_cloud = cloud.as_ref().and_then(|report| report.machine.as_ref());
+        check_not_banned(machine_in_cloud.map(|holder| holder.key))?;
 
-        let (api_server, inventory, index) = (api.get().server_names(), inventory.get(), nodes.index());
+        let api_server = api.get().server_names();
+        let inventory = inventory.get();
+        let index = nodes.index();
         if api_server.is_empty() {
             return Err(anyhow!("the names in the API server's certificate are not known").into());
         }
@@ -192,7 +234,7 @@ impl ServingCsrs {
         let vouched = Vouched {
             name,
             is_master: node.is_control_plane,
-            by_cloud: cloud.as_ref().map(|(_, names)| &names[..]),
+            by_cloud: cloud.as_ref().map(|report| report.names.as_slice()),
             by_line: line.as_ref().map_or(&[], |line| line.addresses),
             networks: &self.networks,
             other_owner: &other_owner,
@@ -202,7 +244,8 @@ impl ServingCsrs {
         serving_rules::check_names(asked, &vouched)
     }
 
-    /// The machine that a cloud has under this name, and its names. `None` for a node that is in no cloud of ours.
+    /// Looks the node up in each of the server's clouds. `holders` are the machines that were admitted under its name.
+    /// Returns `None` for a node that is in none of these clouds.
     fn ask_the_cloud(
         &self,
         name: &NodeName,
@@ -210,7 +253,7 @@ impl ServingCsrs {
         asked: &[HostName],
         holders: &[Holder],
         deadline: Deadline,
-    ) -> Result<Option<(Option<Holder>, Vec<HostName>)>> {
+    ) -> Result<Option<CloudReport>> {
         let addresses: Vec<_> = asked.iter().filter_map(HostName::as_ip).chain(node.ip_addresses()).collect();
         let whereabouts = Whereabouts { name, provider_id: &node.provider_id, addresses: &addresses };
         let mut was_admitted_by_a_cloud = false;
@@ -227,12 +270,12 @@ impl ServingCsrs {
             if let Some(record) = record {
                 let machine = Holder::of(&record.identity);
                 if holders.is_empty() || holders.iter().any(|holder| holder.key == machine.key) {
-                    return Ok(Some((Some(machine), record.names)));
+                    return Ok(Some(CloudReport { machine: Some(machine), names: record.names }));
                 }
             }
         }
         // A node that a cloud admitted, but that the cloud does not show now, gets an empty list. With `None`, a
         // kubelet could give a false provider id and then claim any address in `--node-network`.
-        Ok(was_admitted_by_a_cloud.then(|| (None, Vec::new())))
+        Ok(was_admitted_by_a_cloud.then(|| CloudReport { machine: None, names: Vec::new() }))
     }
 }

@@ -13,7 +13,7 @@ use crate::protocol::{NodeName, Reason, Refusal};
 
 const MAX_NAMES: usize = 64;
 
-/// What is known of the node that asks, from anybody but itself.
+/// What others say about the node that sent the CSR. A node's own word proves nothing.
 pub struct Vouched<'a> {
     pub name: &'a NodeName,
     pub is_master: bool,
@@ -23,11 +23,12 @@ pub struct Vouched<'a> {
     pub by_line: &'a [IpAddr],
     /// `--node-network`
     pub networks: &'a [IpNet],
-    /// Another Node or line that has this address.
+    /// Finds another node that has this address, on its Node object or on its line in the machines file.
     pub other_owner: &'a dyn Fn(IpAddr) -> Option<NodeName>,
     /// The names in the API server's certificate.
     pub api_server: &'a [HostName],
-    /// Whether a master has this name or address. Each API server has its own master's in its certificate.
+    /// Whether a master has this name or address. We see only one API server's certificate, and each of the others
+    /// has the names of its own master.
     pub belongs_to_a_master: &'a dyn Fn(&HostName) -> bool,
 }
 
@@ -38,7 +39,7 @@ pub fn requester(csr: &CsrSpec) -> Option<NodeName> {
     text.parse().ok().filter(|name: &NodeName| name.as_str() == text)
 }
 
-/// The names that it asks for, if the CSR is exactly what this node's kubelet would send.
+/// Checks that the CSR is exactly what this node's kubelet would send, and returns the names that it asks for.
 pub fn check_request(csr: &CsrSpec, name: &NodeName) -> Result<Vec<HostName>> {
     let names = request_for(csr, name, "its sender's certificate")?.only_host_names().context("its extensions")?;
     ensure!(has_kubelets_usages(csr, "server auth"), "its usages are not those of a kubelet's serving certificate");
@@ -64,7 +65,7 @@ pub fn check_names(asked: &[HostName], vouched: &Vouched) -> Result<(), Refusal>
     Ok(())
 }
 
-/// `None` if the name or address is the node's.
+/// Says what would show that this name or address is the node's. Returns `None` if that is shown already.
 fn remedy_for(host: &HostName, vouched: &Vouched) -> Option<String> {
     let Vouched { name, by_cloud, by_line, networks, other_owner, .. } = vouched;
     let add_it = || format!("add it to the enrolment line of {name} in the machines file");
@@ -82,7 +83,7 @@ fn remedy_for(host: &HostName, vouched: &Vouched) -> Option<String> {
     }
 }
 
-/// Whether a TLS client that wants `own` could be shown `asked`, or the other way round.
+/// Whether `own`, a name in the API server's certificate that may be a wildcard, matches the name that is `asked` for.
 fn covers(own: &HostName, asked: &HostName) -> bool {
     // Some clients compare an address with DNS names too, and some ignore a final dot.
     let text = |host: &HostName| match host {
@@ -90,7 +91,11 @@ fn covers(own: &HostName, asked: &HostName) -> bool {
         HostName::Dns(name) => name.trim_end_matches('.').to_owned(),
     };
     let (own, asked) = (text(own), text(asked));
-    own == asked || own.strip_prefix("*.").is_some_and(|domain| asked.split_once('.').is_some_and(|it| it.1 == domain))
+    let matches_as_wildcard = match (own.strip_prefix("*."), asked.split_once('.')) {
+        (Some(own_domain), Some((_, asked_domain))) => own_domain == asked_domain,
+        _ => false,
+    };
+    own == asked || matches_as_wildcard
 }
 
 #[cfg(test)]

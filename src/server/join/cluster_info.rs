@@ -1,4 +1,4 @@
-//! The cluster's address and CA bundle, for nodes that follow the server.
+//! The cluster's address and CA bundle, which nodes fetch with `GET /cluster`.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,14 +15,14 @@ use crate::pki::{CaPin, Certificate, pem};
 use crate::protocol::{ClusterInfo, Refusal};
 
 const REMEDY: &str = "give the server or the node --kubeapi-url";
-/// The server's certificate has to name the CAs, so we look at them also when nobody asks.
+/// The server's certificate lists the cluster's CAs, so we read them at this interval even when no node asks.
 const LOOK_EVERY: Duration = Duration::from_secs(15);
 
 pub struct ClusterInfoSource {
     api: Current<Api>,
     /// `--kubeapi-url`
     own_url: Option<BaseUrl>,
-    /// Anybody may ask, so one thread does all the reading, and takes nothing from joins.
+    /// Anybody may ask, so one thread does all the reading, and the threads that decide joins stay free.
     pub reader: Arc<Agenda>,
     /// When the last read began, and what it gave.
     last_read: Current<Option<(Instant, Result<ClusterInfo, Refusal>)>>,
@@ -32,8 +32,8 @@ pub struct ClusterInfoSource {
 
 impl ClusterInfoSource {
     pub fn start(api: Current<Api>, own_url: Option<BaseUrl>) -> Arc<Self> {
-        let (reader, (last_read, pins)) = (Agenda::new("cluster-info", 1), Default::default());
-        let source = Arc::new(Self { api, own_url, reader, last_read, pins });
+        let reader = Agenda::new("cluster-info", 1);
+        let source = Arc::new(Self { api, own_url, reader, last_read: Current::default(), pins: Current::default() });
         source.clone().keep_looking(Duration::ZERO);
         source
     }
@@ -47,13 +47,16 @@ impl ClusterInfoSource {
         reader.schedule("look", after, Box::new(look));
     }
 
-    /// Call this on [`Self::reader`]. The answer is never older than the question, and all who were waiting for one
-    /// read share it.
+    /// Call this on [`Self::reader`]. The result comes from a read that began no earlier than `asked`, so requests
+    /// that were waiting together share one read.
     pub fn get(&self, asked: Instant) -> Result<ClusterInfo, Refusal> {
-        if let Some((_, outcome)) = Option::as_ref(&self.last_read.get()).filter(|(began, _)| *began >= asked) {
+        if let Some((began, outcome)) = &*self.last_read.get()
+            && *began >= asked
+        {
             return outcome.clone();
         }
-        let (began, outcome) = (Instant::now(), self.read().map_err(Refusal::from));
+        let began = Instant::now();
+        let outcome = self.read().map_err(Refusal::from);
         self.last_read.set(Some((began, outcome.clone())));
         outcome
     }

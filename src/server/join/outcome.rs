@@ -42,13 +42,21 @@ pub struct Reporter {
 
 impl RequestFacts {
     pub fn new(peer: IpAddr) -> Self {
-        let (id, received, name) = (RequestId::generate(), Instant::now(), String::new());
-        Self { id, peer, received, is_dry_run: false, source: None, name, machine: None, claims: Claims::default() }
+        Self {
+            id: RequestId::generate(),
+            peer,
+            received: Instant::now(),
+            is_dry_run: false,
+            source: None,
+            name: String::new(),
+            machine: None,
+            claims: Claims::default(),
+        }
     }
 
     pub fn applicant(&self, machine: &Identity) -> Applicant {
         // Until the source has accepted the machine, the name is only the one that was asked for.
-        let name = self.name.parse().ok().filter(|_| self.machine.is_some());
+        let name = if self.machine.is_some() { self.name.parse().ok() } else { None };
         Applicant { machine: machine.clone(), name, address: self.peer, claims: self.claims.clone() }
     }
 
@@ -65,9 +73,14 @@ impl RequestFacts {
         };
         let Admitted { token, taints, provider_id } = outcome.unwrap_or_default();
         let token = token.map(|token| token.whole().expose().to_owned()).unwrap_or_default();
-        let (node_name, remote_addr, request) = (self.name, self.peer.to_string(), String::new());
         let registration = NodeRegistration {
-            spec: RegistrationSpec { node_name, remote_addr, request, taints, provider_id },
+            spec: RegistrationSpec {
+                node_name: self.name,
+                remote_addr: self.peer.to_string(),
+                request: String::new(),
+                taints,
+                provider_id,
+            },
             status: RegistrationStatus { allowed: status == 200, token, reason },
         };
         let mut body = serde_json::to_vec(&registration).unwrap_or_default();
@@ -77,9 +90,14 @@ impl RequestFacts {
 }
 
 impl Reporter {
+    /// Writes the audit line, updates the metrics and the list of refused machines, and returns the answer.
     pub fn conclude(&self, facts: RequestFacts, outcome: Result<Admitted, Refusal>) -> Response {
         let refusal = outcome.as_ref().err();
-        let is_denied = refusal.is_some_and(|refusal| refusal.reason.status() < 500);
+        let outcome_word = match refusal {
+            None => "allowed",
+            Some(refusal) if refusal.reason.status() < 500 => "denied",
+            Some(_) => "error",
+        };
         audit::Line {
             event: if facts.is_dry_run { "dry-run" } else { "join" },
             id: Some(&facts.id.to_string()),
@@ -87,7 +105,7 @@ impl Reporter {
             machine: facts.machine.as_ref(),
             name: Some(facts.name.as_str()).filter(|name| !name.is_empty()),
             peer: Some(facts.peer),
-            outcome: refusal.map_or("allowed", |_| if is_denied { "denied" } else { "error" }),
+            outcome: outcome_word,
             refusal,
             token: outcome.as_ref().ok().and_then(|admitted| admitted.token.as_ref()).map(|token| token.id),
         }
@@ -100,6 +118,7 @@ impl Reporter {
         facts.answer(outcome)
     }
 
+    /// Lists a machine that has proved its identity, if we refused it or it reports that it cannot go on.
     fn list_if_held_up(&self, facts: &RequestFacts, refusal: Option<&Refusal>) {
         let proven = facts.machine.as_ref().or(refusal.and_then(|refusal| refusal.machine.as_ref()));
         let Some(machine) = proven else { return };

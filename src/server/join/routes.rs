@@ -60,9 +60,9 @@ impl Handler for Routes {
             ("GET" | "HEAD", _) => self.probe(&facts, path),
             _ => None,
         };
-        let not_found =
-            || Reason::NotFound.because(format!("there is no {} {}", excerpt(&request.method), excerpt(path)));
-        let outcome = outcome.unwrap_or_else(|| Err(not_found()));
+        let outcome = outcome.unwrap_or_else(|| {
+            Err(Reason::NotFound.because(format!("there is no {} {}", excerpt(&request.method), excerpt(path))))
+        });
         let response = outcome.unwrap_or_else(|refusal| facts.refuse_unaudited(refusal));
         Step::Answer(Response { head_only: request.method == "HEAD", ..response })
     }
@@ -92,7 +92,8 @@ impl Handler for Routes {
 impl Routes {
     /// What probes and scrapers ask, with no client certificate. `None` for any other path.
     fn probe(&self, facts: &RequestFacts, path: &str) -> Option<Result<Response, Refusal>> {
-        let (ok, readiness) = (Response::new(facts.id, 200, TEXT, "OK\n"), self.gate.cluster.readiness.check());
+        let ok = Response::new(facts.id, 200, TEXT, "OK\n");
+        let readiness = self.gate.cluster.readiness.check();
         let is_stuck = || self.workers.is_stuck_for(self.gate.timeout + WORKER_SLACK) || (self.are_csrs_stuck)();
         Some(match path {
             "/health" if is_stuck() => Err(Reason::Unavailable.because("the threads that decide are stuck")),
@@ -105,18 +106,24 @@ impl Routes {
         })
     }
 
-    /// The cluster's address and CA are public, so this needs no client certificate either.
+    /// Answers `GET /cluster`. The cluster's address and CA are public, so this needs no client certificate.
     fn tell_cluster(&self, facts: RequestFacts, request: &Request, peer: &Peer) -> Step {
-        // A node goes on to ask for its token. With one question after another, a peer could hold on for ever.
+        // The connection stays open, because a node asks for its token next. That holds only for a first request, or a
+        // peer could keep its connection for ever by asking again and again.
         let wants_to_close = request.header("Connection").is_some_and(|value| value.eq_ignore_ascii_case("close"));
         let keeps_connection = peer.is_first_request && !wants_to_close;
         if let Err(refusal) = check_has_room(&self.cluster_info.reader) {
             return Step::Answer(facts.refuse_unaudited(refusal));
         }
-        let (source, tls, id) = (self.cluster_info.clone(), self.tls.get(), facts.id.to_string());
+        let source = self.cluster_info.clone();
+        let tls = self.tls.get();
+        let id = facts.id.to_string();
         let tell = move |answerer: Answerer| {
-            let info = source.get(facts.received);
-            let response = match info.and_then(|info| tls.check_has_caught_up(&source.pins.get()).map(|()| info)) {
+            let info = source.get(facts.received).and_then(|info| {
+                tls.check_has_caught_up(&source.pins.get())?;
+                Ok(info)
+            });
+            let response = match info {
                 Ok(info) => Response::new(facts.id, 200, JSON, serde_json::to_vec(&info).unwrap_or_default()),
                 Err(refusal) => facts.refuse_unaudited(refusal),
             };
@@ -139,22 +146,29 @@ impl Routes {
     }
 
     fn join(&self, mut facts: RequestFacts, request: Request, peer: Peer) -> Step {
-        let checked = self.source_for(&mut facts, &request, &peer);
-        match checked.and_then(|source| Ok((source, cri_socket(&request)?, check_has_room(&self.workers)?))) {
-            Ok(((running, certificate), cri_socket, ())) => {
-                let (authorizer, id) = (running.authorizer.clone(), facts.id.to_string());
-                let proof = Proof { authorizer, document: request.body, challenge: peer.kept, certificate };
-                let join = Join {
-                    gate: self.gate.clone(),
-                    facts,
-                    proof,
-                    cri_socket,
-                    deadline: Deadline::after(self.gate.timeout),
-                };
-                work_on(&self.workers, id, Box::new(move |answerer| join.run(answerer)))
-            }
-            Err(refusal) => Step::Answer(self.gate.reporter.conclude(facts, Err(refusal))),
-        }
+        let (proof, cri_socket) = match self.accept_join(&mut facts, request, peer) {
+            Ok(accepted) => accepted,
+            Err(refusal) => return Step::Answer(self.gate.reporter.conclude(facts, Err(refusal))),
+        };
+        let id = facts.id.to_string();
+        let deadline = Deadline::after(self.gate.timeout);
+        let join = Join { gate: self.gate.clone(), facts, proof, cri_socket, deadline };
+        work_on(&self.workers, id, Box::new(move |answerer| join.run(answerer)))
+    }
+
+    /// Makes the checks that need no waiting, and returns the node's proof and its CRI socket.
+    fn accept_join(
+        &self,
+        facts: &mut RequestFacts,
+        request: Request,
+        peer: Peer,
+    ) -> Result<(Proof, Option<String>), Refusal> {
+        let (running, certificate) = self.source_for(facts, &request, &peer)?;
+        let cri_socket = cri_socket(&request)?;
+        check_has_room(&self.workers)?;
+        let authorizer = running.authorizer.clone();
+        let proof = Proof { authorizer, document: request.body, challenge: peer.kept, certificate };
+        Ok((proof, cri_socket))
     }
 
     /// The source that the node asks for, once the node has shown the certificate that this source needs.
@@ -181,7 +195,8 @@ impl Routes {
         }
         let certificate =
             certificate.ok_or_else(|| Reason::BadClientCert.because("no client certificate was presented"))?;
-        let (presented, wanted) = (certificate.common_name.as_deref().unwrap_or_default(), &self.shared_name);
+        let presented = certificate.common_name.as_deref().unwrap_or_default();
+        let wanted = &self.shared_name;
         if running.source.naming != Naming::ClientCertificate && presented != wanted {
             let presented = excerpt(presented);
             return Err(Reason::BadClientCert.because(format!("its common name is {presented:?}, not {wanted:?}")));
@@ -192,9 +207,9 @@ impl Routes {
 
 fn cri_socket(request: &Request) -> Result<Option<String>, Refusal> {
     let socket = request.header(CRI_SOCKET_HEADER).filter(|socket| !socket.is_empty());
-    if socket
-        .is_some_and(|socket| socket.len() > MAX_CRI_SOCKET_BYTES || !socket.bytes().all(|it| it.is_ascii_graphic()))
-    {
+    let is_valid =
+        |socket: &str| socket.len() <= MAX_CRI_SOCKET_BYTES && socket.bytes().all(|it| it.is_ascii_graphic());
+    if socket.is_some_and(|socket| !is_valid(socket)) {
         let limit = format!("at most {MAX_CRI_SOCKET_BYTES} ASCII characters, with no spaces");
         return Err(Reason::BadRequest.because(format!("{CRI_SOCKET_HEADER} must be {limit}")));
     }

@@ -18,8 +18,8 @@ use crate::server::inventory::Inventory;
 use crate::server::ops::{Metrics, Reloaded};
 
 const CANNOT_READ: &str = "cannot read the cluster's machines file";
-/// A restore of etcd gives versions out again, for other content. So an unchanged version proves an unchanged file only
-/// while we keep looking, with no gap in which a restore could fit.
+/// After a restore of etcd, a `resourceVersion` can be used again for other content. So an unchanged version proves an
+/// unchanged file only if our last look was so recent that no restore could have happened since.
 const LONGEST_GAP: Duration = Duration::from_secs(2);
 
 pub struct FileInCluster {
@@ -56,7 +56,7 @@ impl FileInCluster {
         self.was_ever_allowed.load(SeqCst)
     }
 
-    /// Calls `before_loading` before it changes the inventory.
+    /// Loads the ConfigMap if it may have changed, and calls `before_loading` just before that.
     pub fn read_if_changed(&self, deadline: Deadline, before_loading: &dyn Fn()) -> Result<Reading> {
         let api = self.api.get();
         let version = match machines_file::read_version(&api, deadline).context(CANNOT_READ) {

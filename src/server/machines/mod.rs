@@ -106,7 +106,8 @@ impl MachinesSource {
         Ok(self.inventory.get())
     }
 
-    /// The last release's grant does not allow reading the ConfigMap, so its pod's volume has to do until `grant` runs.
+    /// Falls back to the file of `--machines`, which in a pod is the same ConfigMap mounted as a volume. The RBAC of an
+    /// earlier release may not allow reading the ConfigMap until `grant` is run again.
     fn use_the_volume(&self, in_cluster: &FileInCluster, refusal: &str) -> Result<()> {
         let Some(path) = &self.path else {
             return Err(Rejected(format!("{refusal}; as a cluster administrator, run `node-authorizer grant`")).into());

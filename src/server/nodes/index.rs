@@ -10,7 +10,8 @@ use crate::pki::HostName;
 use crate::protocol::binding::Holder;
 use crate::protocol::{IdentityKey, NodeName};
 
-/// Past this, the oldest is forgotten. Machines that never register and deleted Nodes would pile up otherwise.
+/// Past this many names in `unmarked`, the one with the oldest admission is forgotten.
+/// Machines that never register and deleted Nodes would pile up otherwise.
 const MAX_UNMARKED_NAMES: usize = 6000;
 /// So that one master cannot crowd the others out of the server's certificate.
 const MAX_ADDRESSES_PER_MASTER: usize = 8;
@@ -24,12 +25,17 @@ pub struct NodeIndex {
     pub is_current: bool,
 }
 
+/// What is kept of one Node. Values that are only compared are kept as fingerprints, to save memory.
 struct KnownNode {
+    /// A fingerprint of the Node's UID.
     uid: u64,
+    /// Each machine that was admitted under the name, and when, in seconds since 1970.
     marks: Box<[(IdentityKey, u64)]>,
     addresses: Box<[IpAddr]>,
+    /// A fingerprint of the labels that a server last gave the Node from the machines file.
     recorded_labels: u64,
     has_edited_labels: bool,
+    /// Cleared when the watch begins to list all Nodes, so that those which the list lacks can be dropped at its end.
     is_in_this_list: bool,
 }
 
@@ -50,8 +56,9 @@ pub enum LabelState {
     FromAnotherFile,
 }
 
+/// How a Node differs from what the index knew of it.
 pub struct NodeChange {
-    /// It has just registered, or we may have missed what happened to it.
+    /// The Node has just registered, or we may have missed what happened to it.
     pub is_new: bool,
     /// Whether its marks or its role have changed, which can change who is shut out.
     pub bears_on_bans: bool,
@@ -64,7 +71,10 @@ impl NodeIndex {
 
     pub fn end_list(&mut self) {
         let gone = self.nodes.iter().filter(|(_, known)| !known.is_in_this_list).map(|(name, _)| name.clone());
-        gone.collect::<Vec<_>>().iter().for_each(|name| self.remove(name, Vec::new()));
+        let gone: Vec<_> = gone.collect();
+        for name in &gone {
+            self.remove(name, Vec::new());
+        }
         self.is_current = true;
     }
 
@@ -85,20 +95,26 @@ impl NodeIndex {
         let before = self.nodes.get(name);
         let is_new = !self.is_current || before.is_none_or(|before| before.uid != known.uid);
         let has_same_marks = before.is_some_and(|before| before.marks == known.marks);
+        let before = self.nodes.insert(name.clone(), known);
         // A Node that was made again, or restored with etcd, lacks marks whose machines still have their certificates.
-        if let Some(before) = self.nodes.insert(name.clone(), known).filter(|_| is_new) {
+        if is_new && let Some(before) = before {
             self.keep_marks_of(name, &before);
         }
         NodeChange { is_new, bears_on_bans: !has_same_marks || was_master != node.is_control_plane }
     }
 
     /// A deleted Node's kubelet still has its certificate, so a new Node of that name gets the same marks.
-    /// `last_marks` adds their identities, which the index does not keep.
+    /// `last_marks` are the marks on the deleted Node. They have the machines' identities, of which the index keeps
+    /// only hashes.
     pub fn remove(&mut self, name: &NodeName, last_marks: Vec<Mark>) {
         self.masters.remove(name);
         let known = self.nodes.remove(name);
-        last_marks.into_iter().for_each(|mark| self.admit(name, mark, None));
-        known.iter().for_each(|known| self.keep_marks_of(name, known));
+        for mark in last_marks {
+            self.admit(name, mark, None);
+        }
+        if let Some(known) = known {
+            self.keep_marks_of(name, &known);
+        }
     }
 
     fn keep_marks_of(&mut self, name: &NodeName, known: &KnownNode) {
@@ -107,27 +123,37 @@ impl NodeIndex {
         }
     }
 
-    /// An admission that the Node shows already changes nothing. So an old CSR does not bring back the socket's
-    /// annotation, which `kubeadm upgrade` may have removed.
+    /// Records that the Node of this name is to get a mark, unless it has that mark already. So an old CSR does not
+    /// bring back the CRI socket annotation, which `kubeadm upgrade` may have removed.
     pub fn admit(&mut self, name: &NodeName, mark: Mark, cri_socket: Option<String>) {
         let shows_it = |key: IdentityKey, since: u64| key == mark.holder.key && since >= mark.since;
         if self.nodes.get(name).is_some_and(|known| known.marks.iter().any(|(key, since)| shows_it(*key, *since))) {
             return;
         }
         if self.unmarked.len() >= MAX_UNMARKED_NAMES {
-            let oldest = self.unmarked.iter().min_by_key(|(_, it)| it.marks.iter().map(|mark| mark.since).max());
-            oldest.map(|(name, _)| name.clone()).and_then(|name| self.unmarked.remove(&name));
+            self.forget_oldest_unmarked();
         }
         let unmarked = self.unmarked.entry(name.clone()).or_default();
-        unmarked.cri_socket = cri_socket.or(unmarked.cri_socket.take());
+        if cri_socket.is_some() {
+            unmarked.cri_socket = cri_socket;
+        }
         mark.add_to(&mut unmarked.marks);
+    }
+
+    fn forget_oldest_unmarked(&mut self) {
+        let last_admission = |unmarked: &Unmarked| unmarked.marks.iter().map(|mark| mark.since).max();
+        let oldest = self.unmarked.iter().min_by_key(|(_, unmarked)| last_admission(unmarked));
+        if let Some((name, _)) = oldest {
+            let name = name.clone();
+            self.unmarked.remove(&name);
+        }
     }
 
     pub fn unmarked(&self, name: &NodeName) -> Option<&Unmarked> {
         self.unmarked.get(name)
     }
 
-    /// Call this once the Node has these marks.
+    /// Call this once the Node has the marks in `done`. If another admission came meanwhile, the entry stays.
     pub fn note_marked(&mut self, name: &NodeName, done: &Unmarked) {
         if self.unmarked(name) == Some(done) {
             self.unmarked.remove(name);
@@ -150,6 +176,7 @@ impl NodeIndex {
         self.nodes.contains_key(name)
     }
 
+    /// Whether the watch works, and has seen no Node of this name.
     pub fn is_known_to_lack(&self, name: &NodeName) -> bool {
         self.is_current && !self.has(name)
     }
@@ -161,15 +188,17 @@ impl NodeIndex {
     /// Each name, with each machine that was admitted under it.
     pub fn holders(&self) -> impl Iterator<Item = (&NodeName, IdentityKey)> {
         let marked = self.nodes.iter().flat_map(|(name, it)| it.marks.iter().map(move |(key, _)| (name, *key)));
-        marked
-            .chain(self.unmarked.iter().flat_map(|(name, it)| it.marks.iter().map(move |mark| (name, mark.holder.key))))
+        let unmarked =
+            self.unmarked.iter().flat_map(|(name, it)| it.marks.iter().map(move |mark| (name, mark.holder.key)));
+        marked.chain(unmarked)
     }
 
-    /// This and the next find nothing unless whole Nodes are watched.
+    /// The Nodes that report this address. There are none if the server watches only the metadata of Nodes.
     pub fn with_address(&self, address: IpAddr) -> impl Iterator<Item = &NodeName> {
         self.nodes.iter().filter(move |(_, known)| known.addresses.contains(&address)).map(|(name, _)| name)
     }
 
+    /// Empty if the server watches only the metadata of Nodes.
     pub fn masters_addresses(&self) -> BTreeSet<HostName> {
         self.masters.values().flatten().cloned().collect()
     }

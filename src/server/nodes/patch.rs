@@ -1,7 +1,8 @@
 //! What to change on a Node, so that it has its marks and the labels that the machines file gives it.
 //! Nothing here does I/O.
 //!
-//! A label and its record change in one patch, so the patch needs no `resourceVersion`, which a kubelet could outrun.
+//! Each label from the file has a second label as its record, which tells it from labels that others have set. Both
+//! change in one patch. So the patch needs no `resourceVersion`, and a kubelet cannot block it by writing often.
 
 use serde_json::{Map, Value};
 
@@ -22,25 +23,33 @@ pub fn for_node(node: &Node, wanted: &Labels, unmarked: &Unmarked) -> Patch {
     if !node.has_labels(wanted) {
         for key in node.recorded_labels.keys().chain(wanted.keys()) {
             let value = Value::from(wanted.get(key).cloned());
-            patch.labels.extend([(key.clone(), value.clone()), (record_key(key), value)]);
+            patch.labels.insert(key.clone(), value.clone());
+            patch.labels.insert(record_key(key), value);
         }
-        patch.annotations.extend(node.has_old_record.then(|| (OLD_RECORD_ANNOTATION.to_owned(), Value::Null)));
+        if node.has_old_record {
+            patch.annotations.insert(OLD_RECORD_ANNOTATION.to_owned(), Value::Null);
+        }
     }
 
     let mut marks = node.marks.clone();
-    unmarked.marks.iter().for_each(|mark| mark.clone().add_to(&mut marks));
+    for mark in &unmarked.marks {
+        mark.clone().add_to(&mut marks);
+    }
     for Mark { holder, since } in marks.iter().filter(|mark| !node.marks.contains(mark)) {
         patch.labels.insert(format!("{MARK_LABEL}{}", holder.key), since.to_string().into());
-        let annotation =
-            holder.identity.as_ref().map(|it| (format!("{MARK_ANNOTATION}{}", holder.key), it.as_str().into()));
-        patch.annotations.extend(annotation);
+        if let Some(identity) = &holder.identity {
+            patch.annotations.insert(format!("{MARK_ANNOTATION}{}", holder.key), identity.as_str().into());
+        }
     }
-    for dropped in node.marks.iter().map(|it| it.holder.key).filter(|key| marks.iter().all(|it| it.holder.key != *key))
-    {
+    // A Node has room for a limited number of marks, so new marks may have pushed old ones out.
+    let is_dropped = |old: &&Mark| marks.iter().all(|kept| kept.holder.key != old.holder.key);
+    for dropped in node.marks.iter().filter(is_dropped).map(|mark| mark.holder.key) {
         patch.labels.insert(format!("{MARK_LABEL}{dropped}"), Value::Null);
         patch.annotations.insert(format!("{MARK_ANNOTATION}{dropped}"), Value::Null);
     }
-    if let Some(socket) = unmarked.cri_socket.as_deref().filter(|_| marks != node.marks) {
+    if marks != node.marks
+        && let Some(socket) = unmarked.cri_socket.as_deref()
+    {
         patch.annotations.insert(CRI_SOCKET_ANNOTATION.to_owned(), socket.into());
     }
     patch

@@ -1,7 +1,8 @@
 //! Watching the Nodes, and giving each its marks and labels.
 //!
-//! Another replica may have another version of the machines file. So that the two do not take turns, we set a Node's
-//! labels only when our file changes or the Node is new to us, and when somebody edits a label that our file gives.
+//! Another replica may have another version of the machines file. So that the two do not keep undoing each other's
+//! labels, we set a Node's labels only when our file changes, when the Node is new to us, or when somebody edits a
+//! label that our file gives.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -24,7 +25,8 @@ use crate::protocol::NodeName;
 use crate::server::machines::MachinesSource;
 use crate::server::ops::Metrics;
 
-/// It keeps us from racing against another program that wants the same label.
+/// The pause before we restore an edited label, so that we do not fight in a tight loop with another program that
+/// wants the same label.
 const BEFORE_RESTORING: Duration = Duration::from_secs(1);
 
 pub struct Nodes {
@@ -41,16 +43,24 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    /// Only whole Nodes have addresses.
+    /// Starts watching Nodes. The index learns their addresses only if `part` is [`Part::Whole`].
     pub fn start(
         api: Current<Api>,
         machines: Arc<MachinesSource>,
         metrics: Arc<Metrics>,
         part: Part,
     ) -> Result<Arc<Self>> {
-        let ((index, out_of_line, bans_alarm), updates) = (Default::default(), Agenda::new("node-updater", 4));
-        let nodes = Arc::new(Self { api, machines, metrics, index, updates, out_of_line, bans_alarm });
-        let (watcher, mut watch) = (nodes.clone(), Watch::new(NODES.to_owned(), part));
+        let nodes = Arc::new(Self {
+            api,
+            machines,
+            metrics,
+            index: Mutex::default(),
+            updates: Agenda::new("node-updater", 4),
+            out_of_line: Mutex::default(),
+            bans_alarm: Alarm::default(),
+        });
+        let watcher = nodes.clone();
+        let mut watch = Watch::new(NODES.to_owned(), part);
         repeat("node-watch", move || watch.follow(&watcher.api.get(), &mut |event| watcher.handle(event)))?;
         Ok(nodes)
     }
@@ -73,7 +83,9 @@ impl Nodes {
         self.bans_alarm.ring();
         let names: Vec<_> = self.index().names().cloned().collect();
         // In a random order, so that replicas rarely work on the same Node.
-        names.iter().for_each(|name| self.update_if_needed(name, up_to(Duration::from_millis(100))));
+        for name in &names {
+            self.update_if_needed(name, up_to(Duration::from_millis(100)));
+        }
     }
 
     fn handle(self: &Arc<Self>, event: Event<Node>) {
@@ -84,15 +96,22 @@ impl Nodes {
                 self.bans_alarm.ring();
             }
             Event::Failed => self.index().is_current = false,
-            Event::Present(node) => node.name.parse().iter().for_each(|name| self.note_node(name, &node)),
+            Event::Present(node) => {
+                if let Ok(name) = node.name.parse() {
+                    self.note_node(&name, &node);
+                }
+            }
             Event::Gone(node) => {
-                node.name.parse().iter().for_each(|name| self.index().remove(name, node.marks.clone()))
+                if let Ok(name) = node.name.parse() {
+                    self.index().remove(&name, node.marks.clone());
+                }
             }
         }
     }
 
     fn note_node(self: &Arc<Self>, name: &NodeName, node: &Node) {
-        let (change, inventory) = (self.index().update(name, node), self.machines.inventory.get());
+        let change = self.index().update(name, node);
+        let inventory = self.machines.inventory.get();
         if change.is_new {
             self.update_if_needed(name, Duration::ZERO);
         } else if self.index().label_state(name, &inventory.newest.labels_for(name)) == LabelState::Edited {
@@ -105,10 +124,12 @@ impl Nodes {
 
     fn needs_update(&self, name: &NodeName) -> bool {
         let inventory = self.machines.inventory.get();
-        let (labels, index) = (inventory.newest.labels_for(name), self.index());
+        let labels = inventory.newest.labels_for(name);
+        let index = self.index();
         let may_set_labels = inventory.is_settled() || !labels.is_empty();
-        (may_set_labels && index.label_state(name, &labels) != LabelState::Right)
-            || (index.has(name) && index.unmarked(name).is_some())
+        let needs_labels = may_set_labels && index.label_state(name, &labels) != LabelState::Right;
+        let needs_marks = index.has(name) && index.unmarked(name).is_some();
+        needs_labels || needs_marks
     }
 
     fn update_if_needed(self: &Arc<Self>, name: &NodeName, pause: Duration) {
@@ -123,18 +144,15 @@ impl Nodes {
     }
 
     fn update_or_retry(self: &Arc<Self>, name: &NodeName, failures: u32) {
-        // Another replica may have been first.
+        // Another replica may have updated the Node since this task was scheduled.
         let outcome = if self.needs_update(name) { self.update(name, failures > 0) } else { Ok(()) };
         let mut out_of_line = lock(&self.out_of_line);
         if let Err(error) = outcome {
             if out_of_line.insert(name.clone()) {
                 warn!("cannot give the Node {name} its marks and labels, and will keep trying: {error:#}");
             }
-            self.schedule_update(
-                name,
-                doubled(Duration::from_millis(250), failures, Duration::from_secs(60)),
-                failures + 1,
-            );
+            let pause = doubled(Duration::from_millis(250), failures, Duration::from_secs(60));
+            self.schedule_update(name, pause, failures + 1);
         } else {
             out_of_line.remove(name);
         }
@@ -142,18 +160,22 @@ impl Nodes {
     }
 
     fn update(self: &Arc<Self>, name: &NodeName, has_failed_before: bool) -> Result<()> {
-        let (api, path, deadline) = (self.api.get(), format!("{NODES}/{name}"), Deadline::for_one_call());
+        let api = self.api.get();
+        let path = format!("{NODES}/{name}");
+        let deadline = Deadline::for_one_call();
         let Some((node, _)) = api.read::<Node>(&path, Part::Metadata, deadline)? else { return Ok(()) };
         let inventory = self.machines.current(deadline)?;
         let unmarked = self.index().unmarked(name).cloned().unwrap_or_default();
         let mut wanted = inventory.newest.labels_for(name);
         if !inventory.is_settled() {
+            // The file may be half written, so the Node keeps the labels that an earlier version gave it.
             wanted = node.recorded_labels.clone().into_iter().chain(wanted).collect();
         }
         let Patch { labels, annotations } = patch::for_node(&node, &wanted, &unmarked);
         if !labels.is_empty() {
             // The API server's time for a write grows with the square of the Node's labels, and it drops a write whose
-            // caller hangs up. So a stuffed Node would never be marked if every attempt were brief.
+            // caller hangs up. So a Node that its kubelet has filled with labels would never be marked if every
+            // attempt had a short timeout.
             let send = |patch: Value| match has_failed_before {
                 false => api.patch(&path, &patch, deadline),
                 true => api.patch_patiently(&path, &patch),
@@ -163,7 +185,8 @@ impl Nodes {
                 if !error.is::<Rejected>() {
                     return Err(error);
                 }
-                // A kubelet can leave no room for annotations. They are only for people and for kubeadm.
+                // A kubelet can fill its Node's annotations up to the size limit. Ours are only for people and for
+                // kubeadm, so the labels go without them.
                 accepted(send(json!({"metadata": {"labels": labels}}))?)?;
                 warn!("the Node {name} has its marks and labels, but cannot take their annotations: {error:#}");
             }

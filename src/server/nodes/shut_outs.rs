@@ -26,7 +26,7 @@ use crate::protocol::Ban;
 use crate::server::machines::MachinesSource;
 use crate::server::ops::{Metrics, audit};
 
-/// Retired names must leave room for those that have a Node.
+/// A name that has no Node is added only while the list is smaller than this, to leave room for names that have one.
 const MAX_BYTES_WITHOUT_A_NODE: usize = shut_out::MAX_BYTES - (64 << 10);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 const MAX_NAMES_IN_A_LOG_LINE: usize = 20;
@@ -38,7 +38,7 @@ pub struct ShutOuts {
     watched: Current<Option<Arc<ShutOutList>>>,
 }
 
-/// The thread that adds.
+/// The thread that adds banned names to the list.
 struct Keeper {
     shut_outs: ShutOuts,
     machines: Arc<MachinesSource>,
@@ -66,7 +66,7 @@ impl ShutOuts {
         let mut watch = Watch::new(format!("{CLUSTER_ROLES}?fieldSelector=metadata.name%3D{ROLE}"), Part::Metadata);
         let mut last_seen = Arc::<ShutOutList>::default();
         repeat("shut-out-watch", move || {
-            // It is one object, so we list it every time. A watch alone can miss that etcd was restored.
+            // A resumed watch can miss that etcd was restored. The list is one object, so reading it afresh is cheap.
             watch.start_over();
             let mut is_missing = true;
             watch.follow(&self.api.get(), &mut |event: Event<ShutOutList>| {
@@ -88,6 +88,7 @@ impl ShutOuts {
         })
     }
 
+    /// The watched list, or a fresh read of it while the watch does not work.
     pub fn list(&self, deadline: Deadline) -> Result<Arc<ShutOutList>> {
         if let Some(list) = &*self.watched.get() {
             return Ok(list.clone());
@@ -117,7 +118,8 @@ impl Keeper {
         self.metrics.bans.set(machines.bans().count() as u64);
         self.metrics.shut_outs.set(list.names().len() as u64);
         self.metrics.missing_shut_outs.set(wanted.difference(list.entries()).count() as u64);
-        // Until the Nodes are known, we cannot tell a master from a worker. Each watch rings when it works again.
+        // Until the Nodes are known, we cannot tell a master from a worker. Each of the two watches rings the alarm
+        // when it works again.
         if watched.is_none() || !index.is_current {
             return;
         }
@@ -174,7 +176,7 @@ fn called_for(machines: &Machines, index: &NodeIndex, list: &ShutOutList) -> BTr
     shut_out::called_for(&mut machines.bans(), &enrolled_as, &mut index.holders().chain(listed))
 }
 
-/// Returns what it added, and why it left any out.
+/// Adds the `wanted` entries that `list` lacks. Returns those that were added, and messages about those that were not.
 fn add_missing<'a>(
     wanted: &'a BTreeSet<ShutOut>,
     index: &NodeIndex,
@@ -186,12 +188,17 @@ fn add_missing<'a>(
             complaints.push(format!("a ban does not shut {} out, because it is a master", entry.name));
         } else if !list.entries().contains(entry) {
             let may_have_room = index.has(&entry.name) || list.size_in_bytes() < MAX_BYTES_WITHOUT_A_NODE;
-            if may_have_room && list.add(entry.clone()).is_ok() { added.push(entry) } else { without_room += 1 }
+            if may_have_room && list.add(entry.clone()).is_ok() {
+                added.push(entry);
+            } else {
+                without_room += 1;
+            }
         }
     }
-    let remedy = "unban the machines whose certificates have expired";
-    complaints
-        .extend((without_room > 0).then(|| format!("the shut-out list has no room for {without_room} bans; {remedy}")));
+    if without_room > 0 {
+        let remedy = "unban the machines whose certificates have expired";
+        complaints.push(format!("the shut-out list has no room for {without_room} bans; {remedy}"));
+    }
     (added, complaints)
 }
 

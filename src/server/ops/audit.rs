@@ -13,7 +13,7 @@ pub struct Line<'a> {
     pub event: &'a str,
     /// The request id, or the CSR's name.
     pub id: Option<&'a str>,
-    /// By default, the machine's.
+    /// The identity source. If this is `None`, the line shows the source of `machine`.
     pub source: Option<&'a str>,
     pub machine: Option<&'a Identity>,
     pub name: Option<&'a str>,
@@ -31,7 +31,8 @@ impl Line<'_> {
 
 impl fmt::Display for Line<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let (peer, token) = (self.peer.map(|peer| peer.to_string()), self.token.map(|token| token.to_string()));
+        let peer = self.peer.map(|peer| peer.to_string());
+        let token = self.token.map(|token| token.to_string());
         let machine = self.machine.or(self.refusal.and_then(|refusal| refusal.machine.as_ref()));
         let fields = [
             ("event", Some(self.event)),
@@ -58,6 +59,7 @@ impl fmt::Display for Line<'_> {
     }
 }
 
+/// Whether the text can stand in the line without quotes.
 fn is_word(text: &str) -> bool {
     (1..=300).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.:".contains(&byte))
 }

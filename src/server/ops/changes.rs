@@ -36,7 +36,8 @@ impl FileChanges {
     }
 
     fn compare(&mut self, now: Vec<Stamp>) -> Look {
-        let is_still = std::mem::replace(&mut self.at_last_look, now) == self.at_last_look;
+        let is_still = now == self.at_last_look;
+        self.at_last_look = now;
         if self.at_last_look == self.when_read {
             return Look::Unchanged;
         }

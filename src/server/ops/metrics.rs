@@ -62,7 +62,11 @@ impl Reloaded {
     const ALL: [Self; 3] = [Self::Tls, Self::Machines, Self::Kubernetes];
 
     pub fn label(self) -> &'static str {
-        ["tls", "machines", "kubernetes"][self as usize]
+        match self {
+            Self::Tls => "tls",
+            Self::Machines => "machines",
+            Self::Kubernetes => "kubernetes",
+        }
     }
 }
 
@@ -89,7 +93,10 @@ impl Summary {
 
 impl Metrics {
     pub fn record_decision(&self, refused: Option<Reason>) {
-        refused.map_or(&self.allowed, |reason| &self.refusals[reason as usize]).add_one();
+        match refused {
+            None => self.allowed.add_one(),
+            Some(reason) => self.refusals[reason as usize].add_one(),
+        }
     }
 
     pub fn record_reload(&self, what: Reloaded, worked: bool) {

@@ -6,7 +6,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::time::ClockId;
 use nix::unistd::{SysconfVar, sysconf};
 
-/// Each is a name, a type, a help text, and a value if the system gives one.
+/// Each sample is a name, a type, a help text, and a value if the system gives one.
 pub fn samples() -> [(&'static str, &'static str, &'static str, Option<f64>); 5] {
     let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
     let page_size = sysconf(SysconfVar::PAGE_SIZE).ok().flatten();

@@ -16,11 +16,12 @@ const TIME_FOR_THE_FIRST_LIST: Duration = Duration::from_secs(3);
 pub struct Readiness {
     /// Whether the API server answers, allows what tokens need, and has our machines file.
     cluster: Current<ReadinessState>,
-    /// Whether kubelets' CSRs can be listed. Without that, a token buys no certificate.
+    /// Whether kubelets' CSRs can be listed. Otherwise no CSR is approved, and a token is of no use.
     csrs: Current<ReadinessState>,
     own_certificate: Current<ReadinessState>,
     /// Set while no source at all can admit a machine.
     no_source: Current<Option<String>>,
+    /// Wakes the thread that checks the cluster.
     pub(super) next_check: Alarm,
 }
 
@@ -28,7 +29,7 @@ pub struct Readiness {
 enum ReadinessState {
     Starting,
     Ready,
-    /// Still ready, although the checks have had no answer since then.
+    /// Still ready, although the checks have had no answer since this time.
     Unanswered(Instant),
     Blocked(String),
 }

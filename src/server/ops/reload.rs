@@ -11,15 +11,15 @@ use super::changes::{FileChanges, Look};
 use super::metrics::{Metrics, Reloaded};
 use crate::base::time::Deadline;
 
-/// A load can fail for a cause that passes with no change to the files, such as a start date.
+/// A load can fail for a cause that passes with no change to the files, such as a certificate that is not valid yet.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
-/// Files that are loaded together. Make it before they are first read, so that no edit is missed.
+/// Files that are loaded together. Create this before the files are first read, so that no edit is missed.
 pub struct WatchedFiles {
     what: Reloaded,
     changes: FileChanges,
     metrics: Arc<Metrics>,
-    is_requested: bool,
+    has_new_paths: bool,
     is_changing: bool,
     /// Set while the files are broken.
     next_retry: Option<Deadline>,
@@ -27,15 +27,16 @@ pub struct WatchedFiles {
 
 impl WatchedFiles {
     pub fn new(what: Reloaded, paths: Vec<PathBuf>, metrics: &Arc<Metrics>) -> Self {
-        let (changes, metrics) = (FileChanges::watch(paths), metrics.clone());
-        Self { what, changes, metrics, is_requested: false, is_changing: false, next_retry: None }
+        let changes = FileChanges::watch(paths);
+        Self { what, changes, metrics: metrics.clone(), has_new_paths: false, is_changing: false, next_retry: None }
     }
 
     /// FileChanges which files are watched, as when a kubeconfig names new ones. They were read before we watched them,
     /// so this asks for one more load, to catch an edit in between.
     pub fn set_paths(&mut self, paths: &[PathBuf]) {
         if self.changes.paths != paths {
-            (self.changes, self.is_requested) = (FileChanges::watch(paths.to_vec()), true);
+            self.changes = FileChanges::watch(paths.to_vec());
+            self.has_new_paths = true;
         }
     }
 
@@ -44,15 +45,18 @@ impl WatchedFiles {
         !self.is_changing && self.next_retry.is_none()
     }
 
+    /// Calls `load` if the files have changed, if a reload `is_requested`, or if a failed load is due for a retry.
     pub fn load_if_due(&mut self, is_requested: bool, load: &mut dyn FnMut() -> Result<()>) {
         let look = self.changes.look();
         self.is_changing = look == Look::Changing;
-        let is_new = std::mem::take(&mut self.is_requested) || is_requested || look == Look::ReadNow;
+        let has_new_paths = std::mem::take(&mut self.has_new_paths);
+        let is_new = has_new_paths || is_requested || look == Look::ReadNow;
         let is_retry = look == Look::Unchanged && self.next_retry.is_some_and(Deadline::passed);
         if !is_new && !is_retry {
             return;
         }
-        let (label, outcome) = (self.what.label(), load());
+        let label = self.what.label();
+        let outcome = load();
         self.metrics.record_reload(self.what, outcome.is_ok());
         self.next_retry = outcome.is_err().then(|| Deadline::after(RETRY_AFTER));
         match outcome {

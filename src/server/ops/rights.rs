@@ -1,7 +1,8 @@
 //! Checking what the cluster allows the server, at start and from then on.
 //!
-//! Without what tokens need, the server is not ready. What else the grant lacks is only reported, because the API
-//! server refuses those calls by itself, and each part tries again.
+//! The *grant* is the RBAC and the admission policies that `node-authorizer grant` applies. If it lacks something that
+//! tokens need, the server is not ready. Anything else that it lacks is only reported, because the API server refuses
+//! those calls by itself, and each part of the server tries again.
 
 use std::sync::Arc;
 use std::thread;
@@ -18,13 +19,14 @@ use crate::kube::grant::{FEATURES, Installed, NotGranted, SERVICE_ACCOUNT_USER, 
 use crate::kube::token_auth::{TokenAuthOff, Trials};
 use crate::kube::{Api, Rejected, token};
 
+/// The time between checks.
 const WHILE_ALL_IS_WELL: Duration = Duration::from_secs(60);
-/// So that a run of `grant` shows soon.
+/// The time between checks while a right is missing. It is shorter, so that a run of `grant` is noticed soon.
 const WHILE_A_FEATURE_IS_OFF: Duration = Duration::from_secs(10);
-/// A trial makes a real token, so it is not part of every check.
+/// A trial creates a real token and signs in with it, so it is not part of every check.
 const BETWEEN_TOKEN_TRIALS: Duration = Duration::from_secs(300);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
-/// The first check delays the listener, so that the first node is not turned away.
+/// The server listens only after its first check, so that the first node is not turned away.
 const FIRST_CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Checker {
@@ -46,7 +48,9 @@ impl Checker {
         let mut user = self.check_essentials(FIRST_CHECK_TIMEOUT);
         let mut next_check_of_features = Deadline::after(Duration::ZERO);
         repeat("readiness", move || {
-            if let Some(user) = user.as_ref().filter(|_| next_check_of_features.passed()) {
+            if let Some(user) = &user
+                && next_check_of_features.passed()
+            {
                 let are_all_on = self.check_features(user).unwrap_or(false);
                 next_check_of_features =
                     Deadline::after(if are_all_on { WHILE_ALL_IS_WELL } else { WHILE_A_FEATURE_IS_OFF });
@@ -58,9 +62,10 @@ impl Checker {
         })
     }
 
-    /// Returns the user that we run as, if all is well.
+    /// Checks what issuing tokens needs, and updates readiness. If all is well, returns our user name in Kubernetes.
     fn check_essentials(&mut self, timeout: Duration) -> Option<String> {
-        let (api, deadline) = (self.api.get(), Deadline::after(timeout));
+        let api = self.api.get();
+        let deadline = Deadline::after(timeout);
         let (user, outcome) = match api.user_name(deadline).context("cannot use the Kubernetes API") {
             Ok(user) => (user.clone(), self.examine(&api, &user, deadline)),
             Err(error) => (String::new(), Err(error)),
@@ -101,23 +106,30 @@ impl Checker {
         Ok(())
     }
 
-    /// Returns whether all are on. It fails if the API server does not say.
+    /// Logs the optional features that the grant has begun or ceased to allow, and returns whether it allows all that
+    /// we want. Fails if the API server does not answer.
     fn check_features(&self, user: &str) -> Result<bool> {
-        let (api, were_off) = (self.api.get(), self.metrics.features_off.get());
+        let api = self.api.get();
+        let were_off = self.metrics.features_off.get();
         let installed = Installed::new(&api, user, Deadline::after(CHECK_TIMEOUT))?;
-        let (mut off, mut news) = (Vec::new(), Vec::new());
+        let mut off = Vec::new();
+        let mut newly_off = Vec::new();
         for feature in FEATURES.iter().filter(|feature| !self.unwanted.contains(&feature.name)) {
             match installed.check(feature) {
                 Err(error) if error.is::<NotGranted>() => {
                     off.push(feature.name);
-                    news.extend((!were_off.contains(&feature.name)).then(|| format!("{} ({error})", feature.name)));
+                    if !were_off.contains(&feature.name) {
+                        newly_off.push(format!("{} ({error})", feature.name));
+                    }
                 }
                 outcome => outcome?,
             }
         }
-        were_off.iter().filter(|name| !off.contains(name)).for_each(|name| info!("{name} is on"));
-        if !news.is_empty() {
-            error!("tokens are issued, but these may stay off: {}; {}", news.join(", "), self.remedy(user));
+        for name in were_off.iter().filter(|name| !off.contains(name)) {
+            info!("{name} is on");
+        }
+        if !newly_off.is_empty() {
+            error!("tokens are issued, but these may stay off: {}; {}", newly_off.join(", "), self.remedy(user));
         }
         let are_all_on = off.is_empty();
         self.metrics.features_off.set(off);

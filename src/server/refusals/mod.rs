@@ -23,7 +23,7 @@ use crate::kube::{Api, Rejected};
 use crate::protocol::{Claims, Identity, NodeName};
 
 const BETWEEN_WRITES: Duration = Duration::from_secs(2);
-/// How often one round tries to write when other replicas are first.
+/// How many times in a row a write is tried when it conflicts with other replicas' writes.
 const ATTEMPTS: usize = 5;
 const LONGEST_PAUSE_AFTER_A_CONFLICT: Duration = Duration::from_millis(200);
 /// A kubelet registers its Node well within this time after it has got its certificate.
@@ -38,7 +38,7 @@ pub struct Applicant {
     pub claims: Claims,
 }
 
-/// None of its methods waits.
+/// Collects changes to the list in memory. None of its methods calls the API server.
 #[derive(Default)]
 pub struct Refusals {
     news: Mutex<News>,
@@ -46,7 +46,7 @@ pub struct Refusals {
     registering: Mutex<BTreeMap<NodeName, (Applicant, Deadline)>>,
 }
 
-/// The thread that writes.
+/// The thread that writes the collected changes to the cluster's list.
 struct Writer {
     api: Current<Api>,
     nodes: Arc<Nodes>,
@@ -119,7 +119,7 @@ impl Writer {
         }
         self.is_failing = true;
         if error.is::<Rejected>() {
-            // The same write would be refused again. The next news is the next try.
+            // The same write would be rejected again, so these changes are dropped. The next change causes a new try.
             self.stored = RefusedList::default();
         } else {
             lock(&self.refusals.news).put_back(news);
@@ -137,6 +137,7 @@ impl Writer {
         });
     }
 
+    /// The stored list with `news` applied, or `None` if nothing is worth a write.
     fn updated_by(&mut self, news: &News) -> Option<RefusedList> {
         let has_node = |name: &NodeName| self.nodes.index().has(name);
         news.apply_to(&self.stored, &mut self.seen_again, &has_node, unix_seconds(SystemTime::now()))

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use crate::kube::refused_list::{FULL_FOR, MAX_BYTES, Refused, RefusedList, Status};
 use crate::protocol::{Identity, NodeName};
 
-/// It bounds the server's memory. With long entries, [`MAX_BYTES`] is reached first.
+/// This limit on the list and on the news bounds the server's memory.
+/// With long entries, [`MAX_BYTES`] is reached first.
 const MAX_MACHINES: usize = 4000;
 /// The passing of time alone causes a write only once the list is this many seconds behind. That write brings every
 /// entry up to date, so the number of writes does not grow with the number of machines.
@@ -19,8 +20,9 @@ pub type SeenAgain = BTreeMap<Identity, u64>;
 
 #[derive(Default)]
 pub struct News {
-    /// The latest of each machine.
+    /// The latest note about each machine.
     by_machine: BTreeMap<Identity, Note>,
+    /// Whether a machine was left out for lack of room.
     has_overflowed: bool,
 }
 
@@ -145,7 +147,7 @@ impl News {
     }
 }
 
-/// It compares lines, because a line may not hold a claim exactly as it came.
+/// Compares the entries as the lines that would be stored, because a line may not hold a claim exactly as it came.
 fn differs_but_for_the_time(listed: &Refused, new: &Refused) -> bool {
     Refused { last_seen: new.last_seen, ..listed.clone() }.to_line() != new.to_line()
 }

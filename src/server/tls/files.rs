@@ -42,9 +42,11 @@ impl TlsSettings {
 }
 
 impl TlsFiles {
+    /// Fails if the server's certificate is not valid yet.
     pub fn check_started(&self, settings: &TlsSettings) -> Result<()> {
         let OwnCredential::Certificate(credential) = &self.own else { return Ok(()) };
-        let (start, now) = (credential.leaf.not_before(), SystemTime::now());
+        let start = credential.leaf.not_before();
+        let now = SystemTime::now();
         let path = settings.certificate.display();
         ensure!(
             start <= now,
@@ -94,6 +96,7 @@ impl TlsFiles {
     }
 }
 
+/// Fails unless `authority` is known to differ from the cluster's CAs. For the message, `why` says why it must.
 fn check_not_the_clusters(authority: &Certificate, path: &Path, cluster_cas: &[Certificate], why: &str) -> Result<()> {
     let path = path.display();
     ensure!(

@@ -39,11 +39,12 @@ struct TlsSetMaker {
     /// The last good content of the files.
     files: TlsFiles,
     metrics: Arc<Metrics>,
-    /// What an issued certificate names, beside the configured names.
+    /// The masters' addresses, which an issued certificate has in addition to the configured names.
     masters: BTreeSet<HostName>,
+    /// The cluster's CAs, which an issued certificate lists so that nodes may trust them.
     cluster_cas: Vec<CaPin>,
     /// The period in which an issued certificate needs no renewal. A clock that jumps out of it, forwards or back,
-    /// causes a renewal too.
+    /// causes a renewal too. `None` if the certificate is read from a file.
     keep_during: Option<Range<SystemTime>>,
 }
 
@@ -63,7 +64,9 @@ impl Tls {
             match TlsFiles::read(&settings, cluster_cas) {
                 Ok(files) => return Self::new(settings, files, metrics).map(Some).or_misconfigured(),
                 Err(error) if is_missing(&error) && !deadline.passed() => {
-                    if being_written.replace(Deadline::after(TIME_TO_BE_WRITTEN)).is_none() {
+                    let is_first_look = being_written.is_none();
+                    being_written = Some(Deadline::after(TIME_TO_BE_WRITTEN));
+                    if is_first_look {
                         info!("waiting up to {}: {error:#}", humantime::format_duration(longest));
                         supervisor::allow_start_to_take(longest + Duration::from_secs(60));
                     }
@@ -99,15 +102,19 @@ impl Tls {
         let files = TlsFiles::read(&self.maker.settings, cluster_cas)?;
         files.check_started(&self.maker.settings)?;
         self.maker.files = files;
-        self.maker.make().map(|set| self.current.set(set))
+        let set = self.maker.make()?;
+        self.current.set(set);
+        Ok(())
     }
 
-    /// Issues the certificate again if it is ours and due, and reports the published CAs that it does not name.
+    /// If the server issues its own certificate, renews it when it is due or when the masters or the cluster's
+    /// `published` CAs have changed. Then warns about each published CA that the certificate does not list.
     pub fn follow(&mut self, masters: BTreeSet<HostName>, published: &[CaPin]) {
         let TlsSetMaker { keep_during, masters: named_masters, cluster_cas, .. } = &mut self.maker;
         let has_changed = *named_masters != masters || cluster_cas != published;
         if keep_during.as_ref().is_some_and(|period| has_changed || !period.contains(&SystemTime::now())) {
-            (*named_masters, *cluster_cas) = (masters, published.to_vec());
+            *named_masters = masters;
+            *cluster_cas = published.to_vec();
             match self.maker.make() {
                 Ok(set) => self.current.set(set),
                 Err(error) => error!("cannot issue a new serving certificate: {error:#}"),
@@ -132,6 +139,7 @@ impl TlsSetMaker {
             OwnCredential::Certificate(credential) => credential,
             OwnCredential::Authority(authority) => {
                 let now = SystemTime::now();
+                // If issuing fails, this short period stays, and sets the time of the next try.
                 self.keep_during = Some(now..now + RETRY_ISSUING_AFTER);
                 issued = issue(
                     authority,
@@ -151,7 +159,7 @@ impl TlsSetMaker {
     }
 }
 
-/// Nothing that a client sends, such as its SNI or Host, has a way into these names.
+/// Issues the server's certificate. Nothing that a client sends, such as its SNI or Host, gets into its names.
 fn issue(
     authority: &Authority,
     configured: &[HostName],

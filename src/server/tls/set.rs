@@ -1,4 +1,4 @@
-//! What a new connection is served with.
+//! The TLS configuration that new connections get, and what the server knows of the certificate in it.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -34,7 +34,8 @@ impl TlsSet {
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(clients)
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(credential.certified_key())));
-        // Sessions are not resumed. A node comes only once, and a resumed session could outlive the CA that admitted it.
+        // Sessions are not resumed. A node comes only once, and a resumed session could outlive the CA that
+        // admitted it.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         let leaf = &credential.leaf;
@@ -58,12 +59,14 @@ impl TlsSet {
         Ok(())
     }
 
-    /// Those of the published CAs that the certificate does not name. A node that lacks one will not take it.
+    /// The cluster's published CAs that the server's certificate does not list. A joined node that does not trust
+    /// such a CA yet will not accept it from this server.
     pub(super) fn unnamed(&self, published: &[CaPin]) -> Vec<CaPin> {
         published.iter().filter(|pin| !self.cluster_cas.contains(pin)).copied().collect()
     }
 
-    /// A certificate that we issue names a new CA within a moment, so the node had better ask again.
+    /// Fails while a certificate that the server issues itself lacks a new cluster CA. The server is about to issue
+    /// a certificate that lists the CA, so the node should ask again.
     pub fn check_has_caught_up(&self, published: &[CaPin]) -> Result<(), Refusal> {
         if self.is_self_issued && !self.unnamed(published).is_empty() {
             return Err(Reason::Unavailable.because("the server is issuing a certificate that names the cluster's CAs"));
@@ -74,7 +77,8 @@ impl TlsSet {
     /// `leaf` is the one certificate whose key the peer proved to hold.
     pub fn describe_client(&self, leaf: &[u8]) -> Option<ClientCertificate> {
         let leaf = Certificate::from_der(leaf).ok()?;
-        let (common_name, public_key) = (leaf.common_name(), leaf.public_key());
+        let common_name = leaf.common_name();
+        let public_key = leaf.public_key();
         // Tools add localhost to every certificate, so sharing it means nothing.
         let is_ours = |name: &HostName| self.host_names.contains(name) && !name.is_loopback();
         let resembles_our_certificate = public_key == self.public_key
