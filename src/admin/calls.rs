@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::base::failure::{Failure, FailureKind};
 use crate::base::time::{Backoff, Deadline};
 use crate::kube::manifest::Object;
-use crate::kube::{Api, Deletion, JSON, OutcomeUnknown, Part, Rejected, accepted};
+use crate::kube::{Api, Deletion, JSON, OutcomeUnknown, Part, Rejected, accepted, stored_unless_conflict};
 use crate::net::Reply;
 
 /// Marks an error as a failed call to the API server, which may succeed later. An error without this mark is taken for
@@ -64,13 +64,8 @@ pub fn list<T: DeserializeOwned>(api: &Api, collection: &str) -> Result<Vec<T>> 
 
 /// Sends a merge patch. Returns `false` if the patch names a `resourceVersion` that is no longer the object's.
 pub fn patch(api: &Api, path: &str, patch: &Value) -> Result<bool> {
-    let failure = || format!("cannot change {path}");
-    let reply = api.patch(path, patch, deadline()).with_context(failure)?;
-    if reply.status == 409 {
-        return Ok(false);
-    }
-    accepted(reply).with_context(failure)?;
-    Ok(true)
+    let is_stored = api.patch(path, patch, deadline()).and_then(stored_unless_conflict);
+    is_stored.with_context(|| format!("cannot change {path}"))
 }
 
 /// Repeats `attempt`, which reads, changes and stores an object, until it returns `true`. An attempt returns `false` if

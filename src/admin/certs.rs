@@ -77,7 +77,10 @@ pub fn make_missing(folder: &Path, wanted: &Wanted, say: Say) -> Result<()> {
     if !wanted.cluster_cas.is_empty() {
         name_cluster_cas(folder, wanted, say)?;
     }
-    wanted.machines.iter().try_for_each(|name| issue(&format!("machines/{name}"), name.as_str(), Purpose::Client))
+    for name in wanted.machines {
+        issue(&format!("machines/{name}"), name.as_str(), Purpose::Client)?;
+    }
+    Ok(())
 }
 
 /// If `ca.pem` is missing, makes a new CA, or renews the CA whose key is in the folder. Returns the verb for the

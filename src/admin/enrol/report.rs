@@ -10,8 +10,10 @@ use crate::protocol::NodeName;
 
 /// It succeeds only if every request is met. `file` is what the machines file is called in a message.
 pub fn show(results: &[(NodeName, Outcome)], file: &str, is_dry_run: bool, say: Say) -> Result<(), Failure> {
-    let (mut changed, mut unchanged) = (0, 0);
-    let (mut not_waiting, mut refused) = (Vec::new(), Vec::new());
+    let mut changed = 0;
+    let mut unchanged = 0;
+    let mut not_waiting = Vec::new();
+    let mut refused = Vec::new();
     for (name, outcome) in results {
         match outcome {
             Outcome::Enrolled(enrolled) => {

@@ -8,7 +8,7 @@ use crate::base::time::{from_unix_seconds, rfc3339};
 use crate::inventory::{MachineQuery, Serial};
 use crate::kube::refused_list::Refused;
 
-/// A message names no more of the machines that match.
+/// An error message names at most this many of the machines that match.
 const MAX_SHOWN_MATCHES: usize = 5;
 
 pub struct WaitingMachines<'a> {
@@ -27,8 +27,8 @@ impl<'a> WaitingMachines<'a> {
         Self { all, by_serial }
     }
 
-    /// Fails if several machines match. One that is enrolled or banned counts too, or else a second run would take an
-    /// impostor for the only machine with its serial number.
+    /// Fails if several machines match. A machine that is already enrolled or banned counts as a match too. Otherwise a
+    /// second run would take an impostor for the only machine with that serial number.
     pub fn find(&self, query: &MachineQuery) -> Result<Option<&'a Refused>> {
         let matching = match query {
             MachineQuery::Identity(identity) => self.all.iter().filter(|entry| entry.machine == *identity).collect(),

@@ -45,7 +45,8 @@ use crate::identity::Naming;
 use crate::kube::manifest::{self, Object};
 use crate::kube::{Api, Part};
 
-/// How often a run starts, if somebody else keeps changing the cluster's machines file.
+/// How many times a run may start again because somebody else has changed the cluster's machines file, the first start
+/// included.
 const MAX_ATTEMPTS: u32 = 5;
 
 pub struct Install {
@@ -62,7 +63,7 @@ struct Decision {
 }
 
 impl Install {
-    /// With a `timeout` of zero, it does not wait for the pods.
+    /// Installs or updates the server, and waits for its pods unless `timeout` is zero.
     pub fn apply(&self, kubeconfig: &Kubeconfig, timeout: Duration, say: Say) -> Result<(), Failure> {
         let (folder, mut connection) = self.open(kubeconfig, say)?;
         let (decision, outdated) = self.decide_and_record(&folder, &connection, say).map_err(nothing_applied)?;
@@ -91,12 +92,14 @@ impl Install {
         Ok(())
     }
 
-    /// The objects as YAML. It fills the folder as `apply` does, and asks no cluster.
+    /// Returns the objects as YAML, for `--print`. This fills the folder as `apply` does, and calls no cluster.
     pub fn render(&self, say: Say) -> Result<String> {
         let folder = Folder::open(&self.folder)?;
         let contents = folder.read(&self.changes.machines, say)?;
         let mut plan = plan::decide(&self.changes, &contents, None, self.check_server)?;
-        plan.notes.iter().for_each(|note| say(note));
+        for note in &plan.notes {
+            say(note);
+        }
         write::make_certificates(&mut plan, &self.changes.machines, &folder, say)?;
         write::fill_folder(&plan, &contents, &folder, say)?;
         warn_of_expiry(&folder, say);
@@ -104,8 +107,8 @@ impl Install {
         let file = ClusterFile {
             text: plan.state.machines.clone(),
             setup: Some(plan.state.setup()),
-            // Applying this takes the history back to the folder's own runs. A newer folder then sees that the cluster
-            // has gone back, and does not take the lines that are missing here for removed.
+            // Applying this resets the cluster's history to this folder's runs. A newer copy of the folder then sees
+            // that the cluster has lost runs, and puts back the lines that are missing here instead of dropping them.
             history: contents.seen.history(),
             ..ClusterFile::default()
         };
@@ -128,14 +131,16 @@ impl Install {
         Ok((folder, connection))
     }
 
-    /// All up to the first write to the cluster. Also gives the objects that are then to be applied, in their order.
+    /// Looks, decides, checks, and records the decision in the cluster. Also returns the objects that must then be
+    /// applied, in order.
     fn decide_and_record(&self, folder: &Folder, connection: &Connection, say: Say) -> Result<(Decision, Vec<Object>)> {
         let api = &connection.api;
         for _ in 0..MAX_ATTEMPTS {
             let mut decision = self.look_and_decide(folder, connection, say)?;
             check_cluster(&decision, api, say)?;
 
-            // The Secret and the DaemonSet tell of the certificates, so these are made before the objects are judged.
+            // The Secret holds the certificates and the DaemonSet records their keys, so the certificates must exist
+            // before the dry run of those objects.
             let Decision { found, plan, .. } = &mut decision;
             folder.take_from_secret(&found.secret, &plan.from_secret, say)?;
             write::make_certificates(plan, &self.changes.machines, folder, say)?;
@@ -153,7 +158,9 @@ impl Install {
         let contents = folder.read(&self.changes.machines, say)?;
         let found = Found::read(connection)?;
         let plan = plan::decide(&self.changes, &contents, Some(&found), self.check_server)?;
-        plan.notes.iter().for_each(|note| say(note));
+        for note in &plan.notes {
+            say(note);
+        }
         Ok(Decision { contents, found, plan })
     }
 
@@ -176,7 +183,8 @@ impl Install {
     }
 }
 
-/// One check creates a token and deletes it again. So this needs a decision, which shows that the cluster is ours.
+/// Checks the cluster's prerequisites, and warns about edits of the machines file. One check creates a token and
+/// deletes it again, so call this only after deciding has shown that the folder belongs to this cluster.
 fn check_cluster(decision: &Decision, api: &Api, say: Say) -> Result<()> {
     prerequisites::check(api, say)?;
     let (old, new) = (&decision.found.file.text, &decision.plan.state.machines);
@@ -211,7 +219,8 @@ fn check_objects(plan: &Plan, found: &Found, folder: &Folder, api: &Api) -> Resu
     Ok(objects)
 }
 
-/// All that follows from the recorded decision. If it is cut short, the next run finishes it.
+/// Writes the folder, the objects and the shut-out list, as the recorded decision says. If this is interrupted, the
+/// next run finishes the work.
 fn carry_out(decision: &Decision, outdated: &[Object], folder: &Folder, api: &Api, say: Say) -> Result<()> {
     let Decision { contents, plan, .. } = decision;
     write::fill_folder(plan, contents, folder, say)?;

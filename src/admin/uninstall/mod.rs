@@ -35,7 +35,8 @@ const APPROVAL_POLICY: &str = "node-authorizer-approval";
 /// The API server remembers for ten seconds that a token was valid.
 const TOKEN_CACHE: Duration = Duration::from_secs(11);
 
-/// `agrees` is asked once nothing else stands in the way.
+/// `agrees` asks the administrator to confirm. It is called after all checks have passed, and before anything is
+/// removed.
 pub fn run(kubeconfig: &Kubeconfig, force: bool, agrees: &dyn Fn() -> bool, say: Say) -> Result<(), Failure> {
     let Connection { api, server, user } = &kubeconfig.connect()?;
     let cluster_name = ConfigMap::read_value(api, NAME, "CLUSTER_NAME").or_give_up()?;
@@ -82,7 +83,8 @@ fn shut_out_subjects(api: &Api) -> Result<Vec<String>> {
     Ok(names.iter().map(NodeName::to_string).chain(groups).collect())
 }
 
-/// Where the server may approve serving certificates, only kubeadm's configuration can say that kubelets want none.
+/// Whether kubelets may depend on our server for their serving certificates. If the server has the right to approve
+/// those, we assume so, unless no such CSR exists and kubeadm's configuration turns them off.
 fn kubelets_need_us(api: &Api) -> Result<bool> {
     let approve =
         json!({"verb": "approve", "group": "certificates.k8s.io", "resource": "signers", "name": SERVING_SIGNER});

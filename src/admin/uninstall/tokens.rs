@@ -30,7 +30,7 @@ struct TokenMetadata {
     name: String,
 }
 
-/// Says whether there were any tokens.
+/// Deletes every bootstrap token that our servers have made, and returns whether there were any.
 pub fn remove_tokens(api: &Api, say: Say) -> Result<bool> {
     let label = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
     let query = form(&[("labelSelector", &label), ("fieldSelector", "type=bootstrap.kubernetes.io/token")]);
@@ -47,7 +47,8 @@ pub fn remove_tokens(api: &Api, say: Say) -> Result<bool> {
     Ok(!names.is_empty())
 }
 
-/// Call this once no token works. Returns the names of the CSRs that are still pending afterwards.
+/// Denies and deletes the pending CSRs that were made with our tokens, and returns the names of those that are still
+/// pending afterwards. Call this once none of our tokens works any more.
 pub fn close_pending_csrs(api: &Api, say: Say) -> Result<Vec<String>> {
     let pending = pending_csrs(api)?;
     if pending.is_empty() {

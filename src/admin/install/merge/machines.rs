@@ -1,7 +1,7 @@
 //! Merging the machines file, statement by statement.
 //!
-//! Bans have a rule of their own, because a missing line is not an instruction. A ban that either side has stays,
-//! unless `unban` has lifted it.
+//! Bans have a rule of their own, because deleting a line must not let a machine back in. A ban that either side has
+//! stays, unless `unban` has lifted it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,11 +13,12 @@ use crate::inventory::{self, Line, Meaning};
 use crate::protocol::Ban;
 
 pub struct Versions<'a> {
-    /// Its lines, in the order in which they were added.
+    /// The lines that both sides last had in common, in the order in which they were added.
     pub base: &'a str,
     pub folder: &'a str,
     pub cluster: &'a str,
-    /// Then a statement that the cluster lacks may only be mistyped there, and does not count as removed.
+    /// If the cluster's file has errors, a statement that it lacks may only be mistyped there, and does not count as
+    /// removed.
     pub cluster_has_errors: bool,
     /// The bans that `unban` has lifted.
     pub unbanned: &'a [Ban],
@@ -32,10 +33,10 @@ pub enum Side {
 }
 
 pub struct Merged {
-    /// With the folder's line ends. In a conflict, it has the folder's lines.
+    /// The merged file, with the folder's line endings. Where there is a conflict, this has the folder's lines.
     pub text: String,
     pub conflicts: Vec<Conflict>,
-    /// Bans that both sides had, and whose line this side has lost.
+    /// The bans that the merge puts back, each with the side that had lost the line.
     pub put_back: Vec<(Side, Ban)>,
 }
 
@@ -76,7 +77,7 @@ pub fn merge(versions: &Versions) -> Merged {
                 !is_lifted
             }
             _ if subjects(meaning).iter().any(|subject| disputed.contains(subject)) => is_in_folder,
-            // One side has either removed it from the base, or added it.
+            // Only one side has this line. If the base has it too, the other side has removed it. Otherwise it is new.
             _ => !is_in_base,
         };
         if is_wanted {
@@ -120,7 +121,7 @@ fn subjects_in_conflict<'a>(
     let all: BTreeSet<_> = folder.by_subject.keys().chain(cluster.by_subject.keys()).copied().collect();
     let is_in_conflict = |subject: &Subject| {
         let [base, folder, cluster] = [base, folder, cluster].map(|version| version.by_subject.get(subject));
-        // An edit by hand can leave that error in the cluster's file.
+        // An edit by hand can enrol one name or identity twice in the cluster's file.
         let is_enrolled_twice = !matches!(subject, Subject::Pattern(_)) && cluster.is_some_and(|it| it.len() > 1);
         is_enrolled_twice || (folder != cluster && folder != base && cluster != base)
     };

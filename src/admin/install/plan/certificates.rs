@@ -13,7 +13,8 @@ use crate::admin::workload::NAME;
 use crate::inventory::Machines;
 use crate::pki::{CaPin, Certificate, HostName};
 
-/// One CA in common is enough, so that a rotation can add the new one and later remove the old one.
+/// Fails if the folder would replace the CA that the nodes trust. One CA in common is enough, so that a rotation can
+/// add the new CA and later remove the old CA.
 pub fn check_same_authority(folder: &Contents, found: &Found) -> Result<()> {
     let own = folder.certificates.or(&found.certificates).authorities;
     let running = &found.state.public_keys;
@@ -45,7 +46,7 @@ pub fn changes_of_keys(old: &BTreeSet<String>, new: &BTreeSet<String>) -> Vec<St
     dropped.chain(new.difference(old).map(|key| format!("the server will have {key}"))).collect()
 }
 
-/// For a dry run, which makes no certificate. It fails where making the certificates would.
+/// Fails if making the certificates would fail. This is for a dry run, which makes no certificate.
 pub fn foresee_failure(
     changes: &RequestedChanges,
     server_names: &[HostName],
@@ -89,7 +90,8 @@ pub fn check_server_has_key(folder: &Contents, found: &Found) -> Result<()> {
     Ok(())
 }
 
-/// `--machine` keeps a key that exists, and a banned one would never join.
+/// Fails if a machine of `--machine` already has a key that is banned, because its new certificate would be for that
+/// key. Warns if the machine's name is banned.
 pub fn check_machine_keys(
     changes: &RequestedChanges,
     folder: &Contents,
@@ -110,8 +112,8 @@ pub fn check_machine_keys(
     Ok(())
 }
 
-/// Gives the cluster CAs that the server's certificate is to name. A folder without the CA's key cannot make that
-/// certificate again, so it gets none, and the certificate must name the `published` CAs already.
+/// Returns the cluster CAs that the server's certificate is to name. A folder without the CA's key cannot issue that
+/// certificate again. Then the result is empty, and the existing certificate must name the `published` CAs already.
 pub fn choose_cluster_cas(
     published: &[Certificate],
     folder: &Contents,
@@ -138,12 +140,13 @@ pub fn choose_cluster_cas(
     Ok(Vec::new())
 }
 
-/// Of two that are equally new, it is the folder's.
+/// The newer of the folder's and the cluster's server certificates. If they are equally new, this is the folder's.
 fn newest_server_certificate<'a>(folder: &'a Contents, found: &'a Found) -> Option<&'a Certificate> {
     found.certificates.server.iter().chain(&folder.certificates.server).max_by_key(|server| server.not_before())
 }
 
-/// What a lost folder lacks, and a certificate that somebody else has had issued again.
+/// The files to copy from the cluster's Secret: those needed to rebuild a folder that was lost, and any certificate
+/// that another administrator has renewed.
 pub fn files_to_take(folder: &Contents, found: &Found, cluster_cas: &[CaPin]) -> Vec<&'static str> {
     let Some(running) = &found.certificates.server else { return Vec::new() };
     let is_lost = folder.certificates.authorities.is_empty();

@@ -26,7 +26,7 @@ use crate::server::Config;
 
 const EMPTY_MACHINES_FILE: &str = include_str!("../../../../packaging/kubernetes/machines");
 const MAX_CONFIG_MAP_BYTES: usize = 1 << 20;
-/// An error is one line, so it shows only the first few.
+/// An error message is one line, so it shows only the first few conflicts.
 const MAX_CONFLICTS_IN_ERROR: usize = 10;
 
 pub struct Plan {
@@ -34,7 +34,7 @@ pub struct Plan {
     pub state: InstallState,
     pub config: Config,
     pub node_image: NodeImage,
-    /// What the server's certificate must name. With none, it stays as it is.
+    /// The cluster CAs that the server's certificate must name. If this is empty, the certificate stays as it is.
     pub cluster_cas: Vec<CaPin>,
     /// The files of the cluster's Secret that the folder takes.
     pub from_secret: Vec<&'static str>,
@@ -45,7 +45,7 @@ pub struct Plan {
 }
 
 /// What the folder and the cluster last had in common.
-struct Common {
+struct CommonPast {
     runs: Seen,
     base: Base,
     /// Whether the cluster has lost runs of this folder, as in a restore of etcd.
@@ -67,7 +67,7 @@ pub fn decide(
     certificates::check_same_authority(folder, found)?;
 
     let mut notes = Vec::new();
-    let common = Common::of(folder, found);
+    let common = CommonPast::of(folder, found);
     if common.has_gone_back && cluster.is_some() {
         notes.push(
             "the cluster has lost runs of this folder, as in a restore of etcd, so they are applied again".into(),
@@ -122,12 +122,12 @@ fn check_same_cluster(folder: &Contents, found: &Found) -> Result<()> {
     )
 }
 
-impl Common {
+impl CommonPast {
     fn of(folder: &Contents, found: &Found) -> Self {
         let (runs, lost) = folder.seen.split_by(&found.file.history);
         let mut base = runs.base_after_loss(&lost, &found.state);
-        // If the cluster lacks a part altogether, as after `uninstall`, that does not mean that the folder should drop
-        // it.
+        // A part that the cluster lacks altogether, as after `uninstall`, is taken out of the base. Otherwise the merge
+        // would see a removal, and drop that part from the folder too.
         if found.state.settings.image.is_empty() {
             base.settings.clear();
         }
@@ -145,7 +145,8 @@ impl Common {
     }
 }
 
-/// What the folder has. A file that it lacks is as it was last seen, or else as the cluster has it.
+/// The folder's side of the merge. In place of a file that the folder lacks, this takes what `seen.json` last recorded,
+/// or else what the cluster has.
 fn own_state(folder: &Contents, found: &Found, notes: &mut Vec<String>) -> InstallState {
     let mut state = found.state.clone();
     if !folder.seen.is_empty() {
@@ -173,7 +174,7 @@ fn recall_missing_bans(
     own: &mut InstallState,
     folder: &Contents,
     found: &Found,
-    common: &Common,
+    common: &CommonPast,
     notes: &mut Vec<String>,
 ) {
     let accounted_for = [lines::bans(&own.machines), lines::bans(&found.state.machines), found.file.unbanned.clone()];
@@ -201,7 +202,7 @@ fn merge_states(
     own: &InstallState,
     folder: &Contents,
     found: &Found,
-    common: &Common,
+    common: &CommonPast,
     notes: &mut Vec<String>,
 ) -> Result<InstallState> {
     let machines = merge_machines(own, folder, found, common, changes.force)?;
@@ -240,7 +241,7 @@ fn merge_machines(
     own: &InstallState,
     folder: &Contents,
     found: &Found,
-    common: &Common,
+    common: &CommonPast,
     force: bool,
 ) -> Result<merge::machines::Merged> {
     let error_in_cluster = found.file.parse().err();
@@ -283,7 +284,8 @@ fn check_machines(text: &str, folder: &Contents) -> Result<Machines> {
     Machines::parse(text, check_identity).with_context(|| format!("{}, merged with {TITLE}", path.display()))
 }
 
-/// Gives the cluster CAs that the server will publish.
+/// Adjusts the settings to the cluster: notes whether kubeadm made it, and sets `KUBEAPI_URL` if there is no
+/// `cluster-info`. Returns the cluster CAs that the server will publish.
 fn adapt_to_cluster<'a>(
     settings: &mut InstallSettings,
     found: &'a Found,
@@ -319,7 +321,7 @@ fn adapt_to_cluster<'a>(
     }
 }
 
-/// The image is for the first source, which is also the server's default.
+/// The node image uses the first identity source in the settings, which is also the server's default.
 fn node_image(settings: &InstallSettings, config: &Config) -> Result<NodeImage> {
     let source = *config.sources.first().context("there is no source")?;
     let is_fresh = (source.check)(&config.identity)? == ProofKind::Fresh;
