@@ -1,9 +1,11 @@
 //! Checking that parts of the grant are in force for the user that we run as.
 
 use std::fmt;
+use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
 use super::needs::{Needs, Right};
 use super::objects::{Grant, Options, SERVER_USERS};
@@ -26,7 +28,7 @@ const NARROWING: [&str; 11] = [
     "scope",
 ];
 
-/// The cause of an error that applying the grant would cure, unlike an outage.
+/// The cause of an error when part of the grant is missing or wrong. Unlike an outage, applying the grant cures it.
 #[derive(Debug)]
 pub struct NotGranted(pub String);
 
@@ -38,20 +40,36 @@ impl fmt::Display for NotGranted {
     }
 }
 
+/// Compares what is installed in the cluster with what the server needs.
 pub struct Installed<'a> {
     api: &'a Api,
     user: &'a str,
     deadline: Deadline,
-    /// The built-in grant, without and with serving certificates.
-    variants: [Grant; 2],
+    policies: &'static [BuiltInPolicy],
+}
+
+/// An admission policy of the built-in grant, or the binding of one.
+struct BuiltInPolicy {
+    name: String,
+    path: String,
+    title: String,
+    /// The installed object must enforce one of these. There are two if `--serving-certificates` changes the spec.
+    specs: Vec<Value>,
+}
+
+/// An admission policy or a binding, as the API server stores it. The spec is compared field by field, whatever it has.
+#[derive(Deserialize)]
+struct StoredPolicy {
+    #[serde(default)]
+    spec: Value,
 }
 
 impl<'a> Installed<'a> {
     pub fn new(api: &'a Api, user: &'a str, deadline: Deadline) -> Result<Self> {
-        let variant = |serving_certificates| Grant::built_in(Options { serving_certificates });
-        Ok(Self { api, user, deadline, variants: [variant(false)?, variant(true)?] })
+        Ok(Self { api, user, deadline, policies: built_in_policies()? })
     }
 
+    /// Fails with a [`NotGranted`] if a right or a policy is missing.
     pub fn check(&self, needs: &Needs) -> Result<()> {
         self.check_rights(needs.rights)?;
         self.check_policies(needs.policies)
@@ -70,18 +88,14 @@ impl<'a> Installed<'a> {
         Ok(())
     }
 
-    /// Each named policy, and its binding, must be as one of the variants has it.
+    /// Checks that each named policy, and its binding, is installed as the built-in grant has it.
     fn check_policies(&self, names: &[&str]) -> Result<()> {
-        let variants = &self.variants;
-        let is_wanted = |object: &&Object| {
-            object.body["apiVersion"] == ADMISSION
-                && names.iter().any(|name| object.path.ends_with(&format!("/{name}")))
-        };
-        for object in variants.iter().take(1).flat_map(|grant| &grant.0).filter(is_wanted) {
-            let (title, user, installed) = (&object.title, self.user, self.read(object)?);
-            let mut forms = variants.iter().flat_map(|grant| &grant.0).filter(|form| form.path == object.path);
+        let user = self.user;
+        for policy in self.policies.iter().filter(|policy| names.contains(&policy.name.as_str())) {
+            let installed = self.read(policy)?;
+            let title = &policy.title;
             ensure!(
-                forms.any(|form| enforces(&installed["spec"], &form.body["spec"], user)),
+                policy.specs.iter().any(|wanted| enforces(&installed.spec, wanted, user)),
                 NotGranted(format!(
                     "{title} does not cover the user {user:?}, is another version's, or has been changed (then delete it first)"
                 ))
@@ -90,28 +104,56 @@ impl<'a> Installed<'a> {
         Ok(())
     }
 
-    fn read(&self, object: &Object) -> Result<Value> {
-        let installed = self.api.get(&object.path, self.deadline).or_else(|error| {
-            // Being forbidden to read it is the grant's fault too.
-            let mut segments = object.path.rsplit('/');
-            let (name, resource) = (segments.next().unwrap_or_default(), segments.next().unwrap_or_default());
-            self.check_rights(&[Right::to("get", "admissionregistration.k8s.io", resource).named(name)])?;
-            Err(error.context(format!("cannot read {}", object.title)))
-        })?;
-        installed.ok_or_else(|| NotGranted(format!("{} is missing", object.title)))?.json()
+    fn read(&self, policy: &BuiltInPolicy) -> Result<StoredPolicy> {
+        match self.api.get(&policy.path, self.deadline) {
+            Ok(Some(reply)) => reply.json(),
+            Ok(None) => Err(NotGranted(format!("{} is missing", policy.title)).into()),
+            Err(error) => {
+                // If the read failed because we lack the right to it, that too is a fault of the grant.
+                let resource = policy.path.rsplit('/').nth(1).unwrap_or_default();
+                self.check_rights(&[Right::to("get", "admissionregistration.k8s.io", resource).named(&policy.name)])?;
+                Err(error.context(format!("cannot read {}", policy.title)))
+            }
+        }
     }
 }
 
-/// A later Kubernetes may fill in more defaults, so only what we set, or what would narrow it, is compared.
+/// The server checks its grant again and again, so the built-in one is parsed only the first time.
+fn built_in_policies() -> Result<&'static [BuiltInPolicy]> {
+    static PARSED: OnceLock<Vec<BuiltInPolicy>> = OnceLock::new();
+    if let Some(policies) = PARSED.get() {
+        return Ok(policies);
+    }
+    let policies = parse_built_in_policies()?;
+    Ok(PARSED.get_or_init(|| policies))
+}
+
+fn parse_built_in_policies() -> Result<Vec<BuiltInPolicy>> {
+    let mut policies: Vec<BuiltInPolicy> = Vec::new();
+    for serving_certificates in [false, true] {
+        for Object { name, path, title, mut body, .. } in Grant::built_in(Options { serving_certificates })?.0 {
+            if body["apiVersion"] != ADMISSION {
+                continue;
+            }
+            let spec = body["spec"].take();
+            match policies.iter_mut().find(|policy| policy.path == path) {
+                Some(policy) if policy.specs.contains(&spec) => {}
+                Some(policy) => policy.specs.push(spec),
+                None => policies.push(BuiltInPolicy { name, path, title, specs: vec![spec] }),
+            }
+        }
+    }
+    Ok(policies)
+}
+
+/// Whether an installed part of a policy enforces at least what the wanted part does, for a server that runs as `user`.
+///
+/// A later Kubernetes may fill in more defaults, so this compares only the fields that we set and those that would
+/// narrow the policy.
 fn enforces(installed: &Value, wanted: &Value, user: &str) -> bool {
     match (installed, wanted) {
         (Value::Object(installed), Value::Object(wanted)) => {
-            let is_open = |value: &Value| value == "*" || value.as_object().is_some_and(serde_json::Map::is_empty);
-            let adds = |key: &str| !wanted.contains_key(key) && installed.get(key).is_some_and(|value| !is_open(value));
-            let has = |(key, wanted): (&String, &Value)| {
-                installed.get(key).is_some_and(|installed| key == "message" || enforces(installed, wanted, user))
-            };
-            !NARROWING.into_iter().any(adds) && wanted.iter().all(has)
+            !is_narrowed(installed, wanted) && enforces_each_field(installed, wanted, user)
         }
         (Value::Array(installed), Value::Array(wanted)) => {
             wanted.len() <= installed.len()
@@ -119,10 +161,63 @@ fn enforces(installed: &Value, wanted: &Value, user: &str) -> bool {
                 // An added word, such as Audit beside Deny, takes nothing away. An added condition could.
                 && installed[wanted.len()..].iter().all(Value::is_string)
         }
-        (Value::String(installed), Value::String(wanted)) if wanted.starts_with(SERVER_USERS) => installed
-            .strip_prefix(SERVER_USERS)
-            .and_then(|users| serde_json::from_str::<Vec<String>>(users).ok())
-            .is_some_and(|users| users.iter().any(|listed| listed == user)),
+        (Value::String(installed), Value::String(wanted)) if wanted.starts_with(SERVER_USERS) => {
+            lists_user(installed, user)
+        }
         _ => installed == wanted,
+    }
+}
+
+/// Whether the installed object has a field that we do not set, and that takes requests out of the policy's reach.
+fn is_narrowed(installed: &Map<String, Value>, wanted: &Map<String, Value>) -> bool {
+    let selects_everything = |value: &Value| value == "*" || value.as_object().is_some_and(Map::is_empty);
+    let mut not_set_by_us = NARROWING.into_iter().filter(|key| !wanted.contains_key(*key));
+    not_set_by_us.any(|key| installed.get(key).is_some_and(|value| !selects_everything(value)))
+}
+
+fn enforces_each_field(installed: &Map<String, Value>, wanted: &Map<String, Value>, user: &str) -> bool {
+    wanted.iter().all(|(key, wanted)| match installed.get(key) {
+        None => false,
+        // The wording of a refusal does not change what is refused.
+        Some(_) if key == "message" => true,
+        Some(installed) => enforces(installed, wanted, user),
+    })
+}
+
+/// Whether a policy's expression that lists the servers' users includes this user.
+fn lists_user(expression: &str, user: &str) -> bool {
+    let Some(list) = expression.strip_prefix(SERVER_USERS) else { return false };
+    let Ok(users) = serde_json::from_str::<Vec<String>>(list) else { return false };
+    users.iter().any(|listed| listed == user)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kube::grant::{FEATURES, SERVICE_ACCOUNT_USER, TO_BIND_NAMES};
+
+    #[test]
+    fn each_needed_policy_is_built_in_with_its_binding() {
+        let policies = built_in_policies().unwrap();
+        for name in FEATURES.iter().chain([&TO_BIND_NAMES]).flat_map(|needs| needs.policies) {
+            let named: Vec<_> = policies.iter().filter(|policy| policy.name == *name).collect();
+            assert_eq!(named.len(), 2, "{name}");
+            assert!(named.iter().all(|policy| policy.path.ends_with(&format!("/{name}"))), "{name}");
+        }
+    }
+
+    #[test]
+    fn either_variant_of_a_policy_is_accepted_unless_it_is_narrowed_or_leaves_out_the_user() {
+        let title = "ValidatingAdmissionPolicy node-authorizer-approval";
+        let policy = built_in_policies().unwrap().iter().find(|policy| policy.title == title).unwrap();
+        let is_accepted = |spec: &Value, user| policy.specs.iter().any(|wanted| enforces(spec, wanted, user));
+        for serving_certificates in [false, true] {
+            let grant = Grant::built_in(Options { serving_certificates }).unwrap();
+            let mut spec = grant.0.iter().find(|object| object.title == title).unwrap().body["spec"].clone();
+            assert!(is_accepted(&spec, SERVICE_ACCOUNT_USER));
+            assert!(!is_accepted(&spec, "somebody-else"));
+            spec["matchConstraints"]["objectSelector"] = json!({"matchLabels": {"a": "b"}});
+            assert!(!is_accepted(&spec, SERVICE_ACCOUNT_USER));
+        }
     }
 }
