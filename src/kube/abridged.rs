@@ -7,14 +7,16 @@ use std::io::{self, Read};
 
 /// The objects and arrays at this depth are emptied. No field that we read lies nearly as deep.
 const MAX_DEPTH: usize = 64;
-/// The count of bytes that are left of an escape, just after its backslash. `\u` has four more, and the others none.
+/// The value of `left_of_escape` just after a backslash. The longest escape, `\uXXXX`, then has five bytes left.
 const AFTER_BACKSLASH: u8 = 5;
 
+/// A reader that passes JSON through, and drops the bytes of whatever is too long or too deep.
 pub struct Abridged {
     json: Box<dyn Read>,
     max_characters: usize,
     /// How many characters the string has had so far. `None` outside a string.
     characters: Option<usize>,
+    /// How many more bytes may belong to the current escape. Zero outside an escape.
     left_of_escape: u8,
     /// How many objects and arrays are open.
     depth: usize,
@@ -25,6 +27,7 @@ impl Abridged {
         Self { json, max_characters, characters: None, left_of_escape: 0, depth: 0 }
     }
 
+    /// Takes the next byte of the input into account, and returns whether it is passed on.
     fn keeps(&mut self, byte: u8) -> bool {
         let depth_before = self.depth;
         match (self.characters, byte) {
@@ -37,19 +40,29 @@ impl Abridged {
         is_shallow && self.characters.is_none_or(|count| count <= self.max_characters)
     }
 
-    /// The bytes of one character or escape count once, so that they are all kept or all dropped.
+    /// Tracks where strings begin and end, and counts their characters. The bytes of one character or escape count
+    /// once, so that they are all kept or all dropped.
     fn follow_string(&mut self, byte: u8) {
-        match (&mut self.characters, self.left_of_escape, byte) {
-            (None, _, b'"') => self.characters = Some(0),
-            (Some(_), 0, b'"') => self.characters = None,
-            // In UTF-8, these bytes go on with the character before them.
-            (None, ..) | (Some(_), 0, 0x80..=0xbf) => {}
-            (Some(count), 0, _) => {
-                *count += 1;
-                self.left_of_escape = if byte == b'\\' { AFTER_BACKSLASH } else { 0 };
+        let Some(count) = &mut self.characters else {
+            if byte == b'"' {
+                self.characters = Some(0);
             }
-            (_, AFTER_BACKSLASH, _) if byte != b'u' => self.left_of_escape = 0,
-            _ => self.left_of_escape -= 1,
+            return;
+        };
+        if self.left_of_escape > 0 {
+            let ends_short_escape = self.left_of_escape == AFTER_BACKSLASH && byte != b'u';
+            self.left_of_escape = if ends_short_escape { 0 } else { self.left_of_escape - 1 };
+            return;
+        }
+        match byte {
+            b'"' => self.characters = None,
+            b'\\' => {
+                *count += 1;
+                self.left_of_escape = AFTER_BACKSLASH;
+            }
+            // In UTF-8, these bytes continue the character before them.
+            0x80..=0xbf => {}
+            _ => *count += 1,
         }
     }
 }
@@ -57,11 +70,16 @@ impl Abridged {
 impl Read for Abridged {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let (count, mut kept) = (self.json.read(buffer)?, 0);
+            let count = self.json.read(buffer)?;
+            let mut kept = 0;
             for position in 0..count {
-                buffer[kept] = buffer[position];
-                kept += usize::from(self.keeps(buffer[position]));
+                let byte = buffer[position];
+                if self.keeps(byte) {
+                    buffer[kept] = byte;
+                    kept += 1;
+                }
             }
+            // Returning zero would mean the end of the input, so read on if every byte was dropped.
             if kept > 0 || count == 0 {
                 return Ok(kept);
             }

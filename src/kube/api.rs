@@ -25,6 +25,7 @@ pub(super) const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectrev
 /// A ConfigMap holds 1 MiB, and the API server writes some characters, such as `<`, as six bytes.
 const MAX_OBJECT_BYTES: u64 = 8 << 20;
 
+/// A client for one API server, with one set of credentials.
 pub struct Api {
     http: Http,
     authorization: Option<Secret>,
@@ -34,9 +35,9 @@ pub struct Api {
     server_name: Option<String>,
     proxy: Option<Secret>,
     pub(super) persistence: Persistence,
-    /// Empty if the connection trusts the public web.
+    /// The CAs that the API server's certificate must chain to. Empty if the public web's CAs are trusted.
     pub roots: Vec<Certificate>,
-    /// When one of these changes, connect again.
+    /// The files that the address and the credentials came from. When one changes, the caller should connect again.
     pub files: Vec<PathBuf>,
 }
 
@@ -73,7 +74,7 @@ struct AccessStatus {
 }
 
 impl Api {
-    /// By the kubeconfig or, with none, by the pod's service account.
+    /// Uses the kubeconfig if one is given, and otherwise the pod's service account.
     pub fn connect(kubeconfig: Option<&Path>) -> Result<Self> {
         match kubeconfig {
             Some(path) => Self::new(Access::read(path)?).with_context(|| format!("kubeconfig {}", path.display())),
@@ -91,7 +92,7 @@ impl Api {
             "the user has no token and no client certificate"
         );
         if let Some(credential) = &access.credential {
-            // The API server is the judge of its form, and takes X.509 v1.
+            // Only the expiry is checked. The API server judges the rest, and accepts even X.509 v1 certificates.
             credential.leaf.check_not_expired(SystemTime::now()).context("client-certificate")?;
         }
         let mut base: BaseUrl = access.server.clone();
@@ -124,17 +125,17 @@ impl Api {
         self.http.peer_names()
     }
 
-    /// Adds these to every call, as impersonation needs.
+    /// Adds these headers to every call, which is how a kubeconfig's impersonation is passed on.
     pub fn with_headers(self, headers: Vec<(String, String)>) -> Self {
         Self { headers, ..self }
     }
 
-    /// Without this, it is [`Persistence::BRIEF`].
+    /// Sets how often a failed call is repeated. The default is [`Persistence::BRIEF`].
     pub fn with_persistence(self, persistence: Persistence) -> Self {
         Self { persistence, ..self }
     }
 
-    /// The same API server, to which we show only this token.
+    /// Returns a client for the same API server whose only credential is this token.
     pub fn with_token(&self, token: &Secret) -> Result<Self> {
         let api = Self::new(Access {
             server: self.server.clone(),
@@ -150,19 +151,26 @@ impl Api {
         Ok(api.with_persistence(self.persistence))
     }
 
+    /// Prepares a call with our credentials, and does not send it.
     pub fn call<'a>(&'a self, method: &'a str, path: &'a str) -> Call<'a> {
         self.call_accepting(JSON, method, path)
     }
 
-    /// A call as another user, in place of any that the kubeconfig impersonates.
+    /// Prepares a call that impersonates this user, in place of any user that the kubeconfig impersonates.
     pub fn call_as<'a>(&'a self, user: &'a str, groups: &[&'a str], method: &'a str, path: &'a str) -> Call<'a> {
-        let call = self.call_as_ourselves(JSON, method, path).header("Impersonate-User", user);
-        groups.iter().fold(call, |call, group| call.header("Impersonate-Group", group))
+        let mut call = self.call_as_ourselves(JSON, method, path).header("Impersonate-User", user);
+        for group in groups {
+            call = call.header("Impersonate-Group", group);
+        }
+        call
     }
 
     pub(super) fn call_accepting<'a>(&'a self, accept: &'a str, method: &'a str, path: &'a str) -> Call<'a> {
-        let call = self.call_as_ourselves(accept, method, path);
-        self.headers.iter().fold(call, |call, (name, value)| call.header(name, value))
+        let mut call = self.call_as_ourselves(accept, method, path);
+        for (name, value) in &self.headers {
+            call = call.header(name, value);
+        }
+        call
     }
 
     fn call_as_ourselves<'a>(&'a self, accept: &'a str, method: &'a str, path: &'a str) -> Call<'a> {
@@ -187,12 +195,13 @@ impl Api {
         repeating::repeat(call, self.persistence, deadline, read_body)
     }
 
-    /// A POST that stores nothing, such as a review or a dry run.
+    /// Sends a POST that stores nothing, such as a review or a dry run.
     pub fn ask(&self, path: &str, question: &Value, deadline: Deadline) -> Result<Reply> {
         self.fetch(&self.call("POST", path).body(JSON, question.to_string().as_bytes()), deadline)
     }
 
-    /// `None` if the object does not exist. For one that a node can write, see [`Self::read`].
+    /// Fetches an object, or returns `None` if it does not exist. Use [`Self::read`] for an object that a node can
+    /// write, because such an object may be too large or too deeply nested to parse whole.
     pub fn get(&self, path: &str, deadline: Deadline) -> Result<Option<Reply>> {
         let reply = self.fetch(&self.call("GET", path), deadline)?;
         found(reply, path)
@@ -223,6 +232,7 @@ pub(super) fn read_whole(body: Box<dyn Read>) -> Result<Zeroizing<Vec<u8>>> {
     Ok(bytes)
 }
 
+/// Puts the body that [`read_whole`] has read back into its reply.
 pub(super) fn with_whole_body(answer: Answer<Zeroizing<Vec<u8>>>) -> Reply {
     let mut reply = answer.reply;
     if let Some(body) = answer.content {

@@ -28,7 +28,7 @@ struct Keys<T> {
     machines: Option<T>,
 }
 
-/// It changes with every write to the ConfigMap.
+/// Identifies one state of the ConfigMap. It changes with every write, and when the ConfigMap is created anew.
 #[derive(Clone, Deserialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Version {
@@ -36,26 +36,26 @@ pub struct Version {
     resource_version: String,
 }
 
-/// Its events have the version, and not the text.
+/// Watches the ConfigMap's metadata, so the events have its version but not its text.
 pub fn watch() -> Watch {
     Watch::new(format!("{CONFIG_MAPS}?fieldSelector=metadata.name%3D{NAME}"), Part::Metadata)
 }
 
-/// `None` if there is no ConfigMap. The read names no `resourceVersion`, so the API server gives the newest one.
+/// Returns `None` if the ConfigMap does not exist. The request names no `resourceVersion`, so the reply is never stale.
 pub fn read_version(api: &Api, deadline: Deadline) -> Result<Option<Version>> {
     let found = api.read::<ConfigMap>(&format!("{CONFIG_MAPS}/{NAME}"), Part::Metadata, deadline)?;
     Ok(found.map(|(config_map, _)| config_map.version))
 }
 
 impl ConfigMap {
-    /// `None` if there is no ConfigMap.
+    /// Returns `None` if the ConfigMap does not exist.
     pub fn read(api: &Api, deadline: Deadline) -> Result<Option<Self>> {
         let reply = api.get(&format!("{CONFIG_MAPS}/{NAME}"), deadline)?;
         reply.map(|reply| reply.json()).transpose()
     }
 
-    /// Without a byte-order mark. An empty text is an error, as for a file on disk, because a failed export looks the
-    /// same.
+    /// Returns the machines file without any byte-order mark. An empty text is an error, as it is for a file on disk,
+    /// because it may be the result of a failed export.
     pub fn text(&self) -> Result<&str> {
         ensure!(self.binary_data.machines.is_none(), "it is not UTF-8 text; save it as UTF-8");
         let Some(text) = &self.data.machines else { bail!("it has no key named `machines`") };

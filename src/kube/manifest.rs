@@ -15,6 +15,7 @@ const FIELD_MANAGER: &str = "node-authorizer";
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
 const APPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A kind of object, with what is needed to build its URL.
 struct Kind {
     name: &'static str,
     api_version: &'static str,
@@ -25,7 +26,7 @@ struct Kind {
 pub const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
-/// What a grant may hold, in the order of applying it.
+/// The kinds that a grant (the server's RBAC and admission policies) may hold, in the order in which they are applied.
 static GRANT_KINDS: [Kind; 7] = [
     Kind::new("ValidatingAdmissionPolicy", ADMISSION, "validatingadmissionpolicies", false),
     Kind::new("ValidatingAdmissionPolicyBinding", ADMISSION, "validatingadmissionpolicybindings", false),
@@ -36,7 +37,7 @@ static GRANT_KINDS: [Kind; 7] = [
     Kind::new("ClusterRoleBinding", RBAC, "clusterrolebindings", false),
 ];
 
-/// What runs the server in a cluster, in the order of applying it.
+/// The kinds that run the server inside a cluster, in the order in which they are applied.
 static WORKLOAD_KINDS: [Kind; 3] = [
     Kind::new("Secret", "v1", "secrets", true),
     Kind::new("ConfigMap", "v1", "configmaps", true),
@@ -49,13 +50,15 @@ impl Kind {
     }
 }
 
+/// A manifest whose kind and name have been checked.
 pub struct Object {
     pub kind: &'static str,
     pub name: String,
-    /// Objects are applied in this order.
+    /// Objects with a lower rank are applied first.
     pub rank: usize,
+    /// The path of the object's URL on the API server.
     pub path: String,
-    /// `Kind namespace/name`
+    /// How messages name the object: `Kind namespace/name`, or `Kind name`.
     pub title: String,
     pub body: Value,
 }
@@ -95,7 +98,7 @@ impl Object {
         ensure!(given_version == api_version, "{kind} needs apiVersion {api_version}, not {given_version:?}");
         let name = text_of(&body["metadata"]["name"], "metadata.name")?.to_owned();
         let namespace = text_of(&body["metadata"]["namespace"], "metadata.namespace")?;
-        // A dot or two would make the URL lead to another object.
+        // The names `.` and `..` would make the URL lead to another object.
         let is_usable = |text: &str| !matches!(text, "" | "." | "..");
         ensure!(is_usable(&name), "{kind} has no metadata.name");
         ensure!(!namespaced || is_usable(namespace), "{kind} has no metadata.namespace");
@@ -109,7 +112,7 @@ impl Object {
         Ok(Self { kind, name, rank, path, title, body })
     }
 
-    /// Has the API server judge the object, and stores nothing.
+    /// Applies the object as a dry run, so that the API server validates it and stores nothing.
     pub fn rehearse(&self, api: &Api) -> Result<()> {
         let path = format!("{}&dryRun=All", self.apply_path());
         let body = Secret::new(self.body.to_string());
@@ -133,7 +136,8 @@ impl Object {
         reply.and_then(accepted).map(drop).with_context(|| format!("cannot apply {}", self.title))
     }
 
-    /// A text that changes when the stored object is changed, though not with its status. `None` if there is no object.
+    /// Returns a text that changes whenever the stored object does, except for changes to its status. Returns `None` if
+    /// the object does not exist.
     pub fn revision(&self, api: &Api) -> Result<Option<String>> {
         let reply = api.get(&self.path, Deadline::after(APPLY_TIMEOUT));
         let Some(reply) = reply.with_context(|| format!("cannot read {}", self.title))? else { return Ok(None) };
@@ -160,5 +164,10 @@ fn text_of<'a>(field: &'a Value, name: &str) -> Result<&'a str> {
 
 /// Writes one YAML document for each object.
 pub fn to_yaml<'a>(objects: impl IntoIterator<Item = &'a Object>) -> Result<String> {
-    objects.into_iter().map(|object| Ok(format!("---\n{}", yaml_serde::to_string(&object.body)?))).collect()
+    let mut yaml = String::new();
+    for object in objects {
+        yaml.push_str("---\n");
+        yaml.push_str(&yaml_serde::to_string(&object.body)?);
+    }
+    Ok(yaml)
 }

@@ -1,8 +1,10 @@
-//! The parts of a Node that we use, and what the server keeps on one: marks, and a record of the labels that it set.
+//! The parts of a Node that we use, including the two things that the server stores on it. A mark says that a machine
+//! was admitted under the Node's name. A label record says which of the Node's labels the server has set.
 //!
 //! A kubelet can fill its Node with a megabyte of labels, annotations, conditions and addresses. So each is looked at
-//! as it arrives, and little is kept. What safety depends on is stored in labels: Kubernetes keeps a kubelet from
-//! touching those under `node-restriction.kubernetes.io`, and it cannot use up their room as it can the annotations'.
+//! as it arrives, and little is kept. Whatever safety depends on is stored in labels, for two reasons. Kubernetes keeps
+//! a kubelet from touching labels under `node-restriction.kubernetes.io`. And a kubelet can use up the room for
+//! annotations, but not the room for labels.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -17,13 +19,14 @@ use crate::pki::HostName;
 use crate::protocol::binding::Holder;
 use crate::protocol::{Identity, IdentityKey};
 
-/// A Node has one such label, ending in an [`IdentityKey`], for each machine that was admitted under its name.
+/// The start of a mark's label, which ends in the machine's [`IdentityKey`]. A Node has one for each machine that was
+/// admitted under its name.
 pub const MARK_LABEL: &str = "machine.node-restriction.kubernetes.io/";
-/// Each mark has such an annotation, with the identity in full. A label is too short for it.
+/// The start of a mark's annotation, which holds the machine's whole identity because a label is too short for that.
 pub const MARK_ANNOTATION: &str = "node-authorizer/machine-";
-/// The server keeps the marks of this many machines, the latest.
+/// A Node keeps the marks of at most this many machines. The oldest marks are dropped first.
 pub const MAX_MARKS: usize = 16;
-/// Beside each label that it sets, the server sets a copy in this domain. It removes no label that has none.
+/// Beside each label that it sets, the server sets a copy in this domain. It removes only labels that have such a copy.
 const RECORD_DOMAIN: &str = "set.node-restriction.kubernetes.io";
 /// Where version 0.2 recorded its labels, as `KEY=VALUE,KEY=VALUE`.
 pub const OLD_RECORD_ANNOTATION: &str = "node-authorizer/labels";
@@ -36,7 +39,7 @@ const MAX_TAINTS: usize = 256;
 
 pub type Labels = BTreeMap<String, String>;
 
-/// The last four fields are empty if only the metadata was asked for.
+/// What we keep of a Node. `provider_id`, `taints`, `ready` and `addresses` are empty if only the metadata was read.
 #[derive(Default, Deserialize)]
 #[serde(from = "Stored")]
 pub struct Node {
@@ -48,20 +51,22 @@ pub struct Node {
     pub marks: Vec<Mark>,
     /// The labels that a server has set.
     pub recorded_labels: Labels,
-    /// Whether somebody has changed or removed one of them since.
+    /// Whether somebody has changed or removed one of the `recorded_labels` since.
     pub has_edited_labels: bool,
+    /// Whether the Node still has the [`OLD_RECORD_ANNOTATION`].
     pub has_old_record: bool,
     pub provider_id: String,
-    /// Each as `KEY[=VALUE]:EFFECT`.
+    /// Each taint is written as `KEY[=VALUE]:EFFECT`.
     pub taints: Vec<String>,
     pub ready: Option<Condition>,
     pub addresses: Vec<Address>,
 }
 
+/// The record that a machine was admitted under a Node's name.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mark {
     pub holder: Holder,
-    /// When it last asked for a certificate, in seconds since 1970. Version 0.2 left it out, which gives zero.
+    /// When the machine last asked for a certificate, in seconds since 1970. Zero in a mark that version 0.2 wrote.
     pub since: u64,
 }
 
@@ -75,7 +80,8 @@ impl Node {
         self.recorded_labels == *wanted && !self.has_edited_labels
     }
 
-    /// A Node that joined in another way has no marks, so they rule nobody out.
+    /// Whether this Node may belong to the machine. A Node that joined in another way has no marks, so it may belong to
+    /// any machine.
     pub fn may_be_of(&self, machine: IdentityKey) -> bool {
         self.marks.is_empty() || self.marks.iter().any(|mark| mark.holder.key == machine)
     }
@@ -84,12 +90,13 @@ impl Node {
         self.ready.as_ref().is_some_and(|ready| ready.status == "True")
     }
 
-    /// `Ready=False` comes from a running kubelet too. Only `Unknown` says that it has gone.
+    /// `Ready=False` comes from a running kubelet too. Only `Unknown` says that the kubelet has gone.
     pub fn has_live_kubelet(&self) -> bool {
         self.ready.as_ref().is_some_and(|ready| ready.status != "Unknown")
     }
 
-    /// A minute after a Node is made without a kubelet, Kubernetes gives it a condition that says so.
+    /// Whether a kubelet has ever posted this Node's status. A Ready condition alone does not show that, because after
+    /// a minute Kubernetes itself adds one to a Node that has no kubelet.
     pub fn has_ever_reported(&self) -> bool {
         self.ready.as_ref().is_some_and(|ready| ready.reason != "NodeStatusNeverUpdated")
     }
@@ -100,7 +107,8 @@ impl Node {
 }
 
 impl Mark {
-    /// Keeps the marks in order, one for each machine and no more than [`MAX_MARKS`].
+    /// Adds this mark, merged with any earlier mark of the same machine. `marks` stays sorted from oldest to newest,
+    /// and the oldest are dropped if there are more than [`MAX_MARKS`].
     pub fn add_to(mut self, marks: &mut Vec<Mark>) {
         if let Some(earlier) = marks.extract_if(.., |mark| mark.holder.key == self.holder.key).next() {
             self.since = self.since.max(earlier.since);
@@ -119,7 +127,7 @@ impl Object for Node {
     }
 }
 
-/// The key of the copy that records a label.
+/// Returns the key of the copy by which the server records that it has set this label.
 pub fn record_key(label: &str) -> String {
     match label.split_once('/') {
         Some((prefix, name)) => format!("{prefix}.{RECORD_DOMAIN}/{name}"),
@@ -136,7 +144,7 @@ fn recorded_label(key: &str) -> Option<String> {
     }
 }
 
-/// Whether the server can set a label with this key.
+/// Fails if the server cannot set a label with this key, because the key of its copy would be invalid or ambiguous.
 pub fn check_can_record(label: &str) -> Result<()> {
     const LONGEST_PREFIX: usize = 253 - RECORD_DOMAIN.len() - 1;
     ensure!(recorded_label(label).is_none(), "the server keeps this prefix for its record of the labels that it sets");
@@ -145,6 +153,7 @@ pub fn check_can_record(label: &str) -> Result<()> {
     Ok(())
 }
 
+/// A Node in the shape in which the API server sends it.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Stored {
@@ -181,15 +190,18 @@ struct Status {
     addresses: Vec<Address>,
 }
 
+/// What is kept of a Node's labels while they are read one by one.
 #[derive(Default)]
 struct SeenLabels {
     is_control_plane: bool,
+    /// The time and the machine of each mark, oldest first.
     marks: Vec<(u64, IdentityKey)>,
     recorded: Labels,
-    /// Of each key with its value.
+    /// A hash of the key and value of each other label, which shows whether a recorded label is still as it was set.
     fingerprints: Vec<u64>,
 }
 
+/// What is kept of a Node's annotations while they are read one by one.
 #[derive(Default)]
 struct SeenAnnotations {
     identities: Vec<Identity>,
@@ -204,6 +216,7 @@ impl From<Stored> for Node {
             labels.recorded.entry(key.to_owned()).or_insert(value.to_owned());
         }
         let is_edited = |label: (&String, &String)| !labels.fingerprints.contains(&fingerprint(&label));
+        let has_all_fingerprints = labels.fingerprints.len() < MAX_COMPARED_LABELS;
         let mark = |&(since, key): &(u64, IdentityKey)| {
             let identity = annotations.identities.iter().find(|identity| identity.key() == key);
             Mark { holder: Holder::new(key, identity.cloned()), since }
@@ -214,7 +227,7 @@ impl From<Stored> for Node {
             resource_version: metadata.resource_version,
             is_control_plane: labels.is_control_plane,
             marks: labels.marks.iter().map(mark).collect(),
-            has_edited_labels: labels.fingerprints.len() < MAX_COMPARED_LABELS && labels.recorded.iter().any(is_edited),
+            has_edited_labels: has_all_fingerprints && labels.recorded.iter().any(is_edited),
             recorded_labels: labels.recorded,
             has_old_record: annotations.old_record.is_some(),
             provider_id: spec.provider_id,
@@ -232,7 +245,8 @@ impl<'de> Deserialize<'de> for SeenLabels {
             seen.is_control_plane |= CONTROL_PLANE_LABELS.contains(&key.as_str());
             if let Some(machine) = key.strip_prefix(MARK_LABEL).and_then(IdentityKey::from_hex) {
                 let mark = (value.parse().unwrap_or(0), machine);
-                seen.marks.insert(seen.marks.partition_point(|other| *other < mark), mark);
+                let position = seen.marks.partition_point(|other| *other < mark);
+                seen.marks.insert(position, mark);
             } else if let Some(label) = recorded_label(&key) {
                 seen.recorded.insert(label, value);
             } else if seen.fingerprints.len() < MAX_COMPARED_LABELS {
@@ -296,7 +310,9 @@ fn first_addresses<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Address>, D
 
     let mut addresses = Vec::new();
     each_item(from, &mut |entry: Entry| {
-        if let Some(host) = entry.address.parse().ok().filter(|_| addresses.len() < MAX_ADDRESSES) {
+        if addresses.len() < MAX_ADDRESSES
+            && let Ok(host) = entry.address.parse()
+        {
             addresses.push(Address { host, is_internal_ip: entry.r#type == "InternalIP" });
         }
     })?;

@@ -14,10 +14,10 @@ pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 pub const CONTROL_PLANE_LABELS: [&str; 3] =
     ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master", "node-role.kubernetes.io/etcd"];
 
-/// Longer than any text that a well-behaved node writes.
+/// Strings in streamed replies are cut to this many characters, which is more than a well-behaved node ever writes.
 pub const LONGEST_TEXT: usize = 20 << 10;
 
-/// What can be watched.
+/// A kind of object that a [`Watch`](super::watch::Watch) can follow.
 pub trait Object: DeserializeOwned {
     /// Longer strings are cut to this many characters.
     const LONGEST_TEXT: usize = LONGEST_TEXT;
@@ -54,11 +54,11 @@ pub struct Csr {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CsrSpec {
-    /// PEM in base64.
+    /// The certificate request, as PEM that is encoded again in base64.
     pub request: String,
     pub signer_name: String,
     pub usages: Vec<String>,
-    /// The API server sets this and the groups, so nobody can forge them.
+    /// Who created the CSR. The API server sets the username and the groups, so nobody can forge them.
     pub username: String,
     pub groups: Vec<String>,
 }

@@ -1,4 +1,4 @@
-//! How the objects that we make are found again.
+//! The label and the path by which the objects that we have created are found again.
 
 /// The label on what the server makes: its tokens, and the list of refused machines.
 pub const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "node-authorizer");

@@ -25,9 +25,9 @@ pub const MAX_BYTES: usize = 1_000_000;
 /// An obstacle is cut so that its line is no longer than this, which leaves room for 2,000 machines.
 const MAX_LINE_BYTES: usize = 500;
 
-/// A refused machine asks again every few minutes, so after this many seconds it has gone.
+/// A refused machine asks again every few minutes, so one that is silent for this many seconds has gone.
 const SILENCE_OF_A_GONE_MACHINE: u64 = 3600;
-/// A machine that has its certificate has no cause to ask again.
+/// A machine that has its certificate does not ask again, so its silence means nothing. It is kept this many seconds.
 const KEEP_A_MACHINE_WITHOUT_A_NODE: u64 = 7 * 24 * 3600;
 /// The list counts as full for this many seconds after a machine found no room.
 pub const FULL_FOR: u64 = 600;
@@ -35,35 +35,35 @@ pub const FULL_FOR: u64 = 600;
 #[derive(Clone, Default, PartialEq)]
 pub struct RefusedList {
     pub entries: BTreeMap<Identity, Refused>,
-    /// When a machine last found no room, or zero.
+    /// When a machine was last left out because the list was full, in seconds since 1970. Zero if none ever was.
     pub last_overflow: u64,
     /// Empty if the ConfigMap does not exist yet.
     pub resource_version: String,
-    /// By the API server's clock.
+    /// When the list was read, in seconds since 1970 by the API server's clock.
     read_at: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refused {
-    /// The machine has proved this.
+    /// The identity that the machine has proved.
     pub machine: Identity,
     pub status: Status,
     pub address: IpAddr,
-    /// Both are in seconds since 1970. To spare writes, `last_seen` may be a quarter of an hour behind.
+    /// Both times are in seconds since 1970. To spare writes, `last_seen` may be a quarter of an hour behind.
     pub first_seen: u64,
     pub last_seen: u64,
-    /// The name that its proof gives. A machine that needs an enrolment has none until then.
+    /// The node name that the machine's proof gives. A machine that must be enrolled has no name until it is.
     pub name: Option<NodeName>,
-    /// The machine's own word.
+    /// What the machine says about itself. None of it is verified.
     pub claims: Claims,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {
     Refused(Reason),
-    /// The server would admit it, but it has reported an obstacle of its own.
+    /// The server would admit the machine, but the machine has reported an obstacle of its own.
     Obstructed,
-    /// It got a certificate, and its kubelet has not registered a Node.
+    /// The machine got a certificate, and its kubelet has not registered a Node.
     NoNode,
 }
 
@@ -82,8 +82,8 @@ struct Data {
 }
 
 impl RefusedList {
-    /// For a command. It leaves out the machines that have long been silent, in case no server has removed them.
-    /// `None` means that no server has had anything to list, or that none may.
+    /// Reads the list for an administrator's command. Machines that have long been silent are left out, in case no
+    /// server has removed them. `None` means that no server has had a machine to list, or has the right to list one.
     pub fn read(api: &Api, deadline: Deadline) -> Result<Option<Self>> {
         let mut stored = Self::read_as_stored(api, deadline)?;
         if let Some(list) = &mut stored {
@@ -108,7 +108,7 @@ impl RefusedList {
         read().context("cannot read the list of refused machines")
     }
 
-    /// Whether this is still what the cluster stores. It costs less than reading the list.
+    /// Whether the cluster still stores this version of the list. Asking costs less than reading the list again.
     pub fn is_current(&self, api: &Api, deadline: Deadline) -> Result<bool> {
         let stored = api.read::<ConfigMap>(PATH, Part::Metadata, deadline)?;
         let version = stored.map(|(config_map, _)| config_map.metadata.resource_version);
@@ -133,7 +133,7 @@ impl RefusedList {
         stored_unless_conflict(reply)
     }
 
-    /// Whether a machine that is asking may be missing for want of room.
+    /// Whether the list has lately had no room for a machine, so that some refused machines may be missing from it.
     pub fn is_full(&self) -> bool {
         self.last_overflow != 0 && self.read_at < self.last_overflow.saturating_add(FULL_FOR)
     }
@@ -152,10 +152,11 @@ impl Refused {
         now > self.last_seen.saturating_add(lifetime)
     }
 
-    /// With its line break.
+    /// Writes the machine's line of the list, including the line break.
     pub fn to_line(&self) -> String {
         let Self { machine, status, address, first_seen, last_seen, name, claims } = self;
-        let (status, name) = (status.code(), name.as_ref().map_or("", NodeName::as_str));
+        let status = status.code();
+        let name = name.as_ref().map_or("", NodeName::as_str);
         let [serial, hostname, version, obstacle] =
             [&claims.serial, &claims.hostname, &claims.version, &claims.obstacle].map(as_field);
         let mut line = format!(
@@ -171,7 +172,7 @@ impl Refused {
         line
     }
 
-    /// A later release may add fields at the end.
+    /// Parses a line of the list. Extra fields at the end are ignored, because a later release may add some.
     pub fn from_line(line: &str) -> Option<Self> {
         let fields: Vec<_> = line.trim_end_matches('\n').split('\t').collect();
         let [machine, status, address, first_seen, last_seen, name, serial, hostname, version, obstacle, ..] =

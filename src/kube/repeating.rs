@@ -12,7 +12,7 @@ use super::status::is_outage;
 use crate::base::time::{Backoff, Deadline};
 use crate::net::{Call, HandshakeFailed, Reply, TooLarge};
 
-/// An ordinary reply that is silent for this long is dead.
+/// An ordinary call counts as failed when the API server has sent nothing for this long.
 pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(13);
 /// The API server itself gives up on a write after 34 seconds.
 pub(super) const LONGEST_WRITE: Duration = Duration::from_secs(40);
@@ -29,9 +29,10 @@ pub struct Persistence {
 }
 
 impl Persistence {
-    /// For the server, which must report an outage soon, and whose every part tries again by itself.
+    /// For the server, which must report an outage soon. Each of its tasks tries again later by itself.
     pub const BRIEF: Self = Self { attempts: 3, period: LONGEST_SILENCE, silence: LONGEST_SILENCE };
-    /// For a command, which one failed call would end. If a tenth of all attempts fail, one call in ten million does.
+    /// For an administrator's command, which ends at its first failed call. If a tenth of all attempts fail, only one
+    /// call in ten million fails.
     pub const THOROUGH: Self = Self { attempts: 7, period: Duration::from_secs(60), silence: LONGEST_SILENCE };
     /// For a write that may keep the API server busy for long. Hanging up would cancel the work that it has done.
     pub(super) const ONE_LONG_ATTEMPT: Self = Self { attempts: 1, period: Duration::ZERO, silence: LONGEST_WRITE };
@@ -63,6 +64,7 @@ pub(super) struct Answer<T> {
     pub content: Option<T>,
 }
 
+/// The result of repeating a call.
 pub(super) struct Attempts<T> {
     pub last: Result<Answer<T>>,
     /// Whether any attempt failed in a way that leaves open what the API server did.

@@ -7,7 +7,7 @@
 //! edge-1 (name) edge-1 (6f1ed002ab5595859014ebf0951522d9) added-by-hand
 //! ```
 //!
-//! A server may only append. Administrators' commands also remove.
+//! A server may only append entries. Administrators' commands may also remove them.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
@@ -40,10 +40,11 @@ pub enum Cause {
     Name,
     /// This machine is banned, and may hold a certificate for the name.
     Machine(IdentityKey),
+    /// An administrator wrote the name into the annotation, with no cause that we recognise.
     ByHand,
 }
 
-/// The default is an empty list that cannot be stored.
+/// The list as it was read, with any changes since. The default list is empty, and cannot be stored.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "ClusterRole")]
 pub struct ShutOutList {
@@ -66,26 +67,36 @@ struct RoleMetadata {
     annotations: Option<BTreeMap<String, String>>,
 }
 
-/// The entries that these bans call for. `enrolled_as` gives the name on a machine's line, and `holders` has each
-/// name with each machine that was admitted under it. The caller leaves out the masters.
+/// Returns the entries that the list needs in order to enforce these bans.
+///
+/// A banned machine is shut out under every name that it may hold a certificate for: the name that the machines file
+/// gives it (`enrolled_as`), and each name that it was admitted under (`holders`). The caller leaves out the masters.
 pub fn called_for(
     bans: &mut dyn Iterator<Item = Ban>,
     enrolled_as: &dyn Fn(IdentityKey) -> Option<NodeName>,
     holders: &mut dyn Iterator<Item = (&NodeName, IdentityKey)>,
 ) -> BTreeSet<ShutOut> {
-    let (mut entries, mut banned_machines) = (BTreeSet::new(), HashSet::new());
+    let mut entries = BTreeSet::new();
+    let mut banned_machines = HashSet::new();
     for ban in bans {
         match ban {
-            Ban::Name(name) => entries.extend([ShutOut { name, cause: Cause::Name }]),
+            Ban::Name(name) => {
+                entries.insert(ShutOut { name, cause: Cause::Name });
+            }
             Ban::Machine(identity) => {
                 let key = identity.key();
                 banned_machines.insert(key);
-                entries.extend(enrolled_as(key).map(|name| ShutOut { name, cause: Cause::Machine(key) }));
+                if let Some(name) = enrolled_as(key) {
+                    entries.insert(ShutOut { name, cause: Cause::Machine(key) });
+                }
             }
         }
     }
-    let held = holders.filter(|(_, key)| banned_machines.contains(key));
-    entries.extend(held.map(|(name, key)| ShutOut { name: name.clone(), cause: Cause::Machine(key) }));
+    for (name, key) in holders {
+        if banned_machines.contains(&key) {
+            entries.insert(ShutOut { name: name.clone(), cause: Cause::Machine(key) });
+        }
+    }
     entries
 }
 
@@ -96,7 +107,7 @@ impl Cause {
 }
 
 impl ShutOutList {
-    /// `None` if the cluster does not have today's grant.
+    /// Returns `None` if the ClusterRole does not exist, which means that this release's grant has not been applied.
     pub fn read(api: &Api, deadline: Deadline) -> Result<Option<Self>> {
         let reply = api.get(&format!("{CLUSTER_ROLES}/{ROLE}"), deadline).context("cannot read the shut-out list")?;
         reply.map(|reply| reply.json()).transpose()
@@ -116,9 +127,7 @@ impl ShutOutList {
     }
 
     pub fn names(&self) -> BTreeSet<NodeName> {
-        let mut names = BTreeSet::new();
-        names.extend(self.entries.iter().map(|entry| entry.name.clone()));
-        names
+        self.entries.iter().map(|entry| entry.name.clone()).collect()
     }
 
     pub fn has(&self, name: &NodeName) -> bool {
@@ -126,6 +135,7 @@ impl ShutOutList {
     }
 
     pub fn causes_of(&self, name: &NodeName) -> impl Iterator<Item = Cause> {
+        // Entries sort by name and then by cause. `Name` is the first cause and `ByHand` the last.
         let bound = |cause| ShutOut { name: name.clone(), cause };
         self.entries.range(bound(Cause::Name)..=bound(Cause::ByHand)).map(|entry| entry.cause)
     }
@@ -138,7 +148,7 @@ impl ShutOutList {
         self.text.len()
     }
 
-    /// Returns whether the entry is new. It fails if the list is full.
+    /// Appends an entry, and returns whether it is new. Fails if the list is full.
     pub fn add(&mut self, entry: ShutOut) -> Result<bool> {
         if self.entries.contains(&entry) {
             return Ok(false);
@@ -161,7 +171,7 @@ impl ShutOutList {
         Ok(has_changed)
     }
 
-    /// Returns the entries that it took out.
+    /// Removes the entries that `is_lifted` selects, and returns them.
     pub fn remove(&mut self, is_lifted: &dyn Fn(&ShutOut) -> bool) -> Vec<ShutOut> {
         let lifted: Vec<_> = self.entries.iter().filter(|entry| is_lifted(entry)).cloned().collect();
         if !lifted.is_empty() {
@@ -208,7 +218,7 @@ impl Object for ShutOutList {
     }
 }
 
-/// As it stands in the list.
+/// Writes the entry in the form that it has in the annotation.
 impl fmt::Display for ShutOut {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self.cause {

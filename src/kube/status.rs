@@ -21,7 +21,7 @@ impl fmt::Display for Rejected {
     }
 }
 
-/// Marks the error of a write that got no answer to settle it. The write may be stored, now or in a moment.
+/// Marks the error of a write when no reply says whether it was stored. It may be stored already, or in a moment.
 #[derive(Debug)]
 pub struct OutcomeUnknown;
 
@@ -56,7 +56,7 @@ const REFUSALS_WITH_STATUS_500: [&str; 3] = [
     "trying to send message larger than max",
 ];
 
-/// Turns any status but 2xx into an error, which is a [`Rejected`] unless the cause may pass.
+/// Turns any status but 2xx into an error, which is a [`Rejected`] unless the API server is busy or failing.
 pub fn accepted(reply: Reply) -> Result<Reply> {
     if reply.is_success() {
         Ok(reply)
@@ -109,7 +109,7 @@ pub(super) fn describe_failure(reply: &Reply) -> anyhow::Error {
     }
 }
 
-/// Like [`accepted`], with `None` if the object at `path` does not exist.
+/// Like [`accepted`], but returns `None` if the object at `path` does not exist.
 pub(super) fn found(reply: Reply, path: &str) -> Result<Option<Reply>> {
     // A 404 from a proxy in the way, or for a wrong path in the URL, must not make a name look free.
     let name = percent_decode_str(path.rsplit('/').next().unwrap_or_default()).decode_utf8_lossy();
@@ -121,7 +121,7 @@ pub fn is_not_found(reply: &Reply, name: &str) -> bool {
     reply.status == 404 && names_missing_object(&reply.body, name)
 }
 
-/// The API server also says `NotFound` for a path that it does not know, but then it names no object.
+/// The API server also says `NotFound` for a path that it does not know, but that reply names no object.
 fn names_missing_object(body: &[u8], name: &str) -> bool {
     let Ok(status) = from_json::<Status>(body) else { return false };
     status.kind == "Status" && status.reason == "NotFound" && status.details.name.as_deref() == Some(name)

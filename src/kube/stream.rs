@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use serde::Deserialize;
 use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
+/// The metadata of a list or a bookmark: where a watch can start, and the token for the next page.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Position {
@@ -15,10 +16,11 @@ pub struct Position {
     pub r#continue: String,
 }
 
+/// One event of a watch, which the API server sends as one line of JSON.
 pub enum Line<T> {
     Present(T),
     Gone(T),
-    /// A bookmark, which has only a position, or an error, which has only the rest.
+    /// A bookmark, which has only `metadata`, or an error, which has only `code` and `message`.
     Notice(Notice),
 }
 
@@ -34,7 +36,8 @@ pub struct Notice {
 pub fn read_page<T: DeserializeOwned>(body: impl Read, deliver: &mut dyn FnMut(T)) -> serde_json::Result<Position> {
     let mut json = serde_json::Deserializer::from_reader(body);
     let position = json.deserialize_map(Page(deliver))?;
-    json.end().map(|()| position)
+    json.end()?;
+    Ok(position)
 }
 
 /// Delivers each item of an array.
@@ -106,6 +109,7 @@ impl<'de, T: DeserializeOwned> Visitor<'de> for Items<'_, T> {
         formatter.write_str("items")
     }
 
+    /// Go writes an empty list as `null`.
     fn visit_unit<E>(self) -> Result<(), E> {
         Ok(())
     }
@@ -134,7 +138,8 @@ impl<'de, T: DeserializeOwned> Visitor<'de> for LineVisitor<T> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Line<T>, A::Error> {
-        let (mut kind, mut line) = (String::new(), None);
+        let mut kind = String::new();
+        let mut line = None;
         while let Some(key) = fields.next_key::<String>()? {
             // The API server writes the type before the object.
             match (key.as_str(), kind.as_str()) {

@@ -26,7 +26,7 @@ const LONGEST_PAGE_TOKEN: usize = 2048;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Part {
     Whole,
-    /// Without the spec and the status, which are most of a Node.
+    /// Only the metadata. This leaves out the spec and the status, which are most of a Node.
     Metadata,
 }
 
@@ -42,20 +42,22 @@ pub(super) enum Listing<T> {
 }
 
 impl Part {
-    pub(super) fn of_one(self) -> &'static str {
+    /// The `Accept` header that asks for this part of one object.
+    pub(super) fn accept_for_object(self) -> &'static str {
         if self == Self::Whole { JSON } else { "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1" }
     }
 
-    fn of_list(self) -> &'static str {
+    /// The `Accept` header that asks for this part of each object in a list.
+    fn accept_for_list(self) -> &'static str {
         if self == Self::Whole { JSON } else { "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1" }
     }
 }
 
 impl Api {
-    /// The object and the reply's head. `None` if the object does not exist.
+    /// Returns the object, with a `Reply` that has only the status and headers, or `None` if the object does not exist.
     pub fn read<T: DeserializeOwned>(&self, path: &str, part: Part, deadline: Deadline) -> Result<Option<(T, Reply)>> {
         let read = || {
-            let call = self.call_accepting(part.of_one(), "GET", path);
+            let call = self.call_accepting(part.accept_for_object(), "GET", path);
             let mut read_body = |body| Ok(serde_json::from_reader(abridge(body, LONGEST_TEXT))?);
             let answer = self.repeat(&call, deadline, &mut read_body).last?;
             let Some(reply) = found(answer.reply, path)? else { return Ok(None) };
@@ -76,7 +78,7 @@ impl Api {
         listed.map(drop).with_context(|| format!("cannot list {collection}"))
     }
 
-    /// Returns the list's version.
+    /// Lists a collection page by page, and returns the list's resource version.
     pub(super) fn list_pages<T: DeserializeOwned>(
         &self,
         collection: &str,
@@ -84,13 +86,13 @@ impl Api {
         longest_text: usize,
         deliver: &mut dyn FnMut(Listing<T>),
     ) -> Result<String> {
-        // A page token that has been cut must still be too long to use.
+        // Strings are cut only beyond the longest usable page token, so a cut token is never taken for a whole one.
         let longest_text = longest_text.max(LONGEST_PAGE_TOKEN + 1);
         let mut token = String::new();
         loop {
             let mut ask_for = |limit: &str| -> Result<Position> {
                 let path = with_query(collection, &format!("{limit}continue={}", encode(&token)));
-                let call = self.call_accepting(part.of_list(), "GET", &path);
+                let call = self.call_accepting(part.accept_for_list(), "GET", &path);
                 let attempts = self.repeat(&call, Deadline::after(PAGE_TIMEOUT), &mut |body| {
                     deliver(Listing::PageStarts { is_first: token.is_empty() });
                     Ok(read_page(abridge(body, longest_text), &mut |object| deliver(Listing::Item(object)))?)
@@ -112,14 +114,15 @@ impl Api {
 }
 
 pub(super) fn with_query(path: &str, query: &str) -> String {
-    format!("{path}{}{query}", if path.contains('?') { '&' } else { '?' })
+    let separator = if path.contains('?') { '&' } else { '?' };
+    format!("{path}{separator}{query}")
 }
 
 pub(super) fn abridge(body: Box<dyn Read>, longest_text: usize) -> BufReader<Abridged> {
     BufReader::new(Abridged::new(body, longest_text))
 }
 
-/// Fails unless the status is 200.
+/// Returns what was read from the body. Fails unless the status is 200.
 pub(super) fn content_of<T>(answer: Answer<T>) -> Result<T> {
     accepted(answer.reply)?;
     answer.content.context("the answer has no content")

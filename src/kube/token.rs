@@ -12,11 +12,12 @@ use crate::base::time::{Deadline, rfc3339};
 use crate::protocol::{Token, TokenId};
 
 const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
-const REHEARSE: &str = "/api/v1/namespaces/kube-system/secrets?dryRun=All";
-/// Each lost answer costs one id.
+const SECRETS_DRY_RUN: &str = "/api/v1/namespaces/kube-system/secrets?dryRun=All";
+/// How many random ids to try. An id is given up if it is taken, which is also how it looks after a lost answer.
 const ID_ATTEMPTS: usize = 6;
 
-/// Calls `before_sending` with each token that it tries, because one may be stored although the call fails.
+/// Creates a new random token. `before_sending` gets the id of each token that is tried, so that the caller can delete
+/// it later: a token may be stored although its call fails.
 pub fn create(
     api: &Api,
     groups: Option<&str>,
@@ -28,12 +29,12 @@ pub fn create(
         let token = Token::generate()?;
         before_sending(token.id);
         let sent = api.send("POST", SECRETS, JSON, &secret(&token, groups, lifetime), deadline);
-        // A 409 means that the id is taken, or answers our own second try if the first answer was lost.
+        // A 409 means that the id is taken, perhaps by an earlier attempt of this call whose answer was lost.
         if sent.as_ref().is_ok_and(|reply| reply.status == 409) {
             continue;
         }
         if let Err(error) = sent.and_then(accepted) {
-            // A webhook's refusal can quote the object.
+            // A webhook's refusal can quote the object, and with it the token's secret.
             bail!("{}", format!("{error:#}").replace(token.secret.expose(), "(secret)"));
         }
         return Ok(token);
@@ -41,22 +42,27 @@ pub fn create(
     bail!("{ID_ATTEMPTS} tokens in a row had an id that was taken, or got no answer");
 }
 
-/// A token that is gone already is no error.
+/// Deletes a token. It is not an error if the token is gone already.
 pub fn delete(api: &Api, id: TokenId, deadline: Deadline) -> Result<()> {
     api.delete(&format!("{SECRETS}/{}", secret_name(id)), deadline).map(drop)
 }
 
-/// Has the API server judge such a token, and stores nothing.
+/// Creates a token as a dry run, to learn whether the API server would allow it.
 pub fn rehearse(api: &Api, groups: Option<&str>, deadline: Deadline) -> Result<()> {
     let secret = secret(&Token::generate()?, groups, Duration::ZERO);
-    accepted(api.ask(REHEARSE, &secret, deadline)?).map(drop).context("cannot create tokens")
+    accepted(api.ask(SECRETS_DRY_RUN, &secret, deadline)?).map(drop).context("cannot create tokens")
 }
 
-/// A policy comes into force a moment after it is stored. So this makes a dry run of a Secret that is no token, which
-/// the policy must refuse.
+/// Whether the admission policy that lets the server create no Secrets but tokens is in force. A policy takes effect a
+/// moment after it is stored, so this tests it with a dry run of another kind of Secret, which must be refused.
 pub fn is_confined_to_tokens(api: &Api, deadline: Deadline) -> Result<bool> {
-    let reply = api.ask(REHEARSE, &json!({"metadata": {"name": "node-authorizer-policy-check"}}), deadline)?;
-    if reply.status == 403 { Ok(true) } else { accepted(reply).map(|_| false) }
+    let other_secret = json!({"metadata": {"name": "node-authorizer-policy-check"}});
+    let reply = api.ask(SECRETS_DRY_RUN, &other_secret, deadline)?;
+    if reply.status == 403 {
+        return Ok(true);
+    }
+    accepted(reply)?;
+    Ok(false)
 }
 
 fn secret_name(id: TokenId) -> String {

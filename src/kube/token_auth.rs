@@ -1,10 +1,10 @@
-//! Finding out whether the API server accepts bootstrap tokens at all. Only trying one tells.
+//! Finding out whether the API server accepts bootstrap tokens at all. The only way to know is to try one.
 
 use std::cell::RefCell;
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::api::WHO_AM_I;
 use super::status::accepted;
@@ -15,7 +15,7 @@ use crate::protocol::{Token, TokenId};
 
 /// A new token usually works within 20 ms. This allows for an API server that is very busy.
 const TIME_TO_WORK: Duration = Duration::from_secs(4);
-/// It must outlast a difference between our clock and the API server's, as a node's token must.
+/// Like a node's token, a trial token must live long enough to allow for a difference between the two clocks.
 const LIFETIME: Duration = Duration::from_secs(300);
 
 /// The cause of an error when the API server turns a valid token away.
@@ -40,29 +40,37 @@ pub struct Trials(RefCell<Vec<TokenId>>);
 impl Trials {
     /// Creates a token that is bound to no name, signs in with it, and deletes it.
     pub fn check(&self, api: &Api, deadline: Deadline) -> Result<()> {
-        let token = token::create(api, Some(GROUP), LIFETIME, deadline, &|id| self.0.borrow_mut().push(id));
-        let outcome = sign_in(api, &token.context("cannot create tokens")?, deadline);
+        let remember = |id| self.0.borrow_mut().push(id);
+        let token = token::create(api, Some(GROUP), LIFETIME, deadline, &remember).context("cannot create tokens")?;
+        let outcome = sign_in(api, &token, deadline);
         self.clean_up(api);
         outcome
     }
 
-    /// Returns false if that is worth another try.
+    /// Deletes the trial tokens that may still be stored. Returns false if a deletion failed and is worth another try.
     pub fn clean_up(&self, api: &Api) -> bool {
-        let (mut ids, deadline) = (self.0.borrow_mut(), Deadline::after(TIME_TO_WORK));
-        ids.retain(|id| token::delete(api, *id, deadline).is_err_and(|error| !error.is::<Rejected>()));
+        let deadline = Deadline::after(TIME_TO_WORK);
+        let mut ids = self.0.borrow_mut();
+        ids.retain(|id| match token::delete(api, *id, deadline) {
+            Ok(()) => false,
+            Err(error) => !error.is::<Rejected>(),
+        });
         ids.is_empty()
     }
 }
 
 fn sign_in(api: &Api, token: &Token, deadline: Deadline) -> Result<()> {
-    let (as_node, enough) = (api.with_token(&token.whole())?, Deadline::after(TIME_TO_WORK));
+    let as_node = api.with_token(&token.whole())?;
+    let must_work_by = Deadline::after(TIME_TO_WORK);
     let mut pause = Duration::from_millis(5);
     loop {
         let reply = as_node.ask(WHO_AM_I, &serde_json::json!({}), deadline)?;
         match reply.status {
-            401 if enough.passed() => bail!(TokenAuthOff),
-            401 if deadline.pause(pause) => pause = (pause * 2).min(Duration::from_millis(500)),
-            401 => bail!("the API server has not accepted a new bootstrap token yet"),
+            401 if must_work_by.passed() => bail!(TokenAuthOff),
+            401 => {
+                ensure!(deadline.pause(pause), "the API server has not accepted a new bootstrap token yet");
+                pause = (pause * 2).min(Duration::from_millis(500));
+            }
             // Being forbidden to ask shows that the API server knows who we are.
             403 => return Ok(()),
             _ => return accepted(reply).map(drop),

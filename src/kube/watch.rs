@@ -14,38 +14,49 @@ use super::{Api, Rejected};
 use crate::base::time::{Backoff, Deadline};
 use crate::net::encode;
 
-/// The API server ends each watch after this long, so one that stays silent for much longer is dead.
+/// We ask the API server to end each watch after this long, so a watch that stays silent for much longer is dead.
 const WATCH_FOR: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 /// After etcd is restored, a watch from our version looks healthy and shows nothing. So we list
-/// again after every failure, and this often in case there was none.
+/// again after every failure, and also at this interval, because a restore may cause no failure.
 const LIST_EVERY: Duration = Duration::from_secs(300);
 
 pub enum Event<T> {
-    /// Everything that exists follows as `Present`, up to `Listed`. An object may come twice, and the list may
-    /// start again.
+    /// A list begins. Every object that exists follows as `Present`, and then comes `Listed`. An object may come twice,
+    /// and a list may begin again before it is complete.
     Listing,
+    /// The list is complete.
     Listed,
+    /// The object was listed, added or changed.
     Present(T),
+    /// The object was deleted.
     Gone(T),
-    /// Nothing is known of what happens from now until the next list.
+    /// The watch has failed, so changes go unseen until the next list.
     Failed,
 }
 
 pub struct Watch {
-    /// A path that may have a query.
+    /// The collection's path, which may have a query.
     collection: String,
     part: Part,
+    /// The resource version to watch from. `None` if the collection must be listed first.
     version: Option<String>,
     next_list: Deadline,
     backoff: Backoff,
+    /// Whether a failure has been logged since the last watch that began well.
     is_failing: bool,
 }
 
 impl Watch {
     pub fn new(collection: String, part: Part) -> Self {
-        let (next_list, backoff) = (Deadline::after(LIST_EVERY), Backoff::up_to(LONGEST_PAUSE));
-        Self { collection, part, version: None, next_list, backoff, is_failing: false }
+        Self {
+            collection,
+            part,
+            version: None,
+            next_list: Deadline::after(LIST_EVERY),
+            backoff: Backoff::up_to(LONGEST_PAUSE),
+            is_failing: false,
+        }
     }
 
     /// Makes the next [`Self::follow`] begin with a list.
@@ -67,6 +78,7 @@ impl Watch {
                 deliver(Event::Failed);
             }
         }
+        // A watch that ends at once must not make the caller's loop spin.
         if started.elapsed() > LONGEST_PAUSE {
             self.backoff = Backoff::up_to(LONGEST_PAUSE);
         } else {
@@ -75,10 +87,12 @@ impl Watch {
     }
 
     fn report(&mut self, error: &anyhow::Error) {
-        // The check of the server's rights reports a refusal, with its remedy.
-        if !error.is::<Rejected>() && !std::mem::replace(&mut self.is_failing, true) {
-            warn!("cannot watch {}, and will keep trying: {error:#}", self.collection);
+        // A refusal is not logged here, because the check of the server's rights reports it with its remedy.
+        if error.is::<Rejected>() || self.is_failing {
+            return;
         }
+        self.is_failing = true;
+        warn!("cannot watch {}, and will keep trying: {error:#}", self.collection);
     }
 
     fn list<T: Object>(&mut self, api: &Api, deliver: &mut dyn FnMut(Event<T>)) -> Result<String> {
@@ -93,19 +107,23 @@ impl Watch {
         Ok(version)
     }
 
-    /// Returns the version to go on from, or `None` if that has expired.
+    /// Runs one watch. Returns the resource version for the next, or `None` if the version has expired.
     fn watch<T: Object>(
         &mut self,
         api: &Api,
         mut version: String,
         deliver: &mut dyn FnMut(Event<T>),
     ) -> Result<Option<String>> {
-        let (seconds, start) = (WATCH_FOR.as_secs(), encode(&version).to_string());
+        let seconds = WATCH_FOR.as_secs();
+        let start = encode(&version).to_string();
         let query = format!("watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={start}");
-        let (path, deadline) = (with_query(&self.collection, &query), Deadline::after(WATCH_FOR + LONGEST_SILENCE));
-        let call = api.call_accepting(self.part.of_one(), "GET", &path);
-        let body = content_of(api.repeat(&call, deadline, &mut |body| Ok(abridge(body, T::LONGEST_TEXT))).last?)?;
-        if std::mem::take(&mut self.is_failing) {
+        let path = with_query(&self.collection, &query);
+        let deadline = Deadline::after(WATCH_FOR + LONGEST_SILENCE);
+        let call = api.call_accepting(self.part.accept_for_object(), "GET", &path);
+        let attempts = api.repeat(&call, deadline, &mut |body| Ok(abridge(body, T::LONGEST_TEXT)));
+        let body = content_of(attempts.last?)?;
+        if self.is_failing {
+            self.is_failing = false;
             info!("watching {} again", self.collection);
         }
         for line in serde_json::Deserializer::from_reader(body).into_iter::<Line<T>>() {
@@ -116,6 +134,7 @@ impl Watch {
             match line {
                 Line::Present(object) => deliver(Event::Present(object)),
                 Line::Gone(object) => deliver(Event::Gone(object)),
+                // A bookmark has no code, and only moves the version on.
                 Line::Notice(Notice { code: 0, metadata, .. }) => version = metadata.resource_version,
                 Line::Notice(Notice { code: 410, .. }) => return Ok(None),
                 Line::Notice(Notice { code, message, .. }) => bail!("status {code}: {message}"),

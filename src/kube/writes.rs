@@ -1,7 +1,7 @@
 //! The calls that change what the cluster stores.
 //!
 //! A write ends in one of three ways. It is stored. It is refused, and the error is a [`Rejected`](super::Rejected).
-//! Or the API server gives no answer that settles it, and the error is an [`OutcomeUnknown`].
+//! Or no reply says whether it was stored, and the error is an [`OutcomeUnknown`].
 
 use std::io;
 
@@ -22,9 +22,9 @@ use crate::net::Reply;
 #[derive(Debug, PartialEq)]
 pub enum Deletion {
     Removed,
-    /// It did not exist, or an attempt whose answer was lost has removed it.
+    /// The object did not exist, or an attempt whose answer was lost has removed it.
     Absent,
-    /// It stays until these finalizers are taken off it.
+    /// The object stays until these finalizers are taken off it.
     HeldBy(Vec<String>),
 }
 
@@ -70,7 +70,8 @@ impl Api {
 
     fn patch_with(&self, persistence: Persistence, path: &str, patch: &Value, deadline: Deadline) -> Result<Reply> {
         let patch = patch.to_string();
-        let call = self.call_accepting(Part::Metadata.of_one(), "PATCH", path).body(MERGE_PATCH, patch.as_bytes());
+        let call =
+            self.call_accepting(Part::Metadata.accept_for_object(), "PATCH", path).body(MERGE_PATCH, patch.as_bytes());
         let attempts = repeat(&call, persistence, deadline, &mut |mut body| {
             // The status has said that the patch is stored. The body is read only so that the connection is used again.
             let _ = io::copy(&mut body, &mut io::sink());
@@ -93,8 +94,9 @@ impl Api {
 
     /// Stores `wanted` unless somebody else has changed the object, and returns the object as it is stored.
     ///
-    /// If `wanted` has a `metadata.resourceVersion`, it is a merge patch for that version. Otherwise it is a new object.
-    /// `None` means that the object is at another version and differs from `wanted`, so read it and decide again.
+    /// If `wanted` has a `metadata.resourceVersion`, it is a merge patch for that version. Otherwise it is a new
+    /// object. `None` means that the stored object is at another version and differs from `wanted`, so the caller
+    /// should read it and decide again.
     pub fn compare_and_swap(&self, path: &str, wanted: &Value, deadline: Deadline) -> Result<Option<Value>> {
         let sent = if wanted["metadata"]["resourceVersion"].is_string() {
             self.send("PATCH", path, MERGE_PATCH, wanted, deadline)
@@ -106,12 +108,16 @@ impl Api {
             // The conflict may be with our own first attempt.
             Ok(reply) if reply.status == 409 => self.read_back(path, wanted).context(OutcomeUnknown),
             Ok(reply) => accepted(reply)?.json().map(Some),
-            // A write that is not there yet may still be on its way, so only finding it settles anything.
-            Err(error) => self.read_back(path, wanted).ok().flatten().map(Some).ok_or(error),
+            // Finding the write proves that it was stored. Not finding it proves nothing, as it may be on its way.
+            Err(error) => match self.read_back(path, wanted) {
+                Ok(Some(stored)) => Ok(Some(stored)),
+                Ok(None) | Err(_) => Err(error),
+            },
         }
     }
 
-    /// The stored object, if it has all that was wanted. The write may have used up its deadline, so this has its own.
+    /// Returns the stored object if it already has everything in `wanted`. The read gets a new deadline, because the
+    /// write may have used up its own.
     fn read_back(&self, path: &str, wanted: &Value) -> Result<Option<Value>> {
         let Some(reply) = self.get(path, Deadline::for_one_call())? else { return Ok(None) };
         let stored: Value = reply.json()?;

@@ -1,4 +1,4 @@
-//! Which part of the grant each thing that the server does needs.
+//! The rights and policies that each of the server's features needs.
 
 use crate::kube::objects::{CLIENT_SIGNER, SERVING_SIGNER};
 use crate::kube::{machines_file, refused_list, shut_out};
@@ -6,10 +6,11 @@ use crate::kube::{machines_file, refused_list, shut_out};
 const CERTIFICATES: &str = "certificates.k8s.io";
 const RBAC: &str = "rbac.authorization.k8s.io";
 
+/// What one feature needs from the grant.
 pub struct Needs {
     pub name: &'static str,
     pub rights: &'static [Right<'static>],
-    /// They confine those rights, or enforce what the server stores.
+    /// The names of the admission policies that limit the rights, or that enforce what the server stores.
     pub policies: &'static [&'static str],
 }
 
@@ -18,7 +19,7 @@ pub struct Needs {
 pub struct Right<'a> {
     pub verb: &'a str,
     pub group: &'a str,
-    /// With any subresource, as in `nodes/status`.
+    /// The resource, followed by its subresource if it has one, as in `nodes/status`.
     pub resource: &'a str,
     pub namespace: &'a str,
     pub name: &'a str,
@@ -56,7 +57,7 @@ pub const TO_BIND_NAMES: Needs = Needs {
     policies: &["node-authorizer-approval", "node-authorizer-tokens"],
 };
 
-/// What the server can do without.
+/// The optional features. The server still issues tokens when the needs of one of them are not met.
 pub const FEATURES: [Needs; 7] = [
     Needs {
         name: "node-watch",

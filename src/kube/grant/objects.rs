@@ -11,7 +11,8 @@ pub const BUILT_IN: &str = include_str!("grant.yaml");
 pub const SERVICE_ACCOUNT_USER: &str = "system:serviceaccount:kube-system:node-authorizer";
 /// The start of the policy expression that lists the users under which servers run.
 pub(super) const SERVER_USERS: &str = "request.userInfo.username in ";
-/// What `--serving-certificates` changes in [`BUILT_IN`]: the server may then also decide what nodes ask of that signer.
+/// The texts that `--serving-certificates` replaces in [`BUILT_IN`], each with its replacement. They let the server
+/// also approve or deny the CSRs in which nodes ask for a serving certificate.
 const SERVING_CERTIFICATES: [(&str, &str); 3] = [
     ("-client-kubelet]", "-client-kubelet, kubernetes.io/kubelet-serving]"),
     (
@@ -28,13 +29,18 @@ pub struct Options {
     pub serving_certificates: bool,
 }
 
-/// Objects that passed every check, in the order of applying them.
+/// A grant's objects, checked and sorted into the order in which they are applied.
 pub struct Grant(pub Vec<Object>);
 
 impl Grant {
     pub fn built_in(options: Options) -> Result<Self> {
-        let changes = SERVING_CERTIFICATES.iter().filter(|_| options.serving_certificates);
-        let mut grant = Self::parse(&changes.fold(BUILT_IN.to_owned(), |text, (from, to)| text.replace(from, to)))?;
+        let mut text = BUILT_IN.to_owned();
+        if options.serving_certificates {
+            for (from, to) in SERVING_CERTIFICATES {
+                text = text.replace(from, to);
+            }
+        }
+        let mut grant = Self::parse(&text)?;
         for object in &mut grant.0 {
             if let Some(constraints) = object.body.pointer_mut("/spec/matchConstraints") {
                 fill_in_defaults(constraints);
@@ -44,11 +50,10 @@ impl Grant {
     }
 
     pub fn parse(text: &str) -> Result<Self> {
-        let checked = documents(text)?
-            .into_iter()
-            .zip(1..)
-            .map(|(body, position)| Object::for_grant(body).with_context(|| format!("object {position}")));
-        let mut objects = checked.collect::<Result<Vec<_>>>()?;
+        let mut objects = Vec::new();
+        for (body, number) in documents(text)?.into_iter().zip(1..) {
+            objects.push(Object::for_grant(body).with_context(|| format!("object {number}"))?);
+        }
         ensure!(!objects.is_empty(), "the grant has no objects");
         for (position, object) in objects.iter().enumerate() {
             ensure!(

@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::base::secret::Secret;
 use crate::base::text::{documents, from_value};
 
-/// Go writes an empty list as `null`, so every list is an `Option`.
+/// One kubeconfig file. Go writes an empty list as `null`, so every list is an `Option`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct File {
@@ -22,7 +22,8 @@ pub struct File {
     users: Option<Vec<Entry>>,
 }
 
-/// The content is parsed only once the entry is chosen, so that an unused one cannot be in the way.
+/// A named context, cluster or user. Its content is parsed only once it is chosen, so that a fault in an unused entry
+/// does no harm.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Entry {
@@ -68,7 +69,7 @@ pub struct User {
     #[serde(rename = "tokenFile")]
     pub token_file: Option<String>,
     pub username: Option<String>,
-    /// Only an administrator's command looks inside these two.
+    /// Only administrators' commands use the contents of `exec` and `auth_provider`.
     pub exec: Option<Value>,
     pub auth_provider: Option<Value>,
     #[serde(rename = "as")]
@@ -78,7 +79,7 @@ pub struct User {
     pub as_user_extra: BTreeMap<String, Vec<String>>,
 }
 
-/// The cluster and the user of one context. Each comes with its file, because its paths are relative to that.
+/// The cluster and the user of one context. Each comes with its file, because its paths are relative to that file.
 pub struct Selection {
     pub cluster: ClusterEntry,
     pub cluster_file: PathBuf,
@@ -114,7 +115,7 @@ impl Selection {
     }
 }
 
-/// An entry's content, and the path of its file.
+/// Returns the content of the first entry with this name, and the path of the file that has it.
 fn find(files: &[File], kind: &str, name: &str, list: fn(&File) -> &Option<Vec<Entry>>) -> Result<(Value, PathBuf)> {
     for file in files {
         let mut named = list(file).iter().flatten().filter(|entry| entry.name == name);
@@ -127,7 +128,7 @@ fn find(files: &[File], kind: &str, name: &str, list: fn(&File) -> &Option<Vec<E
     Err(anyhow!("it has no {kind} named {name:?}"))
 }
 
-/// To Go, a field that is `null` or an empty string is not set.
+/// Drops the fields that are `null` or an empty string, because kubectl treats those as not set.
 pub fn without_empty_fields(content: &Value) -> Value {
     let mut fields = content.as_object().cloned().unwrap_or_default();
     fields.retain(|_, value| !value.is_null() && value != "");

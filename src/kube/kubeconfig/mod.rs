@@ -17,11 +17,13 @@ use crate::pki::{Certificate, Credential, PrivateKey, pem};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// Names the address at which a pod reaches the API server while the Service's address leads nowhere.
+/// The environment variable that gives a pod a second address of the API server, for when the `kubernetes` Service
+/// cannot be reached.
 pub const FALLBACK_VARIABLE: &str = "KUBEAPI_FALLBACK";
 /// The DaemonSet's pods share their master's network, where kubeadm's API server listens on this port.
 const DEFAULT_FALLBACK: &str = "https://127.0.0.1:6443";
 
+/// Everything that is needed to connect to an API server.
 pub struct Access {
     pub server: BaseUrl,
     /// Where to connect if `server` does not answer. The certificate there must still be valid for `server`.
@@ -29,13 +31,13 @@ pub struct Access {
     /// The name in the server's certificate, if it is not the URL's.
     pub server_name: Option<String>,
     pub proxy: Option<Secret>,
-    /// `None` trusts the public web.
+    /// The CAs to trust. With `None`, the public web's CAs are trusted.
     pub roots: Option<Vec<Certificate>>,
     pub credential: Option<Credential>,
     pub token: Option<Secret>,
     /// A key of the kubeconfig that kubelet would follow, and that `Api` refuses.
     pub unsupported: Option<&'static str>,
-    /// Every file that this came from.
+    /// Every file that these values were read from.
     pub files: Vec<PathBuf>,
 }
 
@@ -73,7 +75,8 @@ impl Access {
         Self::load(&Selection::choose(&[File::parse(text, path)?], None)?)
     }
 
-    /// Reads the files that the cluster and the user name. It never runs a plugin, and reports one as unsupported.
+    /// Reads the files that the cluster and the user name. A credential plugin is never run, and is noted in
+    /// `unsupported`.
     pub fn load(Selection { cluster, cluster_file, user, user_file }: &Selection) -> Result<Self> {
         let mut files = vec![cluster_file.clone(), user_file.clone()];
         files.dedup();
@@ -151,7 +154,7 @@ impl Content {
     }
 }
 
-/// Where a path that is written in a kubeconfig leads.
+/// Resolves a path that is written in a kubeconfig. A relative path starts at the kubeconfig's folder.
 pub fn beside(kubeconfig: &Path, path: &str) -> PathBuf {
     kubeconfig.parent().unwrap_or(Path::new("")).join(path)
 }
