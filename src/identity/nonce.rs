@@ -33,7 +33,8 @@ impl Nonce {
         nonce.ok_or_else(|| Reason::StaleProof.because("this connection has no unused challenge"))
     }
 
-    /// Reads the server's challenge on the node. Both values are checked, because they go into URLs and headers.
+    /// Reads the server's challenge on the node. `nonce` and `cluster` are checked, because they go into URLs and
+    /// headers. `sts_url` is not checked here.
     pub fn parse(challenge: &[u8]) -> Result<Self> {
         let parsed: Self = from_json(challenge).context("malformed challenge")?;
         let is_word = |text: &str| (1..=253).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());

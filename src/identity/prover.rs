@@ -33,7 +33,7 @@ pub trait Prover {
     /// cheap, keep to the deadline, and work on a machine that could not make a proof.
     fn identify(&mut self, deadline: Deadline) -> Result<Identity, AttemptError>;
 
-    /// The node name that this machine expects. With [`Naming::Server`], the server may decide otherwise.
+    /// The node name that this machine expects. With [`super::Naming::Server`], the server may decide otherwise.
     fn expected_name(&mut self, deadline: Deadline) -> Result<NodeName, AttemptError>;
 }
 

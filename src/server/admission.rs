@@ -81,7 +81,7 @@ pub fn check_not_banned(name: &NodeName, machine: Option<IdentityKey>, bans: &Ba
     Ok(())
 }
 
-/// Rule 2.
+/// Rule 2: the machine must match its line in the machines file, call from its own address, and not be a master.
 fn check_machine(machine: &Machine, peer: IpAddr, inventory: &Inventory, features: Features) -> Result<(), Refusal> {
     let (identity, name) = (machine.identity(), machine.name());
     let enrolled = inventory.enrolled(identity.key());
@@ -92,8 +92,8 @@ fn check_machine(machine: &Machine, peer: IpAddr, inventory: &Inventory, feature
         return Err(Reason::NotEnrolled.because(format!("{name} is enrolled to another machine than {identity}")));
     }
 
-    // The request must come from an address that the cloud reports, and from one in the machines file, where each
-    // of them gives addresses.
+    // If the cloud reports addresses, the request must come from one of them. If the machines file lists addresses, the
+    // request must also come from one of those.
     let listed = enrolled.map(|enrolled| enrolled.addresses).filter(|addresses| !addresses.is_empty());
     let excludes_peer = |addresses: &[IpAddr]| !addresses.contains(&peer);
     if features.verify_ip && [machine.addresses(), listed].into_iter().flatten().any(excludes_peer) {

@@ -11,7 +11,7 @@ use crate::identity::{ServerSettings, Source};
 use crate::net::BaseUrl;
 
 pub struct Config {
-    /// At least one. A client that does not name its source gets the first.
+    /// The identity sources, of which there is at least one. A client that names no source gets the first.
     pub sources: Vec<&'static Source>,
     pub identity: ServerSettings,
     pub features: Features,

@@ -1,5 +1,7 @@
-//! The machines file as the server applies it. What a new version adds counts at once. What it drops still counts
-//! until that version has settled, which means that it is known to be whole. Nothing here does I/O.
+//! The machines file, which enrols, labels and bans machines, as the server applies it. Nothing here does I/O.
+//!
+//! A file on disk can be read half written. So what a new version adds applies at once, but what it drops still applies
+//! until the version has *settled*, which means that the server knows it to be complete.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,7 +13,7 @@ use crate::protocol::{Ban, IdentityKey, NodeName};
 #[derive(Default)]
 pub struct Inventory {
     pub newest: Arc<Machines>,
-    /// The last version that had settled, while `newest` has not.
+    /// The last settled version, which is kept until `newest` settles. It is empty if no version has settled yet.
     earlier: Option<Arc<Machines>>,
     /// The bans that `newest` has dropped. They still count, because `newest` may be only the first part of a file.
     leaving: BTreeSet<Ban>,
@@ -39,7 +41,7 @@ impl Inventory {
         &self.leaving
     }
 
-    /// Only a settled inventory may remove a label.
+    /// Whether the newest version is known to be complete. The server removes labels from Nodes only then.
     pub fn is_settled(&self) -> bool {
         self.is_settled
     }

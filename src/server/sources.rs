@@ -18,7 +18,7 @@ use crate::protocol::{Reason, Refusal};
 /// The server listens only after its first try of each cloud, so that it never looks ready with no usable source.
 const FIRST_ACCESS_TIMEOUT: Duration = Duration::from_secs(3);
 const ACCESS_TIMEOUT: Duration = Duration::from_secs(30);
-/// Long enough to stay within every cloud's quota.
+/// The pause between checks of access to a cloud. It is long enough to stay within every cloud's quota.
 const RETRY_ACCESS_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
@@ -60,7 +60,7 @@ impl Sources {
         self.0.iter().map(|running| running.authorizer.joins_at_once()).fold(1, usize::max)
     }
 
-    /// A client that does not say which source it uses gets the first.
+    /// Finds the source that a client asks for. A client that names no source gets the first configured source.
     pub fn choose(&self, asked: Option<&str>) -> Result<&RunningSource, Refusal> {
         let is_asked =
             |running: &&RunningSource| asked.is_none_or(|asked| running.source.name.eq_ignore_ascii_case(asked));

@@ -36,7 +36,7 @@ pub struct Tokens {
     metrics: Arc<Metrics>,
     refusals: Arc<Refusals>,
     lifetime: Duration,
-    /// Without name binding we watch no CSRs, so we cannot tell which tokens were used.
+    /// Whether `bind-node-name` is on. Without it the server watches no CSRs, and cannot tell which tokens were used.
     binds_names: bool,
     /// The live tokens that this replica has issued, for each name, oldest first.
     issued: Mutex<BTreeMap<NodeName, Vec<Issued>>>,
@@ -107,7 +107,8 @@ impl Tokens {
         Ok(token::rehearse(&self.api.get(), self.groups(machine, None)?.as_deref(), deadline)?)
     }
 
-    /// Returns how far the token had come before this CSR, or `None` if another replica issued it.
+    /// Records that a CSR was made with this token, and returns the token's progress before that. Returns `None` if
+    /// this replica did not issue the token, or has deleted it.
     pub fn note_csr(&self, id: TokenId, name: &NodeName) -> Option<Progress> {
         let mut issued = lock(&self.issued);
         let token = issued.get_mut(name)?.iter_mut().find(|token| token.id == id)?;
@@ -116,8 +117,8 @@ impl Tokens {
         Some(before)
     }
 
-    /// Schedules the deletion of the token that bought a certificate, and of the machine's other tokens for that join.
-    /// Every replica deletes the token that was spent, because the replica that issued it may have died.
+    /// Schedules the deletion of the token with which a machine got its certificate, and of the machine's other tokens
+    /// for that join. Every replica deletes the `spent` token, because the replica that issued it may have died.
     pub fn note_certificate(self: &Arc<Self>, spent: TokenId, binding: &Binding, csr_age: Duration) {
         let Binding { name, holder, .. } = binding;
         let mut needless = vec![spent];
@@ -202,8 +203,8 @@ impl Tokens {
         }
         match token::delete(&self.api.get(), id, deadline) {
             Ok(()) => debug!("deleted the token {id}"),
-            // The RBAC of the original node-authorizer does not allow deleting tokens. It leaves expired ones to
-            // Kubernetes' token cleaner.
+            // Without `bind-node-name`, the server may run with RBAC that does not allow deleting tokens. Kubernetes'
+            // token cleaner then deletes the token when it expires.
             Err(error) if error.is::<Rejected>() && !self.binds_names => {}
             Err(error) => {
                 if forgotten.is_some() {

@@ -1,4 +1,5 @@
-//! What makes a cloud's proof fresh: the node's answer to the server's challenge, and the proof's own times.
+//! Protects the clouds' proofs from replay: the node includes the server's nonce in its proof, and the server checks
+//! the proof's period of validity.
 
 use std::time::{Duration, SystemTime};
 

@@ -1,4 +1,4 @@
-//! The node's half: keeping the key, and signing with it.
+//! The node's half of the `key` source, which keeps the machine's key on disk and signs the server's challenge.
 
 use std::path::PathBuf;
 
@@ -43,7 +43,8 @@ impl KeyProver {
         Self { path: state_dir.join(KEY_FILE), state_dir, name: settings.node_name.clone(), stand_in: None }
     }
 
-    /// Fails if the file cannot be read. Such a file may still hold the enrolled key, so it must not be replaced.
+    /// Reads the key's file and says what it holds. Fails on an I/O error, because the file may still hold the enrolled
+    /// key, and must not be replaced.
     fn look(&self) -> Result<StoredKey> {
         let record = HardwareRecord::read(&self.state_dir)?;
         let is_copied = record.is_some_and(|record| record.hardware.difference_from(&Hardware::read()).is_some());

@@ -1,4 +1,4 @@
-//! The server's half. It does no I/O.
+//! The server's half of the `key` source, which checks the signature of its challenge. It does no I/O.
 
 use super::proof::KeyProof;
 use crate::identity::authorizer::{Authorizer, Challenge, JoinRequest};

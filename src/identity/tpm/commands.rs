@@ -49,7 +49,8 @@ pub struct Tpm {
     deadline: Deadline,
     /// Once work has begun, at least this much time is allowed to finish it and to flush, even beyond the deadline.
     time_to_finish: Duration,
-    /// The handles to flush, last first. The marked object is loaded first, so it stays as long as anything else does.
+    /// The handles to flush, in the order of loading. They are flushed in reverse, so the marked object goes last, and
+    /// the next run can still recognise our leftovers if this process is killed while flushing.
     loaded: Vec<Handle>,
     signals_blocked_before: Option<SigSet>,
 }
@@ -133,7 +134,8 @@ impl Tpm {
     fn flush_leftovers(&mut self, objects: &[Handle]) -> Result<(), AttemptError> {
         let (mut marked, mut endorsement_keys) = (Vec::new(), Vec::new());
         for object in objects {
-            // A hash sequence has no public area.
+            // An object with no public area, such as another program's hash sequence, fails this command and is
+            // skipped.
             let Ok(body) = self.run(READ_PUBLIC, &[*object], &[], &[]) else { continue };
             match wire::read_area(&body).or_try_again()? {
                 area if Template::Object.made(area) => marked.push(*object),

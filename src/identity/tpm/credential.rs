@@ -27,7 +27,7 @@ pub struct Credential {
 }
 
 impl Credential {
-    /// Only a TPM that holds both `key` and the object can get `secret` back.
+    /// Encrypts `secret` so that only a TPM which holds both the endorsement key `key` and `object` can recover it.
     pub fn make(key: &EndorsementKey, object: &ObjectName, secret: &[u8]) -> Result<Self, Refusal> {
         let no_key = |_| anyhow!("cannot make an ephemeral key");
         let ephemeral = EphemeralPrivateKey::generate(&ECDH_P256, &SystemRandom::new()).map_err(no_key)?;

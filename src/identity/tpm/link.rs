@@ -72,7 +72,8 @@ impl Link {
     }
 }
 
-/// A missing device is waited for, because its driver may load late in the boot.
+/// Only denied permission ends the retries. A missing device may yet appear, because its driver may load late in the
+/// boot.
 fn cannot_open(error: io::Error) -> AttemptError {
     match error.kind() {
         ErrorKind::PermissionDenied => AttemptError::Stop(explain(error)),

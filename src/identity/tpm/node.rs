@@ -1,5 +1,5 @@
-//! The node's half. The TPM holds nothing of ours while we wait for the network: both keys are
-//! derived from its seed, so each step makes them again.
+//! The node's half of the `tpm` source. It leaves nothing loaded in the TPM while it waits for the network. The TPM
+//! derives both keys from its fixed seed, so each step can create the same keys again.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -24,7 +24,7 @@ const TIME_TO_FINISH_IDENTIFYING: Duration = Duration::from_millis(100);
 pub struct TpmProver {
     path: PathBuf,
     name: NodeName,
-    /// Remembered, because making the keys takes a real chip seconds.
+    /// The public parts of both keys. They are cached, because a real chip takes seconds to create the keys.
     areas: Option<PublicAreas>,
 }
 

@@ -1,4 +1,5 @@
-//! The server's half. It needs no TPM, and does no I/O.
+//! The server's half of the `tpm` source. It encrypts a secret to the node's TPM, and checks that the node has
+//! recovered the secret. It needs no TPM, and does no I/O.
 
 use anyhow::Context;
 use zeroize::Zeroizing;

@@ -116,7 +116,8 @@ impl ClientCsrs {
         } else if csr.has_condition("Approved")
             && let (Some(token), Some(binding)) = (token, binding)
         {
-            // A list repeats the CSRs of the last hour, whose tokens are nearly all gone.
+            // A full list repeats the CSRs of the last hour, whose tokens are nearly all deleted. To save those API
+            // calls, a listed CSR causes a deletion only if this replica still has its token.
             let token_may_exist = progress.is_some() || !is_listing;
             if csr.status.certificate.is_some() && token_may_exist {
                 let age = csr.created().and_then(|time| time.elapsed().ok()).unwrap_or_default();
@@ -152,8 +153,9 @@ impl ClientCsrs {
         if error.is::<Rejected>() && pending.failures >= MAX_TRIES_WHEN_REJECTED {
             return;
         }
-        // The failed call may have stored the decision all the same, and then the audit line is still to be written.
-        // The watch cancels tasks by the CSR's name, so the retry gets a key that no CSR can have.
+        // The failed call may have stored the decision all the same. The watch would then cancel any task under the
+        // CSR's name, and the audit line would never be written. So the retry gets a key that no CSR can have as its
+        // name.
         let key = format!("{}/again", pending.name);
         let retry = Pending { failures: pending.failures + 1, ..pending };
         let csrs = self.clone();

@@ -27,7 +27,8 @@ use crate::server::cluster::ClusterView;
 use crate::server::ops::{Metrics, audit};
 use crate::server::sources::Sources;
 
-/// A kubelet waits only for its newest CSR, and can send any number.
+/// The limit on pending CSRs that are tracked for one node. A kubelet can send any number, but waits only for its
+/// newest CSR, so the oldest are ignored.
 const MAX_PER_NODE: usize = 16;
 /// Replicas begin at different moments, so that usually only one of them asks the cloud.
 const LONGEST_FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -103,7 +104,8 @@ impl ServingCsrs {
         let mut all = lock(&self.pending);
         let created = csr.created();
         let Csr { metadata, spec, .. } = csr;
-        // Every list repeats the pending CSRs. They keep their turn, so that we do not ask the cloud about all of them.
+        // Every list repeats the pending CSRs. A known CSR keeps its retry time, so that a list does not cause a call
+        // to the cloud for each CSR.
         if let Some(known) = all.get_mut(&metadata.name) {
             known.version = metadata.resource_version;
             known.is_in_this_list = true;
@@ -114,7 +116,8 @@ impl ServingCsrs {
         if of_this_node().count() >= MAX_PER_NODE
             && let Some((oldest_name, oldest)) = of_this_node().min_by_key(|(_, other)| other.created)
         {
-            // The node's oldest CSR gives way, and that may be the one that has just come.
+            // The node's oldest CSR is dropped. If the CSR that has just arrived is the oldest, it is not tracked at
+            // all.
             if created < oldest.created {
                 return;
             }

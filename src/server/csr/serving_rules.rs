@@ -21,14 +21,15 @@ pub struct Vouched<'a> {
     pub by_cloud: Option<&'a [HostName]>,
     /// The addresses on its line in the machines file.
     pub by_line: &'a [IpAddr],
-    /// `--node-network`
+    /// The networks of `--node-network`. A node may claim an unused address in them, but only if it is in no cloud and
+    /// has no addresses in the machines file.
     pub networks: &'a [IpNet],
     /// Finds another node that has this address, on its Node object or on its line in the machines file.
     pub other_owner: &'a dyn Fn(IpAddr) -> Option<NodeName>,
     /// The names in the API server's certificate.
     pub api_server: &'a [HostName],
-    /// Whether a master has this name or address. We see only one API server's certificate, and each of the others
-    /// has the names of its own master.
+    /// Whether a master has this name or address. The server sees the certificate of only one API server, so this check
+    /// protects the names of the API servers on the other masters.
     pub belongs_to_a_master: &'a dyn Fn(&HostName) -> bool,
 }
 

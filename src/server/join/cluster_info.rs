@@ -20,7 +20,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(15);
 
 pub struct ClusterInfoSource {
     api: Current<Api>,
-    /// `--kubeapi-url`
+    /// The value of `--kubeapi-url`. If it is set, nodes get this URL and the CAs of the server's kubeconfig, and
+    /// `kube-public/cluster-info` is not read.
     own_url: Option<BaseUrl>,
     /// Anybody may ask, so one thread does all the reading, and the threads that decide joins stay free.
     pub reader: Arc<Agenda>,

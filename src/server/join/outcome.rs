@@ -60,7 +60,8 @@ impl RequestFacts {
         Applicant { machine: machine.clone(), name, address: self.peer, claims: self.claims.clone() }
     }
 
-    /// For a refusal that is no decision about a machine, such as a failing probe or a malformed request.
+    /// Answers with a refusal, and writes no audit line. Use this where no machine was judged, as for a failing probe
+    /// or a malformed request.
     pub fn refuse_unaudited(self, refusal: Refusal) -> Response {
         log::debug!("request {} from {}: {refusal}", self.id, self.peer);
         self.answer(Err(refusal))
@@ -124,9 +125,9 @@ impl Reporter {
         let Some(machine) = proven else { return };
         let reports_an_obstacle = facts.is_dry_run && facts.claims.obstacle.is_some();
         let status = match refusal {
-            // An operator's dry run leaves no trace.
+            // A dry run is listed only if the machine reports something that keeps it from joining.
             _ if facts.is_dry_run && !reports_an_obstacle => return,
-            // Whoever has recorded an old proof can send it, so it shows nothing of its machine.
+            // Anybody who has recorded an old proof can replay it, so the request may not come from this machine.
             Some(refusal) if refusal.reason == Reason::StaleProof => return,
             Some(refusal) if refusal.reason.status() < 500 => Status::Refused(refusal.reason),
             _ if reports_an_obstacle => Status::Obstructed,

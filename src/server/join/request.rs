@@ -52,7 +52,8 @@ impl Join {
 
     fn decide(&mut self, answerer: &Answerer) -> Result<Admitted, Refusal> {
         let asked_name: NodeName = self.facts.name.parse().map_err(|error| Reason::BadName.because(error))?;
-        // Without this, under overload, every request would start with too little time left to finish.
+        // A request that has queued for long is refused at once. Otherwise, under overload, every request would start
+        // with too little time left to finish.
         if self.facts.received.elapsed() > self.gate.timeout / 3 {
             return Err(Reason::Overloaded.because("the request waited too long for its turn"));
         }

@@ -29,7 +29,8 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 /// When this many requests wait for a thread, the next one is turned away.
 const MAX_WAITING: usize = 260;
-/// This many waiting joins keep every thread busy, so more handshakes would gain nothing.
+/// With this many joins waiting, the server reports itself busy to the listener. Every worker thread has work, so more
+/// TLS handshakes would gain nothing.
 const PLENTY_WAITING: usize = 64;
 
 pub struct Routes {

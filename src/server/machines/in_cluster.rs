@@ -27,7 +27,8 @@ pub struct FileInCluster {
     inventory: Current<Inventory>,
     metrics: Arc<Metrics>,
     was_ever_allowed: AtomicBool,
-    /// Locked while a version is read and parsed, so that this happens once, and an older one never replaces it.
+    /// This lock is held while a version is read and parsed, so that each version is parsed once, and a slow thread
+    /// cannot replace a newer version with an older one.
     loaded: Mutex<Loaded>,
 }
 
@@ -118,7 +119,7 @@ impl FileInCluster {
     }
 }
 
-/// A missing file is not an empty one, which would let every banned machine in.
+/// The error for a missing ConfigMap. Treating it as an empty file would lift every ban in the file.
 fn missing() -> Rejected {
     Rejected(format!(
         "the ConfigMap kube-system/{NAME}, which holds the machines file, is missing; run `node-authorizer install`"

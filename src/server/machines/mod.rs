@@ -32,7 +32,7 @@ pub struct MachinesSource {
     pub inventory: Current<Inventory>,
     /// Set by `--machines-from-cluster`.
     in_cluster: Option<FileInCluster>,
-    /// `--machines`
+    /// The file given with `--machines`. With `--machines-from-cluster`, it is only a fallback.
     path: Option<PathBuf>,
     /// Set while the file at `path` is the one in force.
     on_disk: Mutex<Option<FileOnDisk>>,
@@ -43,7 +43,8 @@ pub struct MachinesSource {
 }
 
 impl MachinesSource {
-    /// With `cluster`, the file comes from that API server, and nothing is read yet.
+    /// Reads the file at `path`, unless `cluster` is given. In that case the file comes from the cluster's ConfigMap,
+    /// which is first read by [`Self::confirm`].
     pub fn open(path: Option<&Path>, cluster: Option<Current<Api>>, metrics: &Arc<Metrics>) -> Result<Arc<Self>> {
         let inventory = Current::<Inventory>::default();
         let in_cluster = cluster.map(|api| FileInCluster::new(api, inventory.clone(), metrics.clone()));
@@ -86,7 +87,8 @@ impl MachinesSource {
         })
     }
 
-    /// The file to decide from. It fails if the server cannot know that its file is the cluster's.
+    /// Returns the inventory on which to base a decision. Fails if the file comes from the ConfigMap and the API server
+    /// does not confirm which version is current.
     pub fn current(&self, deadline: Deadline) -> Result<Arc<Inventory>> {
         let was_just_confirmed = self.confirmed_at.get().is_some_and(|time| time.elapsed() < TRUST_A_CONFIRMATION_FOR);
         if was_just_confirmed { Ok(self.inventory.get()) } else { self.confirm(deadline) }
@@ -106,8 +108,8 @@ impl MachinesSource {
         Ok(self.inventory.get())
     }
 
-    /// Falls back to the file of `--machines`, which in a pod is the same ConfigMap mounted as a volume. The RBAC of an
-    /// earlier release may not allow reading the ConfigMap until `grant` is run again.
+    /// Falls back to the file of `--machines`, which in a pod is the same ConfigMap mounted as a volume. This keeps the
+    /// server working when its RBAC does not allow reading the ConfigMap, until an administrator runs `grant`.
     fn use_the_volume(&self, in_cluster: &FileInCluster, refusal: &str) -> Result<()> {
         let Some(path) = &self.path else {
             return Err(Rejected(format!("{refusal}; as a cluster administrator, run `node-authorizer grant`")).into());

@@ -24,7 +24,8 @@ pub struct FileOnDisk {
 
 struct Reader {
     path: PathBuf,
-    /// Where its symbolic links led when it was last read.
+    /// The file that `path` resolved to at the last read. A new target means that a symbolic link was swapped, so the
+    /// new version is complete.
     target: Option<PathBuf>,
     inventory: Current<Inventory>,
     settles: Deadline,
@@ -73,8 +74,9 @@ impl Reader {
         Ok(has_changed)
     }
 
-    /// `is_current` is false while the file on disk is broken or newer than what was read. Returns whether the
-    /// inventory has settled just now.
+    /// Settles the inventory once the file has been quiet for long enough, and returns true if that has happened just
+    /// now. While the file on disk is broken or newer than what was read, `is_current` is false and the inventory
+    /// becomes unsettled again.
     fn settle(&mut self, is_current: bool) -> bool {
         let before = self.inventory.get();
         match (before.is_settled(), is_current) {

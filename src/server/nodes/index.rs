@@ -1,5 +1,5 @@
-//! The few bytes that the server remembers of each Node, and of admissions that are not on a Node yet.
-//! Nothing here does I/O.
+//! What the server remembers of each Node, and the marks that it has yet to put on Nodes. A *mark* is a label that
+//! records a machine which got a certificate for the Node's name. Nothing here does I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -13,7 +13,7 @@ use crate::protocol::{IdentityKey, NodeName};
 /// Past this many names in `unmarked`, the one with the oldest admission is forgotten.
 /// Machines that never register and deleted Nodes would pile up otherwise.
 const MAX_UNMARKED_NAMES: usize = 6000;
-/// So that one master cannot crowd the others out of the server's certificate.
+/// The server's certificate includes the masters' addresses. This limit keeps one master from crowding out the others.
 const MAX_ADDRESSES_PER_MASTER: usize = 8;
 
 #[derive(Default)]
@@ -21,7 +21,7 @@ pub struct NodeIndex {
     nodes: BTreeMap<NodeName, KnownNode>,
     masters: BTreeMap<NodeName, Vec<HostName>>,
     unmarked: BTreeMap<NodeName, Unmarked>,
-    /// Whether a list has ended, and the watch has not failed since.
+    /// Whether the index is up to date: the watch has listed all Nodes, and has not failed since.
     pub is_current: bool,
 }
 
@@ -52,7 +52,7 @@ pub enum LabelState {
     Right,
     /// Somebody has changed or removed a label that the file gives.
     Edited,
-    /// They were set from another version of the file, or not at all.
+    /// The labels were set from another version of the machines file, or have not been set at all.
     FromAnotherFile,
 }
 
@@ -123,8 +123,8 @@ impl NodeIndex {
         }
     }
 
-    /// Records that the Node of this name is to get a mark, unless it has that mark already. So an old CSR does not
-    /// bring back the CRI socket annotation, which `kubeadm upgrade` may have removed.
+    /// Records that the Node of this name is to get a mark. Nothing is recorded if the Node has the mark already, so
+    /// that an old CSR cannot bring back the CRI socket annotation, which `kubeadm upgrade` may have removed.
     pub fn admit(&mut self, name: &NodeName, mark: Mark, cri_socket: Option<String>) {
         let shows_it = |key: IdentityKey, since: u64| key == mark.holder.key && since >= mark.since;
         if self.nodes.get(name).is_some_and(|known| known.marks.iter().any(|(key, since)| shows_it(*key, *since))) {

@@ -1,8 +1,8 @@
-//! What to change on a Node, so that it has its marks and the labels that the machines file gives it.
-//! Nothing here does I/O.
+//! Computes the patch that gives a Node its marks and the labels from the machines file. Nothing here does I/O.
 //!
-//! Each label from the file has a second label as its record, which tells it from labels that others have set. Both
-//! change in one patch. So the patch needs no `resourceVersion`, and a kubelet cannot block it by writing often.
+//! For each label from the file, the server sets a second label as a record that the first is its own, and so may be
+//! removed later. One patch changes both labels. The patch therefore needs no `resourceVersion`, and a kubelet cannot
+//! make it conflict by writing to its Node often.
 
 use serde_json::{Map, Value};
 
@@ -11,7 +11,7 @@ use crate::kube::node::{
     CRI_SOCKET_ANNOTATION, Labels, MARK_ANNOTATION, MARK_LABEL, Mark, Node, OLD_RECORD_ANNOTATION, record_key,
 };
 
-/// The two halves of a merge patch, in which null removes a key.
+/// The labels and annotations of a JSON merge patch. A null value removes its key.
 #[derive(Default)]
 pub struct Patch {
     pub labels: Map<String, Value>,

@@ -34,11 +34,11 @@ pub struct Nodes {
     machines: Arc<MachinesSource>,
     metrics: Arc<Metrics>,
     index: Mutex<NodeIndex>,
-    /// By the Node's name.
+    /// The scheduled updates of Nodes, keyed by the Node's name.
     updates: Arc<Agenda>,
     /// The Nodes whose last update failed.
     out_of_line: Mutex<BTreeSet<NodeName>>,
-    /// Rings when who is to be shut out may have changed.
+    /// Wakes the thread that maintains the shut-out list, when the names that belong on the list may have changed.
     pub(super) bans_alarm: Alarm,
 }
 
@@ -69,7 +69,7 @@ impl Nodes {
         lock(&self.index)
     }
 
-    /// Notes that a machine may have a certificate for this name.
+    /// Records that a machine's CSR for this name was approved, and marks the Node now or when it registers.
     pub fn note_admission(self: &Arc<Self>, name: &NodeName, mark: Mark, cri_socket: Option<String>) {
         let is_banned = self.machines.inventory.get().bans_machine(mark.holder.key);
         self.index().admit(name, mark, cri_socket);
@@ -82,7 +82,7 @@ impl Nodes {
     pub fn note_new_inventory(self: &Arc<Self>) {
         self.bans_alarm.ring();
         let names: Vec<_> = self.index().names().cloned().collect();
-        // In a random order, so that replicas rarely work on the same Node.
+        // Each update gets a random delay, so that replicas rarely work on the same Node at the same time.
         for name in &names {
             self.update_if_needed(name, up_to(Duration::from_millis(100)));
         }
@@ -185,15 +185,16 @@ impl Nodes {
                 if !error.is::<Rejected>() {
                     return Err(error);
                 }
-                // A kubelet can fill its Node's annotations up to the size limit. Ours are only for people and for
-                // kubeadm, so the labels go without them.
+                // A kubelet can fill its Node's annotations up to the size limit. Bans depend only on our labels, and
+                // our annotations are for people and kubeadm, so the patch is sent again without the annotations.
                 accepted(send(json!({"metadata": {"labels": labels}}))?)?;
                 warn!("the Node {name} has its marks and labels, but cannot take their annotations: {error:#}");
             }
             debug!("updated the Node {name}");
         }
         self.index().note_marked(name, &unmarked);
-        // The file may have changed meanwhile, and our patch may not have reached the index yet.
+        // If the machines file has changed during this update, the labels may be out of date. The Node is checked again
+        // after a pause, which lets the watch bring our patch to the index first.
         if !Arc::ptr_eq(&inventory, &self.machines.inventory.get()) {
             self.schedule_update(name, BEFORE_RESTORING, 0);
         }

@@ -1,10 +1,12 @@
-//! Following the shut-out list, and adding to it the names that our file bans. A server never removes one.
+//! Watches the shut-out list, and adds the node names that the machines file bans. An admission policy refuses writes
+//! from the kubelets on that list. The server never removes a name; only the `unban` command does.
 //!
-//! # Why this cannot undo an `unban`
+//! # Why the server cannot undo an `unban`
 //!
-//! We take the list, then confirm that our file is still the cluster's, and then store the list on condition that it
-//! has not changed. `unban` takes the line out of the file, then gives the list a new version, and then lifts what it
-//! finds there. So either our write comes before the new version, and is lifted, or it fails.
+//! The server reads the list, confirms that its machines file is still the cluster's, and then stores the list on
+//! condition that the `resourceVersion` is unchanged. `unban` removes the ban from the file, then changes the list's
+//! `resourceVersion`, and then removes the ban's entries from the list. A write by the server either comes before that
+//! change of version, so that `unban` removes its entries, or comes after it and fails.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -34,7 +36,7 @@ const MAX_NAMES_IN_A_LOG_LINE: usize = 20;
 #[derive(Clone)]
 pub struct ShutOuts {
     api: Current<Api>,
-    /// `None` while the watch does not work.
+    /// The list as the watch last saw it, or `None` while the watch does not work.
     watched: Current<Option<Arc<ShutOutList>>>,
 }
 
@@ -97,7 +99,7 @@ impl ShutOuts {
     }
 }
 
-/// Whatever takes a name off the list, be it `unban`, a deletion or a restore of etcd, leaves a trace in our log.
+/// Logs the names that have left the list, whether through `unban`, a deletion or a restore of etcd.
 fn log_departures(before: &ShutOutList, now: &ShutOutList) {
     let entries = before.entries().iter().filter(|entry| !now.has(&entry.name));
     let names: BTreeSet<_> = entries.map(|entry| entry.name.as_str()).collect();

@@ -3,7 +3,8 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-/// We wait for files to stop changing, but read them after this many looks all the same.
+/// Files are normally read once they have stopped changing. Files that keep changing are read after this many polls, so
+/// that constant writes cannot put off a reload for ever.
 const MAX_LOOKS_BEFORE_READING: u8 = 3;
 
 /// A file's device, inode, size and change time, behind any symlinks. `None` if it is missing.

@@ -28,11 +28,12 @@ pub struct Metrics {
     pub nodes_out_of_line: Number,
     pub unnamed_cluster_cas: Number,
     pub watch_failed: Number,
-    /// These three are in seconds since 1970, and zero where there is none.
+    /// This field and the next two are times in seconds since 1970. Zero means that there is no such time.
     pub serving_certificate_expires: Number,
     pub client_ca_expires: Number,
     pub started: Number,
-    /// The SHA-256 of the machines file, once its bans are on the shut-out list.
+    /// The SHA-256 of the last machines file whose bans the server has applied to the shut-out list. It is set even if
+    /// some names were left out, because they are masters or the list is full; `missing_shut_outs` counts those.
     pub machines_file: Current<Option<[u8; 32]>>,
     pub features_off: Current<Vec<&'static str>>,
     allowed: Number,

@@ -19,7 +19,7 @@ pub struct Readiness {
     /// Whether kubelets' CSRs can be listed. Otherwise no CSR is approved, and a token is of no use.
     csrs: Current<ReadinessState>,
     own_certificate: Current<ReadinessState>,
-    /// Set while no source at all can admit a machine.
+    /// The causes, while every identity source is unusable because its cloud refuses the server's credentials.
     no_source: Current<Option<String>>,
     /// Wakes the thread that checks the cluster.
     pub(super) next_check: Alarm,
@@ -53,7 +53,8 @@ impl Readiness {
         }
     }
 
-    /// Call this before listening, so that the first node is not turned away.
+    /// Waits a few seconds for the first list of CSRs. Call this before listening, so that the first node does not find
+    /// the server unready.
     pub fn wait_briefly_for_csrs(&self) {
         let deadline = Deadline::after(TIME_FOR_THE_FIRST_LIST);
         while *self.csrs.get() == ReadinessState::Starting && deadline.pause(Duration::from_millis(5)) {}
@@ -73,7 +74,8 @@ impl Readiness {
         }
     }
 
-    /// For when a call to the API server has failed, or our credentials have changed.
+    /// Brings the next check of the cluster forward. Call this when an API call has failed, or the server's credentials
+    /// have changed.
     pub fn check_again_soon(&self) {
         self.next_check.ring();
     }

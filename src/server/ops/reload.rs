@@ -31,8 +31,8 @@ impl WatchedFiles {
         Self { what, changes, metrics: metrics.clone(), has_new_paths: false, is_changing: false, next_retry: None }
     }
 
-    /// FileChanges which files are watched, as when a kubeconfig names new ones. They were read before we watched them,
-    /// so this asks for one more load, to catch an edit in between.
+    /// Changes which files are watched, as when a kubeconfig names new files. The caller has read the new files before
+    /// they were watched, so this asks for one more load, to catch an edit in between.
     pub fn set_paths(&mut self, paths: &[PathBuf]) {
         if self.changes.paths != paths {
             self.changes = FileChanges::watch(paths.to_vec());

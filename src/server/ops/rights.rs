@@ -34,11 +34,13 @@ pub struct Checker {
     pub readiness: Arc<Readiness>,
     pub metrics: Arc<Metrics>,
     pub binds_names: bool,
-    /// The names of the [`FEATURES`] that this server's configuration does without.
+    /// The names of the [`FEATURES`] that this server does not use, so that missing rights for them are not reported.
     pub unwanted: Vec<&'static str>,
-    /// Fails unless the server has the current machines file.
+    /// Loads the ConfigMap's machines file if it has changed. Fails if the server cannot read it, or has no usable
+    /// version.
     pub confirm_machines_file: Box<dyn Fn(Deadline) -> Result<()> + Send>,
-    /// `None` while it is not known that the API server takes our tokens.
+    /// When to sign in with a trial token again. `None` before the first trial and after a failed check, so that the
+    /// next check includes a trial.
     pub next_token_trial: Option<Deadline>,
     pub trials: Trials,
 }
@@ -78,7 +80,7 @@ impl Checker {
         };
         self.readiness.note_cluster(&finding);
         if outcome.is_err() {
-            // The API server may be restarting with other flags.
+            // The API server may be restarting with bootstrap tokens turned off, so the token trial must be repeated.
             self.next_token_trial = None;
         }
         if outcome.is_err() || !self.trials.clean_up(&api) {

@@ -1,4 +1,4 @@
-//! Whatever runs the server: its signals, and systemd's notification socket.
+//! Handles signals, and tells systemd when the server is ready or stopping.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -10,7 +10,8 @@ use nix::sys::signal::{SigSet, Signal};
 
 use crate::base::sync::repeat;
 
-/// Call this before any other thread starts, so that all of them inherit the signal mask.
+/// Starts a thread that calls `reload` on SIGHUP, and `stop` on SIGTERM or SIGINT. Call this before any other thread
+/// starts, so that all threads inherit the signal mask.
 pub fn handle_signals(stop: impl Fn() + Send + 'static, reload: impl Fn() + Send + 'static) -> Result<()> {
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_block()?;

@@ -42,7 +42,8 @@ pub struct Applicant {
 #[derive(Default)]
 pub struct Refusals {
     news: Mutex<News>,
-    /// The machines that have just got a certificate, by their names, and when their Nodes are due.
+    /// The machines that have just got a certificate, keyed by node name, each with the deadline for its Node to
+    /// appear.
     registering: Mutex<BTreeMap<NodeName, (Applicant, Deadline)>>,
 }
 
@@ -91,12 +92,13 @@ impl Refusals {
         lock(&self.news).add_unless_listed(applicant.into_entry(status));
     }
 
-    /// The machine has got a token or a certificate, so its entry is out of date.
+    /// Takes a machine off the list. Call this when the machine gets a token or a certificate.
     pub fn unlist(&self, machine: &Identity) {
         lock(&self.news).remove(machine);
     }
 
-    /// The machine has got its certificate. It is listed again unless its Node appears.
+    /// Takes a machine that has got its certificate off the list, and lists it again if its Node does not appear in
+    /// time.
     pub fn expect_node(&self, name: &NodeName, applicant: Applicant) {
         self.unlist(&applicant.machine);
         lock(&self.registering).insert(name.clone(), (applicant, Deadline::after(TIME_TO_REGISTER)));

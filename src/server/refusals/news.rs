@@ -1,4 +1,5 @@
-//! What a replica has learnt since it last looked at the refused list, and what that changes. Nothing here does I/O.
+//! The changes to the list of refused machines that this replica has not stored yet, called *news*, and the rules for
+//! when they are worth a write. Nothing here does I/O.
 
 use std::collections::BTreeMap;
 
@@ -8,8 +9,8 @@ use crate::protocol::{Identity, NodeName};
 /// This limit on the list and on the news bounds the server's memory.
 /// With long entries, [`MAX_BYTES`] is reached first.
 const MAX_MACHINES: usize = 4000;
-/// The passing of time alone causes a write only once the list is this many seconds behind. That write brings every
-/// entry up to date, so the number of writes does not grow with the number of machines.
+/// A machine that is merely refused again causes a write only once its stored `last_seen` is this many seconds old.
+/// That write brings every entry up to date, so the number of writes does not grow with the number of machines.
 const MAX_LAG: u64 = 900;
 /// A listed machine can change its claims and its address as often as it likes, and etcd keeps each version of the list
 /// for minutes. So such changes cause writes of at most this many bytes a second.
@@ -61,7 +62,7 @@ impl News {
         }
     }
 
-    /// Takes back news that could not be stored. What has been learnt of a machine since then wins.
+    /// Merges in `earlier` news that could not be stored. Where both have a note about a machine, the later note wins.
     pub fn put_back(&mut self, earlier: Self) {
         let later = std::mem::replace(self, earlier);
         self.has_overflowed |= later.has_overflowed;
@@ -132,7 +133,8 @@ impl News {
         must_write.then_some(list)
     }
 
-    /// Takes out the machines that have joined or have long been silent. Returns whether that is worth a write.
+    /// Removes the machines that have joined or whose entries have expired. Returns whether the list must be written
+    /// for that. An expired entry alone forces a write only after [`MAX_LAG`], so that expiries share one write.
     fn remove_from(&self, list: &mut RefusedList, has_node: &dyn Fn(&NodeName) -> bool, now: u64) -> bool {
         let count = list.entries.len();
         list.entries.retain(|machine, entry| {

@@ -15,9 +15,11 @@ use crate::pki::{self, Authority, Certificate, Credential, HostName, pem};
 pub struct TlsSettings {
     pub certificate: PathBuf,
     pub key: PathBuf,
-    /// If set, the two files are a CA, which issues a certificate for these names and the masters'.
+    /// If this is set, `certificate` and `key` belong to a CA, with which the server issues its own certificate for
+    /// these names and for the masters' addresses.
     pub issue_for: Option<Vec<HostName>>,
-    /// `None` only if no source needs a client certificate: `verify-client-cert` is off, and every proof is fresh.
+    /// The CAs that issue client certificates. `None` only if `verify-client-cert` is off and every source's proof
+    /// answers a challenge, so that no client needs a certificate.
     pub client_ca: Option<PathBuf>,
     /// Whether a client's certificate names its node, as it does with `x509`.
     pub certificates_name_nodes: bool,

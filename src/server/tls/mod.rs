@@ -83,7 +83,8 @@ impl Tls {
     }
 
     fn new(settings: TlsSettings, files: TlsFiles, metrics: Arc<Metrics>) -> Result<Self> {
-        // At start there is nothing better to serve, and it may be our own clock that is behind.
+        // A certificate that is not valid yet is only a warning at start, because there is no earlier certificate to
+        // keep, and this machine's clock may be behind.
         if let Err(early) = files.check_started(&settings) {
             warn!("{early:#}");
         }

@@ -74,7 +74,8 @@ impl TlsSet {
         Ok(())
     }
 
-    /// `leaf` is the one certificate whose key the peer proved to hold.
+    /// Describes a client's certificate, or returns `None` if it cannot be parsed. Pass only the leaf of the chain,
+    /// because the handshake proves that the client holds only that certificate's key.
     pub fn describe_client(&self, leaf: &[u8]) -> Option<ClientCertificate> {
         let leaf = Certificate::from_der(leaf).ok()?;
         let common_name = leaf.common_name();
