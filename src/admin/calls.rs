@@ -43,7 +43,7 @@ pub fn rehearse(api: &Api, objects: &[Object]) -> Result<()> {
     objects.iter().try_for_each(|object| object.rehearse(api)).context(FailedCall("a dry run failed".to_owned()))
 }
 
-/// The time for one call, with its retries.
+/// Returns the deadline for one call to the API server, including its retries.
 pub fn deadline() -> Deadline {
     Deadline::after(Duration::from_secs(30))
 }
@@ -55,7 +55,8 @@ pub fn get<T: DeserializeOwned>(api: &Api, path: &str) -> Result<Option<T>> {
     reply.json().map(Some).with_context(failure)
 }
 
-/// Every object of a collection. Long strings are cut, so no object is too large.
+/// Lists every object of a collection. Long strings in the objects are truncated, so that an oversized object cannot
+/// make the listing fail.
 pub fn list<T: DeserializeOwned>(api: &Api, collection: &str) -> Result<Vec<T>> {
     let mut objects = Vec::new();
     api.list(collection, Part::Whole, &mut |object| objects.push(object))?;
@@ -79,7 +80,8 @@ pub fn until_stored(what: &str, attempt: &mut dyn FnMut() -> Result<bool>) -> Re
     Ok(())
 }
 
-/// Impersonates the kubelet of the node `name`, with these further groups, and sends a POST that must store nothing.
+/// Sends a POST as the kubelet of the node `name`, with `groups` in addition to `system:nodes`. The caller must choose
+/// a request that stores nothing, such as a dry run.
 pub fn ask_as_node(api: &Api, name: &str, groups: &[&str], path: &str, question: &Value) -> Result<Reply> {
     let user = format!("system:node:{name}");
     let groups = [&["system:nodes"], groups].concat();

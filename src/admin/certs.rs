@@ -1,4 +1,5 @@
-//! A folder with a CA and the certificates that it has issued. What exists is kept, and no key is ever overwritten.
+//! Creates a CA and the certificates that it issues, in one folder. Existing files are kept, except that the server's
+//! certificate is issued again when it must name other cluster CAs. No key is ever overwritten.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -18,7 +19,7 @@ pub const CA_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 3600);
 
 /// The certificates that a folder must have, beside the CA's and the shared client's.
 pub struct Wanted<'a> {
-    /// If this is empty, no server certificate is made.
+    /// The host names and addresses for the server's certificate. If the list is empty, no server certificate is made.
     pub server_names: &'a [HostName],
     /// The cluster CAs that the server's certificate must name. If this is empty, an existing certificate keeps the CAs
     /// that it names.
@@ -27,7 +28,8 @@ pub struct Wanted<'a> {
     pub lifetime: Duration,
 }
 
-/// A node name for which `make_missing` can make a certificate that the server will accept.
+/// Parses a machine's node name, and fails unless `make_missing` can issue a certificate for it that the server will
+/// accept.
 pub fn machine_name(text: &str) -> Result<NodeName> {
     let name: NodeName = text.parse()?;
     ensure!(![DEFAULT_CLIENT_COMMON_NAME, SERVER_COMMON_NAME].contains(&name.as_str()), "the name {name} is reserved");
@@ -98,7 +100,8 @@ fn make_authority_if_missing(folder: &Path, ca: &Pair) -> Result<&'static str> {
         let name = format!("node-authorizer CA {:08x}", random::number() as u32);
         return ca.make_if_missing(&|key| Authority::self_signed(&name, key, CA_LIFETIME));
     }
-    // Nodes know the CA by its name as well as by its key, and only what the key has signed still shows that name.
+    // A renewed CA must keep its name, because nodes match the issuer's name as well as the key. With `ca.pem` gone,
+    // that name can be read only from a certificate that the key has signed.
     let renew = |key: &PrivateKey| {
         let issued = find_certificate_signed_by(folder, key).with_context(|| {
             format!(
@@ -113,7 +116,8 @@ fn make_authority_if_missing(folder: &Path, ca: &Pair) -> Result<&'static str> {
     ca.make_if_missing(&renew).map(|_| "renewed")
 }
 
-/// The server's certificate comes first, because every node must accept it.
+/// Finds a certificate in the folder that `key` has signed. The server's certificate is tried first, because every node
+/// must accept it.
 fn find_certificate_signed_by(folder: &Path, key: &PrivateKey) -> Option<Certificate> {
     let mut paths = vec![Pair::at(folder, "server").certificate, Pair::at(folder, "client").certificate];
     if let Ok(machines) = folder.join("machines").read_dir() {

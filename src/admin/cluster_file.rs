@@ -20,11 +20,13 @@ pub const TITLE: &str = "the cluster's machines file";
 const CONFIG_MAP: &str = "node-authorizer-machines";
 const HISTORY_ANNOTATION: &str = "node-authorizer/history";
 const UNBANNED_ANNOTATION: &str = "node-authorizer/unbanned";
-/// Marks the output of `install --print`. A policy of the grant lets no write with this mark drop a `ban` line.
+/// Marks the output of `install --print`. One of our admission policies refuses a write that has this annotation and
+/// would drop a `ban` line.
 const PRINTED_ANNOTATION: &str = "node-authorizer/printed";
 /// The entry that a run of `unban` adds to the history, in place of an id.
 const UNBAN_IN_HISTORY: &str = "unban";
-/// An install folder whose last run is more entries ago than this cannot find that run in the history.
+/// The number of entries that the history keeps. An install folder cannot find its last run in the history once this
+/// many newer entries have been added.
 const MAX_HISTORY_LENGTH: usize = 1000;
 /// The limit for the list of lifted bans, which is half of what Kubernetes allows for an object's annotations. Once a
 /// ban has dropped off that list, `install` puts it back from any folder that still has its line.
@@ -32,7 +34,7 @@ const MAX_UNBANNED_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Default)]
 pub struct ClusterFile {
-    /// Without a byte-order mark, as a server reads it.
+    /// The text of the machines file. A byte-order mark is removed, as a server would remove it.
     pub text: String,
     /// The settings and public keys that `install` has last decided on.
     pub setup: Option<String>,
@@ -49,7 +51,7 @@ pub struct ClusterFile {
 pub struct History(Vec<String>);
 
 impl ClusterFile {
-    /// `None` if there is no ConfigMap, as when every server runs outside a pod.
+    /// Reads the ConfigMap. Returns `None` if it does not exist, as when every server runs outside a pod.
     pub fn read(api: &Api) -> Result<Option<Self>> {
         Ok(ConfigMap::read(api, CONFIG_MAP)?.map(Self::of))
     }
@@ -83,7 +85,8 @@ impl ClusterFile {
         self.text = lines::add(&self.text, bans);
     }
 
-    /// Removes the lines, and notes that `unban` did so. Without that note, `install` puts a missing line back.
+    /// Removes the lines of these bans, and records that `unban` has lifted them. Without that record, `install` would
+    /// put the missing lines back.
     pub fn remove_bans(&mut self, bans: &[Ban]) {
         self.text = lines::remove(&self.text, bans);
         self.unbanned.retain(|earlier| !bans.contains(earlier));
@@ -109,7 +112,8 @@ impl ClusterFile {
         Ok(object)
     }
 
-    /// A ban whose line is back is left out, so that an old `unban` is not taken to have lifted the new ban.
+    /// Builds the annotation that lists the lifted bans. A ban that is in the file again is left out, so that an
+    /// earlier `unban` is not taken to have lifted the new ban.
     fn unbanned_annotation(&self) -> String {
         let in_force = lines::bans(&self.text);
         let mut annotation = String::new();

@@ -1,4 +1,4 @@
-//! Reaching the cluster as kubectl would.
+//! Connects to the cluster with the administrator's kubeconfig, which is found and interpreted as kubectl would do it.
 
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -25,7 +25,7 @@ pub struct Kubeconfig {
 pub struct Connection {
     pub api: Api,
     pub server: BaseUrl,
-    /// Who the API server takes us for.
+    /// The user name under which the API server has authenticated the administrator.
     pub user: String,
 }
 

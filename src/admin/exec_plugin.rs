@@ -66,7 +66,8 @@ impl Plugin {
         outcome.with_context(|| format!("the credential plugin {}", self.command))
     }
 
-    /// There is no time limit, because the plugin may be waiting for a person to sign in.
+    /// Runs the plugin, and returns its standard output. There is no time limit, because the plugin may be waiting for
+    /// a person to sign in.
     fn run(&self, selection: &Selection, access: &Access) -> Result<Zeroizing<Vec<u8>>> {
         let interactive = self.interactive_mode != "Never" && io::stdin().is_terminal();
         ensure!(

@@ -1,4 +1,4 @@
-//! Warning of a certificate's end, early enough to bring a new one to every machine.
+//! Warns that a certificate will expire, early enough to bring a new certificate to every machine.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,12 +7,12 @@ use crate::base::time::rfc3339;
 const SECONDS_PER_DAY: u64 = 24 * 3600;
 const NOTICE: Duration = Duration::from_secs(90 * SECONDS_PER_DAY);
 
-/// Whether the certificate ends within 90 days, or has ended.
+/// Whether the certificate expires within 90 days, or has expired.
 pub fn is_near(not_after: SystemTime, now: SystemTime) -> bool {
     not_after <= now + NOTICE
 }
 
-/// `None` unless the end [`is_near`]. The caller adds the remedy.
+/// Returns a warning if the expiry [`is_near`], and otherwise `None`. The caller adds the remedy.
 pub fn warning(subject: &str, not_after: SystemTime, now: SystemTime) -> Option<String> {
     if !is_near(not_after, now) {
         return None;

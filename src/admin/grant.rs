@@ -1,4 +1,4 @@
-//! Applying the server's rights and policies.
+//! The `grant` command, which applies the RBAC objects and admission policies that the server needs.
 
 use anyhow::Result;
 use log::warn;
@@ -36,7 +36,8 @@ pub fn apply(grant: &Grant, users: &[String], kubeconfig: &Kubeconfig, say: Say)
         say(&format!("applied {}", object.title));
     }
     say(&format!("{} object{} applied", grant.0.len(), if grant.0.len() == 1 { "" } else { "s" }));
-    // A grant from a file may have no list to carry the old one over to.
+    // A grant that was read from a file may lack the ClusterRole that holds the shut-out list. The entries of version
+    // 0.2 then have nowhere to go.
     if grant.0.iter().any(|object| object.name == shut_out::ROLE) {
         finish_upgrade(api, say).or_give_up()?;
     }
@@ -57,7 +58,7 @@ pub fn finish_upgrade(api: &Api, say: Say) -> Result<()> {
     remove_retired(api, say)
 }
 
-/// Removes what only the last release's grant has. Call it once the servers have lost that grant's other rights.
+/// Removes the objects in [`RETIRED`]. Call this only after the servers have lost the other rights of version 0.3.
 pub fn remove_retired(api: &Api, say: Say) -> Result<()> {
     for (group, object) in RETIRED {
         if calls::delete(api, &format!("/apis/{group}/{object}"))? {

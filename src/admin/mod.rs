@@ -1,4 +1,11 @@
-//! What a cluster's administrator runs. None of it runs on a node or inside the server.
+//! The commands that a cluster's administrator runs. None of this code runs on a node or inside the server.
+//!
+//! The commands work on three records. The *machines file* enrols machines under node names, and bans names and
+//! machines. The *shut-out list* names the nodes whose writes an admission policy refuses. The *refused list* is where
+//! the servers record the machines that have asked to join and have not joined.
+//!
+//! The *grant* is the set of RBAC objects and admission policies that the server needs. A *master* is a control-plane
+//! node.
 
 pub mod bans;
 mod calls;

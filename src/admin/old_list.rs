@@ -17,10 +17,11 @@ use crate::protocol::{Ban, NodeName};
 
 const NAME: &str = "node-authorizer-shut-out";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
-/// We see only one API server. Each of the others loads new policies once a second.
+/// How long to wait for the other API servers to load a new policy. A check reaches only one API server, and each
+/// reloads its policies once a second.
 const TIME_FOR_OTHER_API_SERVERS: Duration = Duration::from_secs(2);
 
-/// The list is empty in a cluster that lacks the ClusterRoleBinding.
+/// The shut-out list of version 0.2. It is empty in a cluster that lacks the ClusterRoleBinding.
 pub struct OldList(ClusterRoleBinding);
 
 impl OldList {

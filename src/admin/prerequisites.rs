@@ -56,7 +56,7 @@ fn bootstrap_tokens(api: &Api) -> Result<Option<String>> {
     }
 }
 
-/// The Node authorizer lets any node register, and lets none list Secrets.
+/// Checks for Kubernetes' Node authorization mode, which lets any node create a Node and lets no node list Secrets.
 fn node_authorizer(api: &Api) -> Result<Option<String>> {
     let node_may = |verb: &str, resource: &str| {
         let attributes = json!({"verb": verb, "resource": resource});

@@ -73,7 +73,8 @@ impl Roster {
         }
     }
 
-    /// The shut-out list has only a machine's hash. An enrolment or a mark may tell which machine that is.
+    /// Finds the full identity for a machine's hash, in the enrolments and in the marks on Nodes. The shut-out list
+    /// stores only the hash.
     pub fn identity_of(&self, machine: IdentityKey) -> Option<&Identity> {
         let enrolled = self.enrolments.iter().map(|line| &line.identity);
         let marked = self.nodes.iter().flat_map(|node| &node.marks).filter_map(|mark| mark.holder.identity.as_ref());

@@ -17,7 +17,8 @@ use crate::kube::{Api, OutcomeUnknown, Rejected, is_refusal_of_banned_node};
 use crate::protocol::{Ban, NodeName};
 
 const TITLE: &str = "the shut-out list";
-/// A change to the list takes milliseconds, and a new policy about a second.
+/// How long to wait for the API server to act on the list. A change to the list takes milliseconds, and a new policy
+/// about a second.
 const TIME_TO_TAKE_EFFECT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A server that has its own machines file watches the list. If that file still bans a node that we take off the list,
@@ -72,10 +73,11 @@ pub fn add(api: &Api, entries: &[ShutOut]) -> Result<()> {
     Err(if error.is::<OutcomeUnknown>() { error } else { error.context(OutcomeUnknown) })
 }
 
-/// Call this after changing the bans in the cluster's file. It gives the list a new version.
+/// Changes the shut-out list's `resourceVersion`, so that a pending write that is based on an older machines file
+/// fails. Call this after changing the bans in the cluster's file.
 ///
-/// Whoever changes the list because of the file reads the list first, then the file, and stores the list on condition
-/// that it has not changed. So a write that rests on the earlier file has either been made by now, or will fail.
+/// Every writer reads the list, then reads the file, and then stores the list with a compare-and-swap. So after this
+/// call, a write that is based on the older file has either been made already, or will fail.
 pub fn fence_off_earlier_readers(api: &Api) -> Result<()> {
     let version = ClusterFile::read(api)?.unwrap_or_default().version;
     let note = json!({"metadata": {"annotations": {"node-authorizer/machines-version": version}}});
@@ -160,7 +162,8 @@ fn wait_for(api: &Api, name: &NodeName, groups: &[&str], policy: Option<&str>, t
     let failure = || format!("cannot see that {name} {}", if policy.is_some() { "is shut out" } else { "can write" });
     loop {
         let reply = calls::ask_as_node(api, name.as_str(), groups, DRY_RUN_LEASE, &lease).with_context(failure)?;
-        // Only a write that has passed admission finds out that the Lease exists.
+        // Status 409 means that the Lease exists, which the API server checks only after admission has allowed the
+        // write.
         let is_allowed = matches!(reply.status, 201 | 409);
         let is_as_expected = match policy {
             Some(policy) => is_refusal_of_banned_node(&reply, policy),

@@ -18,7 +18,7 @@ pub struct Renamed {
 /// A Node that does not have the taints that the file gives it.
 pub struct OtherTaints {
     node: NodeName,
-    /// As `kubectl taint` takes them.
+    /// The arguments for `kubectl taint` that would correct the Node's taints.
     arguments: Vec<String>,
 }
 
@@ -57,7 +57,7 @@ impl OtherTaints {
     }
 }
 
-/// `KEY:EFFECT`, of which a Node has each only once.
+/// Reduces a taint to `KEY:EFFECT`. A Node has at most one taint for each such pair.
 fn without_value(taint: &str) -> String {
     let (pair, effect) = taint.rsplit_once(':').unwrap_or((taint, ""));
     let key = pair.split_once('=').map_or(pair, |(key, _)| key);

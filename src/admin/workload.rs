@@ -99,7 +99,7 @@ struct Container {
     env_from: Vec<VariableSource>,
 }
 
-/// A source without a ConfigMap names a Secret.
+/// One entry of `envFrom`. An entry without a `configMapRef` refers to a Secret.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct VariableSource {

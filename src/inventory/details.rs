@@ -29,7 +29,8 @@ impl Details {
             && other.properties.iter().all(|property| self.properties.contains(property))
     }
 
-    /// A newer label or taint takes the place of the one with its key. Newer addresses take the place of all others.
+    /// Returns these details with `newer` applied. A label or taint in `newer` replaces the older one with the same key
+    /// and effect. If `newer` has any address, its addresses replace all the older addresses.
     pub fn updated_by(&self, newer: &Self) -> Self {
         let mut updated = self.clone();
         if !newer.addresses.is_empty() {

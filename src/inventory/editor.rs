@@ -17,8 +17,9 @@ pub struct EnrolmentLine {
     pub identity: Identity,
     pub name: NodeName,
     pub details: Details,
-    /// The serial number by which `enrol` found the machine. It is written as the remark `# serial:NUMBER`, and tells
-    /// a later `enrol` that a row is done, when its machine has joined and waits no longer.
+    /// The serial number by which `enrol` found the machine, written as the remark `# serial:NUMBER`. A machine leaves
+    /// the refused list when it joins, so a later `enrol` needs this remark to see that the serial number is already
+    /// enrolled.
     pub serial: Option<Serial>,
     /// The operator's remarks, each without its `#`.
     pub remarks: Vec<String>,
@@ -107,7 +108,7 @@ impl Editor {
 }
 
 impl EnrolmentLine {
-    /// `None` for any other kind of line.
+    /// Parses an enrolment line. Returns `None` for any other kind of line.
     fn parse(text: &str, check: IdentityCheck) -> Option<Self> {
         let row = Row::new(text, 1);
         let Ok(Statement::Enrol(enrolment, properties)) = Statement::parse(row, check) else { return None };
@@ -137,7 +138,7 @@ impl EnrolmentLine {
         }
     }
 
-    /// A remark that the line has already, or that has only a spreadsheet's separators, is left out.
+    /// Adds a remark, unless the line already has it or it consists only of a spreadsheet's separators.
     pub fn add_remark(&mut self, remark: &str) {
         if !remark.chars().all(is_separator) && !self.remarks.iter().any(|present| present == remark) {
             self.remarks.push(remark.to_owned());

@@ -161,7 +161,8 @@ impl Machines {
         labels
     }
 
-    /// Each is `KEY[=VALUE]:EFFECT`, as kubelet's `--register-with-taints` takes it.
+    /// Returns the node's taints, each as `KEY[=VALUE]:EFFECT`, which is the form that kubelet's
+    /// `--register-with-taints` takes.
     pub fn taints_for(&self, name: &NodeName) -> Vec<String> {
         let properties = self.node_rules.properties_of(name.as_str());
         properties.iter().filter(|it| it.effect.is_some()).map(|taint| taint.text.to_owned()).collect()

@@ -29,7 +29,7 @@ pub struct Request {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MachineQuery {
     Identity(Identity),
-    /// A source, and the first digits of a key's hash.
+    /// The start of an identity, such as `key:9f86`: the identity source and the first digits of a key's hash.
     Prefix(String),
     Serial(Serial),
 }

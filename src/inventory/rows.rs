@@ -7,7 +7,7 @@
 const COLUMN_NAMES: &str = "identity id tpm ek endorsement public key hash fingerprint machine instance vm device \
     hardware type kind node name nodename host hostname address addresses ip label labels taint taints serial number";
 
-/// A line that has at least one word.
+/// One line of the file, split at its first `#`. [`rows`] yields only the lines that have at least one word.
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
     pub line: u32,
@@ -46,7 +46,8 @@ impl<'a> Row<'a> {
         self.content.split(is_separator).filter(|word| !word.is_empty())
     }
 
-    /// A remark may hold the closing quote, so a row with a remark is not judged.
+    /// Whether the row has an odd number of quotes. A row with a remark always passes, because the closing quote may be
+    /// in the remark.
     pub fn has_unclosed_quote(&self) -> bool {
         self.remark.is_none() && self.content.matches('"').count() % 2 == 1
     }
@@ -62,7 +63,8 @@ impl<'a> Row<'a> {
     /// that a mistyped ban is reported instead of ignored.
     fn may_be_meant_as_statement(&self) -> bool {
         let first = self.words().next().unwrap_or_default().to_ascii_lowercase();
-        // The first word is left out for Excel's `sep=,`, and brackets for a header's `Labels (KEY=VALUE)`.
+        // The search for labels skips the first word, because Excel may write `sep=,` there. A word that starts with a
+        // bracket is not a label, because a header may say `Labels (KEY=VALUE)`.
         let is_label = |word: &str| word.starts_with(char::is_alphanumeric) && word.contains('=');
         first.split(|letter: char| !letter.is_alphabetic()).any(|part| part == "ban")
             || (is_one_slip_from_ban(first.as_bytes()) && self.words().count() == 2)
@@ -83,7 +85,7 @@ fn is_like_identity_or_taint(word: &str) -> bool {
     is_named && before.starts_with(char::is_alphanumeric) && !after.is_empty() && !after.starts_with('/')
 }
 
-/// Such as `node-7` or `gpu-*`.
+/// Whether the word looks like a numbered node name or a pattern, such as `node-7` or `gpu-*`.
 fn is_numbered_name(word: &str) -> bool {
     let is_number = |character: char| character.is_ascii_digit() || character == '*';
     word.starts_with(char::is_alphabetic) && word.contains('-') && word.contains(is_number)

@@ -13,7 +13,7 @@ pub struct Serial(String);
 impl Serial {
     const PREFIX: &str = "serial:";
 
-    /// `None` if nothing is left of the number.
+    /// Normalises a serial number. Returns `None` if the text has nothing but separators and `#`.
     pub fn new(number: &str) -> Option<Self> {
         let is_kept = |character: &char| !is_separator(*character) && *character != '#';
         let kept: String = number.chars().filter(is_kept).collect();

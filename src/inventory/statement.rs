@@ -26,7 +26,8 @@ pub struct Enrolment {
     pub addresses: Vec<IpAddr>,
 }
 
-/// The valid enrolment lines. Unlike `Machines`, which keeps only a hash, these have each identity in full.
+/// Returns the valid enrolment lines, and skips all others. Each result has the full identity, whereas `Machines` keeps
+/// only its hash.
 pub fn enrolments(text: &str, check: IdentityCheck) -> impl Iterator<Item = Enrolment> {
     rows(text).filter_map(move |row| match Statement::parse(row, check) {
         Ok(Statement::Enrol(enrolment, _)) => Some(enrolment),

@@ -176,7 +176,7 @@ fn a_bad_line_is_named() {
         ("node a site=$(x)", "a value must"),
         (&format!("node a b={}", "c".repeat(64)), "a value must"),
         ("node a b=c b=d", "set the same key"),
-        // A line that makes no sense may be a mistyped ban, so only a header and what stands above it are passed over.
+        // An invalid line may be a mistyped ban, so only a header and the titles above it are skipped.
         ("Our fleet\naws:i-1 a", "line 1: \"Our\" is not an identity"),
         ("bna host-1\naws:i-1 a", "line 1"),
         ("bna,old\nidentity,name\naws:i-1,a", "line 1"),

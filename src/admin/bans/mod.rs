@@ -1,8 +1,10 @@
-//! `ban` and `unban`. `plan` decides what they change, and `theft` says what is left to do.
+//! The `ban` and `unban` commands. `plan` decides what they change, and `theft` prints the steps that the administrator
+//! must still take if the banned machine was stolen.
 //!
-//! A ban has two parts: a `ban` line in the machines file, and entries on the shut-out list. `ban` adds the entries
-//! before the line, and `unban` removes them after the line. So whichever step fails, the node is not let in by
-//! mistake, and the command can be run again.
+//! A ban has two parts: a `ban` line in the machines file, which makes the servers refuse the machine, and entries on
+//! the shut-out list, which make the API server refuse the node's writes. `ban` adds the entries before the line, and
+//! `unban` removes them after the line. So whichever step fails, the node is not let in by mistake, and the command can
+//! be run again.
 
 mod plan;
 mod theft;
@@ -60,8 +62,9 @@ impl Bans {
         self.check_lines_are_in_force(&plan, say).or_give_up()
     }
 
-    /// Servers ignore a machines file that has an error, so only the shut-out list enforces a new ban then. Fails if
-    /// one of the bans has no entry on that list.
+    /// Checks that the new bans hold even if the machines file has an error. Servers ignore such a file, so the check
+    /// then fails for a ban that has no entry on the shut-out list. The check also fails if the file is empty, because
+    /// no line was added in that case.
     fn check_lines_are_in_force(&self, plan: &BanPlan, say: Say) -> Result<()> {
         self.file.check_not_emptied().context("no line was added, so run `ban` again once the file is back")?;
         let Err(error) = self.file.parse() else { return Ok(()) };
@@ -95,7 +98,8 @@ impl Bans {
     }
 
     pub fn unban(&self, timeout: Duration, say: Say) -> Result<(), Failure> {
-        // Applying the output of `--print` leaves the old list in force.
+        // The shut-out list of version 0.2 may still be in force, because applying the output of `install --print` does
+        // not migrate it. `unban` cannot remove entries from that list.
         if !OldList::read(&self.api).or_give_up()?.entries().is_empty() {
             let remedy = "run `node-authorizer install` or `grant`, to carry over the shut-outs of version 0.2";
             return Err(anyhow!("{UNCHANGED}; first {remedy}")).or_misconfigured();
@@ -110,7 +114,8 @@ impl Bans {
         let api = &self.api;
         ClusterFile::edit(api, &|file| file.remove_bans(&plan.lines))?;
         self.say_removed_lines(plan, say);
-        // A server may be about to add what the earlier file bans, even a name that the plan does not know.
+        // A server that read the file before this edit may be about to shut out a node for a lifted ban. Make that
+        // write fail, and then remove every entry of the lifted bans, even for names that the plan does not know.
         shut_outs::fence_off_earlier_readers(api)?;
         let has_lost_its_line = shut_outs::caused_by(&plan.lines);
         shut_outs::lift(api, &|entry| plan.entries.contains(entry) || has_lost_its_line(entry))?;

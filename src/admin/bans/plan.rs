@@ -1,4 +1,5 @@
-//! Which lines and shut-outs a `ban` or an `unban` is about. Nothing here does I/O.
+//! Works out which `ban` lines and which entries of the shut-out list a `ban` or an `unban` changes. Nothing here does
+//! I/O.
 
 use anyhow::{Result, bail, ensure};
 
@@ -16,7 +17,7 @@ pub struct BanPlan {
     pub lines: Vec<Ban>,
     /// The entries of the shut-out list.
     pub entries: Vec<ShutOut>,
-    /// The nodes whose writes must be refused, or allowed, in the end.
+    /// The nodes whose writes the API server must refuse after `ban`, or allow after `unban`.
     pub names: Vec<NodeName>,
 }
 
@@ -79,12 +80,13 @@ pub fn ban(roster: &Roster, targets: &[Ban], force: bool, say: Say) -> Result<Ba
     Ok(plan)
 }
 
-/// Lifting the ban on a name also lifts that on its machine, and the other way round. Where two banned machines have
-/// had one name, the operator must name both.
+/// Plans an `unban`. Lifting the ban on a name also lifts the ban on its machine, and the other way round. If two
+/// banned machines have held the same name, the operator must give both identities. `in_file` holds the bans that the
+/// machines file has now.
 pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<BanPlan> {
     let mut entries = roster.list.entries().clone();
     entries.extend(roster.called_for(in_file));
-    // The bans of machines, among those in the file, because of which this name is shut out.
+    // Returns the file's bans of machines that cause this name to be shut out.
     let machine_bans_on = |name: &NodeName| -> Vec<Ban> {
         let has = |key| entries.contains(&ShutOut { name: name.clone(), cause: Cause::Machine(key) });
         in_file.iter().filter(|ban| matches!(ban, Ban::Machine(identity) if has(identity.key()))).cloned().collect()
@@ -116,7 +118,8 @@ pub fn unban(roster: &Roster, in_file: &[Ban], targets: &[Ban]) -> Result<BanPla
                 add_once(&mut plan.lines, ban);
             }
             add_once(&mut plan.lines, Ban::Name(name.clone()));
-            // A line that the cluster's file has lost may still be in a folder, and `install` would put it back.
+            // Lift the machine's ban even if the cluster's file lacks the line. An install folder may still have the
+            // line, and `install` would otherwise put it back.
             for machine in roster.list.causes_of(&name).filter_map(Cause::machine) {
                 if let Some(identity) = roster.identity_of(machine) {
                     add_once(&mut plan.lines, Ban::Machine(identity.clone()));

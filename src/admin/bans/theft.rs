@@ -1,4 +1,5 @@
-//! What is left to do once a stolen machine is shut out.
+//! Prints what the administrator must still do after banning a stolen machine: delete its Node and pods, and replace
+//! the Secrets that it could read. This module changes nothing in the cluster.
 
 use std::collections::BTreeSet;
 
@@ -19,13 +20,14 @@ const SECRET_FIELDS: [&str; 6] =
 /// read a list that has the object.
 const RELEASE: &str = r#"--type merge --patch '{"metadata":{"finalizers":null,"managedFields":[{}]}}'"#;
 
-/// The little that is kept of each pod, because a node can make any number of large ones.
+/// A summary of one pod. Whole pods are not kept in memory, because a node can create any number of large pods.
 #[derive(Deserialize)]
 #[serde(from = "StoredPod")]
 struct Pod {
     namespace: String,
     name: String,
-    /// A node makes its mirror pods itself, and can give any of its pods a finalizer when it reports the pod's status.
+    /// Whether the pod is a mirror pod or has a finalizer. A node creates its mirror pods itself, and can add a
+    /// finalizer to any of its pods when it reports the pod's status.
     may_hinder_deletion: bool,
     /// The Secrets and the service account that the pod's node can use, each as `Kind namespace/name`.
     exposed: BTreeSet<String>,
@@ -34,7 +36,8 @@ struct Pod {
 #[derive(Deserialize)]
 struct StoredPod {
     metadata: PodMetadata,
-    /// A Secret can be named in many places, which depend on the version of Kubernetes, so all of this is searched.
+    /// The spec stays untyped and is searched in full, because the fields that name a Secret depend on the version of
+    /// Kubernetes.
     spec: Value,
 }
 

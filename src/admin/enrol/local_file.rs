@@ -13,18 +13,19 @@ use crate::inventory;
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
 pub struct LocalFile {
-    /// Without a byte-order mark.
+    /// The content of the file, without a byte-order mark.
     pub text: String,
-    /// With its links resolved, so that replacing the file leaves them as they are.
+    /// The path with its symbolic links resolved, so that replacing the file does not replace a link.
     path: PathBuf,
-    /// Excel needs the mark to read a file as UTF-8.
+    /// Whether the file starts with a byte-order mark. The mark is written back, because Excel needs it to read the
+    /// file as UTF-8.
     has_byte_order_mark: bool,
-    /// Closing it releases the lock.
+    /// The open file that holds the lock. Dropping this handle releases the lock.
     locked: File,
 }
 
 impl LocalFile {
-    /// Waits while another `enrol` has the file.
+    /// Locks and reads the file. Waits while another `enrol` holds the lock.
     pub fn lock(path: &Path) -> Result<Self> {
         let cannot_read = || format!("cannot read {}", path.display());
         let path = fs::canonicalize(path).with_context(cannot_read)?;
@@ -35,7 +36,8 @@ impl LocalFile {
         Ok(Self { text, path, has_byte_order_mark: start == BYTE_ORDER_MARK.as_bytes(), locked })
     }
 
-    /// The file keeps its mode and its owner, because a server may read it under a user of its own.
+    /// Replaces the file's content. The mode and the owner are kept, because a server may read the file as a different
+    /// user.
     pub fn replace(self, text: &str) -> Result<()> {
         let old = self.locked.metadata()?;
         let mark = if self.has_byte_order_mark { BYTE_ORDER_MARK } else { "" };
@@ -55,7 +57,7 @@ fn open_and_lock(path: &Path) -> io::Result<File> {
     loop {
         let file = File::open(path)?;
         file.lock()?;
-        // The `enrol` that had the lock may have put a new file in this one's place.
+        // The previous holder of the lock may have replaced the file. The lock is then on the old inode, so try again.
         if file.metadata()?.ino() == fs::metadata(path)?.ino() {
             return Ok(file);
         }

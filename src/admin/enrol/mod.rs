@@ -30,7 +30,7 @@ const UNCHANGED: &str = "nothing was changed";
 /// What the administrator has asked for.
 pub struct Order {
     pub requests: Vec<Request>,
-    /// `--replace`
+    /// Whether `--replace` was given, which lets a request change an existing line or take a name from another machine.
     pub may_replace: bool,
     pub is_dry_run: bool,
 }
@@ -54,7 +54,8 @@ pub fn read_requests(path: &Path, say: Say) -> Result<Vec<Request>> {
     }
 }
 
-/// If somebody else changes the file meanwhile, everything is read and decided again.
+/// Enrols the machines in the cluster's machines file. If somebody else changes that file meanwhile, everything is read
+/// and decided again.
 pub fn in_cluster(order: &Order, kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
     let api = connect(kubeconfig, say)?;
     let mut plan = Plan::default();
@@ -75,7 +76,8 @@ pub fn in_cluster(order: &Order, kubeconfig: &Kubeconfig, say: Say) -> Result<()
     report::show(&plan.results, TITLE, order.is_dry_run, say)
 }
 
-/// Whole identities need no cluster, so they can be enrolled before there is one.
+/// Enrols the machines in a machines file on disk. A request that gives a full identity needs no look-up in the
+/// cluster, so such machines can be enrolled before the cluster exists.
 pub fn in_file(order: &Order, path: &Path, kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
     let has_only_identities = order.requests.iter().all(|request| matches!(request.machine, MachineQuery::Identity(_)));
     let cluster = if has_only_identities && !kubeconfig.is_present() {
@@ -101,7 +103,8 @@ fn connect(kubeconfig: &Kubeconfig, say: Say) -> Result<Api, Failure> {
     Ok(api)
 }
 
-/// The refused list is read first. A machine leaves it only after it has got its line, and so is in one or the other.
+/// Reads the refused list, the machines file and the Nodes. The refused list is read before the file, because a machine
+/// leaves the list only after it is enrolled. In this order, the machine appears in at least one of the two.
 fn read_cluster(api: &Api) -> Result<(Option<ClusterFile>, ClusterFacts)> {
     let failed_call = || FailedCall("a call to the API server failed".to_owned());
     let refused = RefusedList::read(api, calls::deadline()).with_context(failed_call)?.unwrap_or_default();

@@ -8,7 +8,8 @@ use crate::base::failure::{Failure, FailureKind};
 use crate::kube::refused_list::Refused;
 use crate::protocol::NodeName;
 
-/// It succeeds only if every request is met. `file` is what the machines file is called in a message.
+/// Prints each outcome and a summary, and fails unless every request was met. `file` is the name that messages use for
+/// the machines file.
 pub fn show(results: &[(NodeName, Outcome)], file: &str, is_dry_run: bool, say: Say) -> Result<(), Failure> {
     let mut changed = 0;
     let mut unchanged = 0;
@@ -31,7 +32,7 @@ pub fn show(results: &[(NodeName, Outcome)], file: &str, is_dry_run: bool, say: 
             Outcome::Refused(why) => refused.push(format!("{name}: not enrolled: {why}")),
         }
     }
-    // These come last, so that hundreds of other lines do not hide them.
+    // The failures are printed last, so that hundreds of other lines do not hide them.
     for line in not_waiting.iter().chain(&refused) {
         say(line);
     }
@@ -73,7 +74,8 @@ fn describe(Enrolled { identity, change, entry, .. }: &Enrolled, is_dry_run: boo
     }
 }
 
-/// The address comes before the claims, which are quoted, so that no claim can pass for it.
+/// Describes where a machine asked from, and what it claims about itself. The claims are quoted and follow the address,
+/// so that a machine cannot make a claim look like the address.
 fn origin(entry: &Refused) -> String {
     let mut claims = Vec::new();
     for (what, claim) in [("the serial number", &entry.claims.serial), ("the hostname", &entry.claims.hostname)] {

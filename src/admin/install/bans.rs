@@ -9,7 +9,8 @@ use crate::kube::shut_out::Cause;
 use crate::kube::{Api, Part};
 use crate::protocol::Ban;
 
-/// Shuts out what the cluster's file bans, and needs no server for that. It takes nothing off the list.
+/// Adds the nodes that the cluster's machines file bans to the shut-out list, so that the bans hold even if no server
+/// is running. This function removes no entry.
 pub fn enforce(api: &Api, say: Say) -> Result<()> {
     // The file is read anew, because `ban` or `unban` may have changed it meanwhile.
     let machines = ClusterFile::read(api)?.unwrap_or_default().text;
@@ -18,7 +19,8 @@ pub fn enforce(api: &Api, say: Say) -> Result<()> {
         let roster = Roster::read(api, &machines, Part::Metadata)?;
         let entries = roster.called_for(&bans);
         shut_outs::add_while_banned(api, &entries)?;
-        // The list is one object, so the refusal of one name, a new one if there is any, proves the rest.
+        // The list is stored as one object, so if the API server refuses one name, it has loaded them all. A newly
+        // added name is preferred, because an older name would also be refused under the previous list.
         if let Some(newest) = entries.iter().max_by_key(|entry| !roster.list.has(&entry.name)) {
             shut_outs::wait_until_refused(api, &newest.name)?;
         }

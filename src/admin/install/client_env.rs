@@ -15,7 +15,7 @@ const HEADER: &str = "\
 # `node-authorizer install` writes the settings below, and keeps any other that you add.
 # `node-authorizer client --help` lists them all.
 ";
-/// The variables that follow from the folder's settings.
+/// The variables that `install` derives from the folder's settings, and rewrites on every run.
 const OWN_VARIABLES: [&str; 6] =
     ["AUTHORIZER", "NODE_AUTHORIZER_URL", "TLS_CLIENT_CA", "TLS_CERT", "TLS_PRIVATE_KEY", "KUBEADM"];
 
@@ -36,7 +36,8 @@ pub enum ClientCertificate {
     PerMachine,
 }
 
-/// What has been added by hand, such as `CRI_SOCKET` or `KUBEAPI_CA`. It fails if systemd would misread any of that.
+/// Returns the lines that the operator has added to `client.env`, such as `CRI_SOCKET` or `KUBEAPI_CA`. Fails if
+/// systemd would misread one of those lines.
 pub fn lines_of_the_operator(client_env: &str) -> Result<String> {
     let is_ours = |line: &str| {
         let sets_our_variable = line.split_once('=').is_some_and(|(name, _)| OWN_VARIABLES.contains(&name.trim()));
@@ -51,7 +52,8 @@ pub fn lines_of_the_operator(client_env: &str) -> Result<String> {
 impl NodeImage {
     /// The text of `client.env`. It names no API server and no cluster CA, so the node takes both from the server.
     pub fn client_env(&self) -> String {
-        // A loopback name is in a certificate for the server's own machine, and would lead a node to itself.
+        // A node that used a loopback name would connect to itself, so such names are left out unless there is no
+        // other.
         let has_other = self.server_names.iter().any(|name| !name.is_loopback());
         let url = |name: &HostName| match name {
             HostName::Ip(address) => format!("https://{}", std::net::SocketAddr::new(*address, self.port)),

@@ -147,7 +147,7 @@ impl<'a> Folder<'a> {
         Ok(Certificates { authorities: self.read_chain("ca.pem")?, server })
     }
 
-    /// When each certificate in `pki/` ends. A file that holds none, such as a key, is passed over.
+    /// Returns the expiry of each certificate in `pki/`. A file without a certificate, such as a key, is skipped.
     pub fn read_ends(&self) -> Vec<End> {
         // Renewing a CA writes `ca.pem` anew, which would drop every other CA from it.
         let is_renewable = self.has_in_pki("ca-key.pem") && self.read_chain("ca.pem").is_ok_and(|cas| cas.len() == 1);
@@ -197,7 +197,8 @@ impl<'a> Folder<'a> {
         Ok(())
     }
 
-    /// The server's Secret. A file that the folder lacks, as a clone lacks the key, stays as it is in `running`.
+    /// Builds the server's Secret from `pki/`. A file that the folder lacks, such as the key in a git clone, is copied
+    /// from `running`, which is the Secret that the cluster has now.
     pub fn secret(&self, running: &ServerSecret) -> Result<Object> {
         let mut data = Map::new();
         for name in SECRET_FILES {
@@ -213,7 +214,8 @@ impl<'a> Folder<'a> {
         Ok(secret)
     }
 
-    /// The content of a file in `pki/`. A certificate's file may also hold its key, which must stay behind.
+    /// Reads a file in `pki/`. From a certificate's file only the certificates are returned, because that file may also
+    /// hold a private key that must not leave the folder.
     fn read_without_other_keys(&self, name: &str) -> Result<zeroize::Zeroizing<Vec<u8>>> {
         let path = self.pki().join(name);
         if name.ends_with("-key.pem") {
@@ -222,7 +224,8 @@ impl<'a> Folder<'a> {
         Ok(pem::encode_certificates(&pem::read_certificates(&path)?)?.into_bytes().into())
     }
 
-    /// Replaces the `earlier` text, unless somebody has saved another since. A symbolic link is kept.
+    /// Writes the machines file. Fails if the file no longer holds the `earlier` text, so that an edit made during the
+    /// run is not lost. A symbolic link is followed, and not replaced.
     pub fn write_machines(&self, earlier: Option<&str>, text: &str, say: Say) -> Result<()> {
         ensure!(
             self.read_machines(&|_| ()).is_ok_and(|now| now.as_deref() == earlier),

@@ -1,4 +1,4 @@
-//! What a cluster already has, from an earlier `install` or from a set-up by hand. It only reads.
+//! Reads what a cluster already has, from an earlier `install` or from a set-up by hand. Nothing here writes.
 
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
@@ -20,10 +20,11 @@ use crate::pki::Certificate;
 #[derive(Default)]
 pub struct Found {
     pub id: ClusterId,
-    /// Whether the administrator reaches the API server at an address that would lead a node to itself.
+    /// Whether the kubeconfig's URL for the API server is a loopback address, which nodes could not use.
     pub is_url_loopback: bool,
     pub file: ClusterFile,
-    /// What runs, or what a run that has not finished is putting in its place.
+    /// The installation that is running or, if the last `install` has not finished, the installation that it decided
+    /// on.
     pub state: InstallState,
     /// Whether the DaemonSet has the set-up that was last decided on. If not, a run may still be applying objects.
     pub has_finished_last_run: bool,
@@ -52,8 +53,8 @@ pub enum ClusterInfo {
 impl Found {
     pub fn read(connection: &Connection) -> Result<Self> {
         let api = &connection.api;
-        // The file is read first, because a run that changes anything else meanwhile changes the file too, and our
-        // write of the file then fails.
+        // The machines file is read first. Another run writes that file before it changes any other object, so if our
+        // later reads are out of date, our compare-and-swap of the file fails.
         let mut file = ClusterFile::read(api)?.unwrap_or_default();
         let secret = ServerSecret::read(api)?;
         let certificates = Certificates {
@@ -61,7 +62,8 @@ impl Found {
             server: certificates_in(&secret, "server.pem")?.into_iter().next(),
         };
         let daemon_set = DaemonSet::read(api)?;
-        // Something else has applied the DaemonSet, such as version 0.2, which replaces the machines file unseen.
+        // A DaemonSet without the set-up annotation was applied by another tool, such as version 0.2. That tool may
+        // have replaced the machines file without recording a run, so the history cannot be trusted.
         if daemon_set.image().is_some() && daemon_set.setup().is_none() {
             file.history = History::default();
         }

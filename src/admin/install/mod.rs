@@ -1,4 +1,5 @@
-//! `install`: from a folder and a cluster to a running server, and to the files of a node image.
+//! The `install` command. It merges the administrator's folder with what the cluster has, installs or updates the
+//! server, and writes the files for a node image.
 //!
 //! A run has four steps:
 //!
@@ -45,8 +46,8 @@ use crate::identity::Naming;
 use crate::kube::manifest::{self, Object};
 use crate::kube::{Api, Part};
 
-/// How many times a run may start again because somebody else has changed the cluster's machines file, the first start
-/// included.
+/// The most attempts that one run makes. A run starts again when somebody else changes the cluster's machines file
+/// first.
 const MAX_ATTEMPTS: u32 = 5;
 
 pub struct Install {
@@ -79,7 +80,7 @@ impl Install {
         Ok(())
     }
 
-    /// Says what would change.
+    /// Prints what `apply` would change, for `--dry-run`.
     pub fn dry_run(&self, kubeconfig: &Kubeconfig, say: Say) -> Result<(), Failure> {
         let (folder, connection) = self.open(kubeconfig, say)?;
         let decision = self.look_and_decide(&folder, &connection, say).map_err(nothing_applied)?;
@@ -211,7 +212,8 @@ fn check_objects(plan: &Plan, found: &Found, folder: &Folder, api: &Api) -> Resu
     let mut objects = objects::grant(plan, &found.users)?;
     objects.push(folder.secret(&found.secret)?);
     objects.extend(objects::server(plan)?);
-    // A run that has not finished may yet change an object that looks right now.
+    // While an earlier run is unfinished, every object is applied, because that run may still overwrite an object that
+    // is up to date now.
     if found.has_finished_last_run {
         objects = objects::outdated(api, objects)?;
     }

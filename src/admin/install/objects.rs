@@ -82,7 +82,7 @@ fn is_up_to_date(stored: &Value, wanted: &Value) -> bool {
     let (Some(stored_fields), Some(wanted_fields)) = (stored.as_object(), wanted.as_object()) else { return false };
     let fields: BTreeSet<_> = stored_fields.keys().chain(wanted_fields.keys()).collect();
     fields.into_iter().all(|field| match field.as_str() {
-        // The path says what an object is, and an item of a list lacks these two fields.
+        // The API path already determines these two fields, and the items of a list lack them.
         "apiVersion" | "kind" => true,
         "status" => true,
         // The stored object may have more labels and annotations than ours. The shut-out list is such an annotation.
@@ -122,7 +122,8 @@ pub fn apply(api: &Api, objects: &[Object], setup: &str, say: Say) -> Result<()>
     check_still_decided()
 }
 
-/// Applying an object leaves a key that another tool has set, so `--set NAME=` would not remove that setting.
+/// Removes the keys that the stored ConfigMap has and `config_map` lacks. Applying an object keeps a key that another
+/// tool has set, so without this step `--set NAME=` would not remove such a setting.
 fn remove_other_keys(api: &Api, config_map: &Object) -> Result<()> {
     let stored: ConfigMap = calls::get(api, &config_map.path)?.unwrap_or_default();
     let others = stored.data.keys().filter(|key| config_map.body["data"].get(key).is_none());

@@ -17,10 +17,11 @@ use crate::admin::workload::Variables;
 use crate::base::lines::{is_conflict_marker, lines};
 use crate::pki::sha256_hex;
 
-/// The last entry. Because of it, every other line ends in a comma, and a merge by lines leaves valid JSON.
+/// The text of the file's last entry. That entry exists so that every other entry ends in a comma, and a merge by lines
+/// leaves valid JSON.
 const ABOUT: &str = "Written by node-authorizer install. In a merge, keep the lines of both sides.";
 
-/// Oldest first.
+/// The runs of `install` that were made from this folder, oldest first.
 #[derive(Clone, Default)]
 pub struct Seen(Vec<Run>);
 
@@ -30,9 +31,9 @@ struct Run {
     id: String,
     #[serde(flatten)]
     cluster: ClusterId,
-    /// The hash of the machines file, which also tells of the order of its lines.
+    /// The hash of the machines file. Unlike `added` and `removed`, the hash changes when lines are only reordered.
     machines: String,
-    /// Whether `added` is the whole state, and not a change to that of earlier runs.
+    /// Whether `added` holds the whole state, rather than the changes since the previous run.
     #[serde(rename = "whole")]
     is_whole: bool,
     #[serde(skip)]
@@ -84,17 +85,18 @@ enum Entry {
     },
 }
 
-/// What some runs add up to.
+/// The state that results from replaying a sequence of runs. The merge uses it as the common ancestor.
 #[derive(Default)]
 pub struct Base {
     pub settings: Variables,
     pub public_keys: BTreeSet<String>,
-    /// Without blank lines, and in the order in which the lines were added.
+    /// The lines of the machines file, without blank lines, in the order in which they were added.
     pub machines: String,
 }
 
 impl Seen {
-    /// It passes over git's conflict markers and the punctuation between entries, so any way of merging lines will do.
+    /// Parses `seen.json`. Git's conflict markers and the punctuation between entries are skipped, so that the file
+    /// stays readable however its lines were merged.
     pub fn parse(text: &str) -> Result<Self> {
         let text = lines(text).filter(|line| !is_conflict_marker(line)).collect::<Vec<_>>().join("\n");
         let is_punctuation = |character: char| character.is_whitespace() || "[],".contains(character);
@@ -168,7 +170,7 @@ impl Seen {
         History::of(self.0.iter().rev().map(|run| run.id.as_str()))
     }
 
-    /// The runs that the cluster has had, in its order, and those that it has lost.
+    /// Splits the runs in two: those that the cluster has had, in the order of its history, and those that it has lost.
     pub fn split_by(&self, history: &History) -> (Self, Self) {
         let first_known = self.0.iter().position(|run| history.age_of(&run.id).is_some());
         // A full history has dropped its oldest runs to make room, and has not lost them in a restore.
@@ -184,8 +186,9 @@ impl Seen {
         Base::of(self.facts())
     }
 
-    /// The base for a cluster that has lost some runs. The cluster may still have changes that those runs took from it.
-    /// They go into the base, so that they do not override what the folder has made of the same line since.
+    /// Returns the merge base for a cluster that has lost the runs in `lost`. A lost run may have copied a change from
+    /// the cluster, and the cluster may still have that change. Such a change goes into the base, so that it does not
+    /// look new and override a later edit in the folder.
     pub fn base_after_loss(&self, lost: &Self, cluster: &InstallState) -> Base {
         let added: BTreeSet<_> = lost.0.iter().flat_map(|run| &run.added).collect();
         let removed: BTreeSet<_> = lost.0.iter().flat_map(|run| &run.removed).collect();
@@ -226,7 +229,7 @@ impl Seen {
         }
     }
 
-    /// In the order in which they were last added.
+    /// Replays the runs, and returns the facts that hold afterwards, in the order in which they were last added.
     fn facts(&self) -> Vec<Fact> {
         let start = self.0.iter().rposition(|run| run.is_whole).unwrap_or(0);
         // From the newest run backwards, the first mention of a fact says whether it holds.

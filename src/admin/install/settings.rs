@@ -1,4 +1,4 @@
-//! What `install` remembers from one run to the next.
+//! The settings that `install` keeps in `settings.json`, and the flags that change them.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -62,7 +62,7 @@ impl RequestedChanges {
 }
 
 impl InstallSettings {
-    /// An empty value restores the default.
+    /// Sets one of the server's environment variables. An empty value removes the variable, which restores its default.
     pub fn set(&mut self, name: &str, value: &str) {
         let value = if name == FEATURES { self.features_after(value) } else { value.to_owned() };
         if value.is_empty() {
@@ -72,8 +72,9 @@ impl InstallSettings {
         }
     }
 
-    /// A list changes only the features that it names. An empty one restores all but `verify-client-cert`, because
-    /// the node images that exist rely on that one.
+    /// Returns the value of `FEATURES` after `list` is applied. Only the features that `list` names are changed. An
+    /// empty list resets every feature except `verify-client-cert`, because existing node images depend on that
+    /// feature.
     fn features_after(&self, list: &str) -> String {
         let stays = |old: &&str| match list {
             "" => feature_name(old) == VERIFY_CLIENT_CERT,
@@ -86,7 +87,8 @@ impl InstallSettings {
         features(self.server.get(FEATURES).map_or("", String::as_str))
     }
 
-    /// What the operator has chosen, each with its name.
+    /// Returns the image, the server's names and its variables as one map, so that they can be compared and merged by
+    /// name.
     pub fn values(&self) -> Variables {
         let own = [("image".to_owned(), self.image.clone()), ("san".to_owned(), self.san.join(","))];
         own.into_iter().filter(|(_, value)| !value.is_empty()).chain(self.server.clone()).collect()
@@ -99,7 +101,7 @@ impl InstallSettings {
         Self { image, san: san.unwrap_or_default(), kubeadm: None, server: values }
     }
 
-    /// The configuration that the server in the DaemonSet would have.
+    /// Validates the settings, and returns the configuration that the server in the DaemonSet would have.
     pub fn check(&self, check_server: ServerCheck) -> Result<Config> {
         let required = [
             ("--san", self.san.is_empty()),
@@ -134,8 +136,9 @@ impl InstallSettings {
     }
 }
 
-/// Credentials must not end up in a ConfigMap, in git, or in what `--print` writes. This goes by the kind of name, so
-/// that it also covers a variable which the server learns to read later.
+/// Whether a variable seems to hold a credential, which must not end up in a ConfigMap, in git, or in the output of
+/// `--print`. The test looks for patterns in the name, so that it also covers variables that the server may read in
+/// future, and for a user or password in a URL.
 fn is_credential(name: &str, value: &str) -> bool {
     let name = name.to_ascii_uppercase();
     let is_named_so =

@@ -24,9 +24,9 @@ pub struct InstallState {
 /// The certificates that the server runs with. A part is empty if its file does not exist.
 #[derive(Default)]
 pub struct Certificates {
-    /// Those in `ca.pem`.
+    /// The CA certificates in `ca.pem`.
     pub authorities: Vec<Certificate>,
-    /// The first in `server.pem`.
+    /// The first certificate in `server.pem`.
     pub server: Option<Certificate>,
 }
 
@@ -36,7 +36,7 @@ impl InstallState {
         json!({"settings": self.settings, "public_keys": self.public_keys}).to_string()
     }
 
-    /// What replacing this state with another does, in the operator's words.
+    /// Describes, for the administrator, each statement and setting that changes if `new` replaces this state.
     pub fn changes_to(&self, new: &Self) -> Vec<String> {
         let mut changes = changes_of_statements(&self.machines, &new.machines);
         let (old, new) = (self.settings.values(), new.settings.values());

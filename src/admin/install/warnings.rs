@@ -10,7 +10,7 @@ use crate::identity::check_identity;
 use crate::inventory::{Machines, enrolments};
 use crate::protocol::NodeName;
 
-/// When a certificate in the folder ends.
+/// The expiry of one certificate in the folder.
 pub struct End {
     pub path: PathBuf,
     pub holder: CertificateHolder,

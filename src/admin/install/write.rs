@@ -15,7 +15,7 @@ use crate::protocol::NodeName;
 
 /// Creates the missing certificates, and records their public keys in the plan.
 pub fn make_certificates(plan: &mut Plan, machines: &[NodeName], folder: &Folder, say: Say) -> Result<()> {
-    // Git must know to leave a key out before there is one.
+    // `.gitignore` is written before any key, so that a key can never be committed by accident.
     folder.prepare_for_git()?;
     let server_names = &plan.node_image.server_names;
     let wanted = Wanted { server_names, cluster_cas: &plan.cluster_cas, machines, lifetime: CA_LIFETIME };
@@ -38,7 +38,8 @@ pub fn record_in_cluster(plan: &mut Plan, found: &Found, api: &Api) -> Result<bo
     let run = format!("{:08x}", random::number() as u32);
     file.history.add(&run);
     if file.store(api)?.is_none() {
-        // The answer to our write may have been lost, and somebody else may have written after us.
+        // Our write may have succeeded although its reply was lost, and somebody else may have written after us. The
+        // history shows whether this run was stored.
         let newest = ClusterFile::read(api).context(OutcomeUnknown)?.unwrap_or_default();
         if newest.history.age_of(&run).is_none() {
             return Ok(false);

@@ -15,7 +15,7 @@ use crate::protocol::{Ban, Identity, NodeName, Reason};
 pub enum MachineState {
     Joined,
     NotReady,
-    /// Enrolled, but without a Node.
+    /// The machine is enrolled, but has no Node.
     NeverCame,
     /// The machine got a token, and its kubelet did not use the token.
     TokenUnused,
@@ -26,13 +26,13 @@ pub enum MachineState {
     Banned,
     /// A ban that matches nothing, and so may be mistyped.
     UnmatchedBan,
-    /// On the shut-out list, although the file does not ban it.
+    /// The name is on the shut-out list, although the machines file does not ban it.
     ShutOut,
     /// A Node whose machine the file does not enrol.
     NotInFile,
-    /// Refused only because the file does not have it.
+    /// The servers refuse the machine only because it is not enrolled.
     Waiting,
-    /// Refused for another reason, and not in the file.
+    /// The servers refuse the machine for another reason, and it is not enrolled.
     Refused,
 }
 
@@ -45,14 +45,15 @@ pub struct Row {
     /// Whether its Node has the file's labels. `None` if it has no Node.
     pub has_labels: Option<bool>,
     pub is_shut_out: bool,
-    /// Its entry in the list of refused machines, unless the file or its Node shows that to be out of date.
+    /// The machine's entry on the refused list, unless the machines file or the Node shows that the entry is out of
+    /// date.
     pub refused: Option<Refused>,
     /// A warning, with its remedy, for each name or taint that the file gives and that no server can apply to a Node
     /// that has already joined.
     pub unapplied: Vec<String>,
     /// The line that would enrol a waiting machine.
     pub line: Option<String>,
-    /// What its Node says of itself.
+    /// The report that the node has put on its own Node object.
     pub report: ShownReport,
 }
 
@@ -208,7 +209,8 @@ fn add_refusals(rows: &mut Vec<Row>, machines: &Machines, list: &RefusedList) {
     }
 }
 
-/// `None` for a machine that the server has refused.
+/// Returns the state of a machine that the server would admit but that has not finished joining. Returns `None` if the
+/// server has refused the machine.
 fn state_after_admission(status: Status) -> Option<MachineState> {
     match status {
         Status::Refused(Reason::TokenUnused) => Some(MachineState::TokenUnused),

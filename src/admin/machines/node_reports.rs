@@ -22,7 +22,7 @@ use crate::pki::{CaPin, Certificate};
 use crate::protocol::{NodeName, NodeReport};
 
 pub struct NodeReports {
-    /// A Node without a report has no entry. The entry of one whose report makes no sense is `None`.
+    /// The report of each Node that has one. The value is `None` if the report cannot be parsed.
     reports: BTreeMap<NodeName, Option<Report>>,
     /// The cluster CAs that our servers hand to nodes. `None` if they could not be read.
     published: Option<Vec<CaPin>>,
@@ -34,7 +34,7 @@ pub struct NodeReports {
 /// What the table and the JSON show of one Node's report.
 #[derive(Default)]
 pub struct ShownReport {
-    /// There are none while all is well.
+    /// The problems to show in the table. The list is empty while all is well.
     pub remarks: Vec<String>,
     /// `Null` if the Node has no report that can be read.
     pub json: Value,
@@ -68,7 +68,8 @@ struct Annotations {
 }
 
 impl NodeReports {
-    /// Somebody who may list Nodes but read no Secret still sees the fleet, with a warning of what was not checked.
+    /// Reads the nodes' reports, and the certificates to compare them with. A failure to read the certificates is only
+    /// a warning, so that a user who may list Nodes but not read Secrets still sees the machines.
     pub fn read(api: &Api) -> Result<Self> {
         let mut reports = BTreeMap::new();
         api.list(NODES, Part::Metadata, &mut |Node { metadata }| {
@@ -174,7 +175,8 @@ impl Report {
     }
 }
 
-/// A server with a `KUBEAPI_URL` hands out the CAs that its pod is given, and any other those of `cluster-info`.
+/// Returns the cluster CAs that the servers give to nodes. A server with a `KUBEAPI_URL` gives the CAs that Kubernetes
+/// provides to its pod. Any other server gives the CAs in `cluster-info`.
 fn published_cas(api: &Api) -> Result<Vec<CaPin>> {
     let has_own_url = ConfigMap::read_value(api, NAME, "KUBEAPI_URL")?.is_some();
     let cluster_info = if has_own_url { None } else { cluster_info::read(api, calls::deadline())? };

@@ -44,7 +44,8 @@ pub fn json(rows: &[Row]) -> String {
             "state": words(row.state).0,
             "ready": row.is_ready,
             "hasLabels": row.has_labels,
-            // A mistyped name is shut out too, and must not look like success.
+            // A ban on a mistyped name also puts that name on the shut-out list. The field is null then, so that a
+            // script does not take the ban for a success.
             "shutOut": (row.state != MachineState::UnmatchedBan).then_some(row.is_shut_out),
             "reason": refused.and_then(reason_code),
             "address": refused.map(|refused| refused.address.to_string()),

@@ -50,7 +50,8 @@ pub fn wait_for_rollout(api: &mut Api, kubeconfig: &Kubeconfig, deadline: Deadli
     }
 }
 
-/// The summary is shown whenever its counts change. A reason is shown only when its wording changes.
+/// Prints the obstacles that were not `shown` after the previous poll. The summary is printed whenever its counts
+/// change, and a reason only when its wording changes.
 fn show_news(obstacles: &[String], shown: &[String], say: Say) {
     let Some((summary, reasons)) = obstacles.split_first() else { return };
     if shown.first() != Some(summary) {
@@ -89,7 +90,7 @@ fn look(api: &Api) -> Result<Progress> {
         return Ok(Progress::Done { unreachable_masters: Vec::new() });
     }
 
-    // The counts never add up while a master is unreachable, so the pods themselves must tell.
+    // The DaemonSet's counts stay incomplete while a master is unreachable, so look at the pods themselves.
     let rollout = Rollout::read(api, wanted)?;
     if rollout.has_reached_every_live_master() {
         return Ok(Progress::Done { unreachable_masters: rollout.unreachable_masters });

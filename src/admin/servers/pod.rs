@@ -75,7 +75,8 @@ struct Explanation {
     message: String,
 }
 
-/// A node can make a pod with our label, but none with a service account, so the list selects by both.
+/// Lists the servers' pods. The list selects by service account as well as by label, because a node can create a mirror
+/// pod with our label, but not with a service account.
 pub fn list(api: &Api) -> Result<Vec<Pod>> {
     let label = format!("k8s-app={NAME}");
     let service_account = format!("spec.serviceAccountName={NAME}");
@@ -96,7 +97,8 @@ impl Pod {
             .or_else(|| last_warning(api, "Pod", &self.metadata.name))
     }
 
-    /// A server that runs and is not ready says why in its log. Without a running container, there is no log.
+    /// Returns the last line of the pod's log, where a running server says why it is not ready. Returns `None` if the
+    /// log cannot be read, as when no container is running.
     fn last_log_line(&self, api: &Api) -> Option<String> {
         let path = format!("{NAMESPACE_PATH}/pods/{}/log?container={NAME}&tailLines=1", encode(&self.metadata.name));
         let reply = api.call("GET", &path).once(Deadline::after(LOG_TIMEOUT)).ok()?.success().ok()?;
@@ -113,7 +115,8 @@ impl PodStatus {
             return one_line(&condition.reason, &condition.message);
         };
         let explanation = match &container.state.waiting {
-            // The back-off itself explains nothing. The run before it has the server's last words.
+            // The message of `CrashLoopBackOff` gives no cause. The previous container's state holds the end of the
+            // server's log.
             Some(waiting) if waiting.reason == "CrashLoopBackOff" => container.last_state.terminated.as_ref()?,
             Some(waiting) if waiting.message.is_empty() => return None,
             Some(waiting) => waiting,
@@ -123,7 +126,8 @@ impl PodStatus {
     }
 }
 
-/// Only an Event tells of a pod that could not be created, or of a volume that could not be mounted.
+/// Returns the last listed warning Event about an object. Only an Event reports that a pod could not be created, or
+/// that a volume could not be mounted.
 pub fn last_warning(api: &Api, kind: &str, name: &str) -> Option<String> {
     let selector = format!("type=Warning,involvedObject.kind={kind},involvedObject.name={name}");
     let path = format!("{NAMESPACE_PATH}/events?fieldSelector={}", encode(&selector));
@@ -131,7 +135,8 @@ pub fn last_warning(api: &Api, kind: &str, name: &str) -> Option<String> {
     one_line(&event.reason, &event.message)
 }
 
-/// The message of an ended container is the end of its log, whose last line says what happened.
+/// Joins the reason and the last line of the message. A terminated container's message is the end of its log, and the
+/// last line says what happened.
 fn one_line(reason: &str, message: &str) -> Option<String> {
     if reason.is_empty() {
         return None;

@@ -1,7 +1,8 @@
 //! `uninstall`: removes what `install` or `grant` made.
 //!
-//! Without its policy, one of our tokens could get any node's certificate from another approver. So the order is:
-//! stop the servers from making tokens, remove the tokens, deny their requests, and only then remove the policies.
+//! Without our approval policy, the holder of one of our bootstrap tokens could get any node's certificate from another
+//! CSR approver. So the order is: stop the servers from making tokens, remove the tokens, deny the CSRs that were made
+//! with them, and only then remove the policies.
 
 mod tokens;
 
@@ -28,7 +29,8 @@ use crate::kube::{Api, Part};
 use crate::net::encode;
 use crate::protocol::NodeName;
 
-/// Lets joined nodes renew their certificates, so it stays.
+/// The ClusterRoleBinding that lets joined nodes renew their certificates. `uninstall` leaves it, so that those nodes
+/// keep working.
 const RENEWAL_BINDING: &str = "node-authorizer-renewal";
 /// Keeps every approver but our server from granting a CSR that was made with one of our tokens.
 const APPROVAL_POLICY: &str = "node-authorizer-approval";
@@ -101,7 +103,8 @@ fn kubelets_need_us(api: &Api) -> Result<bool> {
     Ok(kubelet.is_none_or(|kubelet| kubelet.server_tls_bootstrap))
 }
 
-/// The file may be the only copy of the enrolments, so it goes only if it has nothing but remarks.
+/// Deletes the machines file's ConfigMap only if the file has nothing but remarks, because it may be the only copy of
+/// the enrolments.
 fn remove_machines_file(api: &Api, say: Say) -> Result<()> {
     let Some(file) = ClusterFile::read(api)? else { return Ok(()) };
     let Object { path, title, .. } = file.object()?;
@@ -122,7 +125,8 @@ fn remove(api: &Api, path: &str, title: &str, say: Say) -> Result<()> {
     Ok(())
 }
 
-/// Returns the names of the CSRs that are still pending. While there are any, the approval policy stays.
+/// Removes the workload, the RBAC objects, the tokens and the policies. Returns the names of the CSRs that are still
+/// pending. While there are any, the approval policy stays.
 fn remove_all(api: &Api, say: Say) -> Result<Vec<String>> {
     let mut grant = Grant::built_in(Options { serving_certificates: true })?.0;
     grant.retain(|object| object.name != RENEWAL_BINDING);

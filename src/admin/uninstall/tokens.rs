@@ -1,7 +1,8 @@
 //! Removing our bootstrap tokens, and the certificate signing requests (CSRs) that were made with them.
 //!
-//! A CSR outlives its token, and only our approval policy keeps other approvers from granting it. Its author chooses
-//! its name and its finalizers, so a call to delete it proves nothing.
+//! A CSR outlives its token, and only our approval policy keeps other approvers from granting it. The CSR's author
+//! chooses its name and its finalizers, and so can make a deletion fail. The CSRs are therefore listed again
+//! afterwards.
 
 use anyhow::{Context, Result};
 use log::warn;
@@ -60,7 +61,8 @@ pub fn close_pending_csrs(api: &Api, say: Say) -> Result<Vec<String>> {
             continue;
         }
         let title = format!("CertificateSigningRequest {}", excerpt(name));
-        // Either step is enough. A denial is final, but a CSR can be too large to take one.
+        // Either a denial or a deletion makes the CSR harmless. Both are tried, because a CSR can be so large that the
+        // API server cannot add the denial to it.
         let denial = deny(api, &path, name);
         match delete_despite_finalizers(api, &path, name) {
             Ok(()) => say(&format!("removed {title}")),

@@ -1,4 +1,4 @@
-//! What becomes of each request, and of the machines file. Nothing here does I/O.
+//! Decides the outcome of each `enrol` request, and the new text of the machines file. Nothing here does I/O.
 
 use std::collections::BTreeSet;
 
@@ -25,15 +25,15 @@ pub struct ClusterFacts {
 pub struct Plan {
     /// The machines file, with every change that could be made.
     pub text: String,
-    /// In the order of the requests.
+    /// The outcome of each request, in the order of the requests.
     pub results: Vec<(NodeName, Outcome)>,
 }
 
 pub enum Outcome {
     Enrolled(Box<Enrolled>),
-    /// No machine has asked yet that this could mean.
+    /// No machine on the refused list matches this serial number or prefix yet.
     NotWaiting(MachineQuery),
-    /// With the cause and the remedy.
+    /// `enrol` refuses the request. The text gives the cause and the remedy.
     Refused(String),
 }
 
@@ -47,25 +47,25 @@ pub struct Enrolled {
 
 #[derive(Debug, PartialEq)]
 pub enum LineChange {
-    /// The file says so already.
+    /// The file already has the requested enrolment.
     None,
     NewLine,
     /// The same machine gets other labels, taints or addresses.
     NewDetails,
-    /// The name is taken from this machine.
+    /// The name moves to the new machine, away from the machine with this identity.
     Replaces(Identity),
 }
 
 impl ClusterFacts {
-    /// For a run that asks no cluster.
+    /// Returns empty facts, for a run that does not contact a cluster.
     pub fn none() -> Self {
         let roster = Roster::new(Vec::new(), Vec::new(), ShutOutList::default());
         Self { roster, bans: Vec::new(), refused: Vec::new(), is_refused_list_full: false }
     }
 }
 
-/// A request that is refused does not hold up the others. It fails if the file has an error, because the servers would
-/// then take none of its new lines.
+/// Decides every request. A refused request does not hold up the others. The whole call fails if the machines file has
+/// an error, because the servers would then ignore its new lines.
 pub fn decide(requests: &[Request], may_replace: bool, text: &str, cluster: &ClusterFacts) -> Result<Plan> {
     let machines = Machines::parse(text, check_identity)?;
     let mut planner = Planner {
@@ -86,7 +86,7 @@ pub fn decide(requests: &[Request], may_replace: bool, text: &str, cluster: &Clu
 }
 
 struct Planner<'a> {
-    /// With the lines of the requests so far.
+    /// The machines file, including the changes for the requests that have been decided so far.
     file: Editor,
     bans: BTreeSet<Ban>,
     waiting: WaitingMachines<'a>,
@@ -107,7 +107,8 @@ impl Planner<'_> {
         if let Some(other) = self.file.name_of(&identity).filter(|name| **name != request.name) {
             bail!("{identity} is enrolled as {other}; to rename it, edit that line of the machines file");
         }
-        // A certificate or a cloud gives its machine a name. A waiting machine of `key` or `tpm` is listed without one.
+        // A client certificate or a cloud fixes its machine's name, so the request must use that name. The sources
+        // `key` and `tpm` fix no name, and their machines are on the refused list without a name.
         let unenrolled = entry.filter(|entry| entry.status == Status::Refused(Reason::NotEnrolled));
         if let Some(own) = unenrolled.and_then(|entry| entry.name.as_ref()).filter(|own| **own != request.name) {
             bail!("the proof of {identity} names it {own}, and it can join under no other name");
@@ -136,7 +137,7 @@ impl Planner<'_> {
         self.bans.contains(&Ban::Machine(identity.clone())) || self.cluster.roster.list.has_machine(identity.key())
     }
 
-    /// The machine that the request means. `None` if it has not asked yet.
+    /// Returns the identity of the machine that the request refers to, or `None` if no such machine has asked to join.
     fn identify(
         &self,
         request: &Request,
@@ -148,7 +149,8 @@ impl Planner<'_> {
             return Ok(Some(identity.clone()));
         }
         if let Some(line) = present {
-            // A machine that has joined is on the list no more, and then only its line can tell.
+            // A machine leaves the refused list when it joins. The query can then be compared only with the enrolment
+            // line.
             let is_meant = entry.map_or_else(|| matches_line(query, line), |entry| entry.machine == line.identity);
             if is_meant {
                 return Ok(Some(line.identity.clone()));
@@ -163,7 +165,7 @@ impl Planner<'_> {
         );
         let Some(Refused { machine, status, address, .. }) = entry else { return Ok(None) };
         let is_waiting = *status == Status::Refused(Reason::NotEnrolled);
-        // The checks that follow have more exact words for a machine that is banned or has another name.
+        // A machine that is banned or already enrolled passes here, because the caller has a more exact error for it.
         let is_known = self.is_banned(machine) || self.file.name_of(machine).is_some();
         ensure!(
             is_waiting || is_known,
@@ -173,7 +175,8 @@ impl Planner<'_> {
         Ok(Some(machine.clone()))
     }
 
-    /// A board whose card is written again has a new key. Its serial number is then all that shows which board it is.
+    /// Fails if the serial number is already enrolled under another name. A machine whose disk is imaged again has a
+    /// new key, so only its serial number shows that it is the same, possibly banned, machine.
     fn check_serial_is_new(&self, request: &Request) -> Result<()> {
         let MachineQuery::Serial(serial) = &request.machine else { return Ok(()) };
         let under_another_name = self.file.enrolment_with_serial(serial).filter(|line| line.name != request.name);
@@ -183,7 +186,7 @@ impl Planner<'_> {
         bail!("{serial} was enrolled as {}{state}; to enrol a new key of that machine, give its identity", line.name)
     }
 
-    /// Fails if the change needs `--replace`, and does not have it.
+    /// Works out how the request changes the file. Fails if the change needs `--replace` and that flag was not given.
     fn change(&self, request: &Request, identity: &Identity, present: Option<&EnrolmentLine>) -> Result<LineChange> {
         let Some(line) = present else {
             let node = self.cluster.roster.node(&request.name);
@@ -207,7 +210,8 @@ impl Planner<'_> {
         Ok(LineChange::NewDetails)
     }
 
-    /// A machine that has joined is not on the refused list, so an impostor would be the only match for its serial number.
+    /// Fails if a serial number or a prefix would take the name of a Node whose kubelet is running. A machine that has
+    /// joined is not on the refused list, so an impostor that claims its serial number would be the only match.
     fn check_no_claim_displaces_a_running_node(&self, request: &Request) -> Result<()> {
         let query = &request.machine;
         let is_running = self.cluster.roster.node(&request.name).is_some_and(Node::has_live_kubelet);
@@ -254,7 +258,8 @@ fn matches_line(query: &MachineQuery, line: &EnrolmentLine) -> bool {
     }
 }
 
-/// What the request does not mention stays as the operator has written it.
+/// Builds the enrolment line for a request. Details and remarks that the request does not mention are kept from the
+/// `present` line.
 fn updated_line(request: &Request, identity: &Identity, present: Option<&EnrolmentLine>) -> EnrolmentLine {
     let serial = match &request.machine {
         MachineQuery::Serial(serial) => Some(serial.clone()),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::inventory::{Line, Meaning};
 use crate::protocol::{Identity, NodeName};
 
-/// What a statement is about. Two changes meet if they have a subject in common.
+/// What a statement is about. Two changes can conflict only if they have a subject in common.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject<'a> {
     Identity(&'a Identity),
@@ -14,7 +14,8 @@ pub enum Subject<'a> {
     Pattern(&'a str),
 }
 
-/// A ban has none, because it holds whatever another line says.
+/// Returns the subjects of a line. A ban has no subject, because it holds whatever other lines say and so never
+/// conflicts.
 pub fn subjects(meaning: &Meaning) -> Vec<Subject<'_>> {
     match meaning {
         Meaning::Enrolment { identity, name, .. } => vec![Subject::Name(name), Subject::Identity(identity)],
@@ -25,7 +26,8 @@ pub fn subjects(meaning: &Meaning) -> Vec<Subject<'_>> {
 
 /// The `wanted` lines of two files, in the order of the `leading` one, and with its blank lines and header.
 ///
-/// A line that only `other` has goes where the line that it replaces was, or else after the line that it follows there.
+/// A line that only `other` has takes the place of the line that it replaces. If it replaces nothing, it goes after the
+/// line that precedes it in `other`.
 pub fn arrange<'a>(
     leading: &[Line<'a>],
     other: &[Line<'a>],
@@ -53,7 +55,7 @@ pub fn arrange<'a>(
             }
         } else {
             let positions = subjects(&line.meaning).into_iter().filter_map(|subject| places.by_subject.get(&subject));
-            // Another version of the same statement marks the place as well.
+            // If `leading` has a different line about the same subject, insert this line after that line.
             let mut versions = positions.flatten().filter(|&&position| !other_has.contains(&leading[position].meaning));
             if let Some(position) = versions.next() {
                 next_place = position + 1;
@@ -80,7 +82,8 @@ struct Places<'a> {
     by_meaning: BTreeMap<&'a Meaning, Vec<usize>>,
     by_subject: BTreeMap<Subject<'a>, Vec<usize>>,
     first_statement: usize,
-    /// A statement above a spreadsheet's header would make the header an error.
+    /// The first position below a spreadsheet's header. Nothing is inserted earlier, because a header that follows a
+    /// statement is an error.
     after_header: usize,
 }
 

@@ -22,7 +22,7 @@ pub struct Versions<'a> {
     pub cluster_has_errors: bool,
     /// The bans that `unban` has lifted.
     pub unbanned: &'a [Ban],
-    /// Whose order of lines the result has.
+    /// The side whose order of lines the merged file follows.
     pub order_of: Side,
 }
 
@@ -99,7 +99,8 @@ pub fn merge(versions: &Versions) -> Merged {
     Merged { text, conflicts, put_back }
 }
 
-/// A base that was put together from several copies of the folder can enrol one name twice. The later line holds.
+/// Drops each enrolment whose name or identity is enrolled again on a later line. The base can have such duplicates
+/// when git has merged `seen.json` from several copies of the folder.
 fn without_replaced_enrolments(lines: Vec<Line>) -> Vec<Line> {
     let mut enrolled = BTreeSet::new();
     let mut is_replaced = vec![false; lines.len()];
@@ -128,8 +129,8 @@ fn subjects_in_conflict<'a>(
     all.into_iter().filter(is_in_conflict).collect()
 }
 
-/// An enrolment ties a name to an identity. So a side that wins the one must also win the other, or a machine would
-/// end up with two lines or with none.
+/// Adds to `disputed` every name and identity that shares an enrolment with a disputed subject. The same side must win
+/// both halves of an enrolment, or a machine would end up with two lines or with none.
 fn add_related_subjects<'a>(disputed: &mut BTreeSet<Subject<'a>>, sides: [&Statements<'a>; 2]) {
     let mut to_follow: Vec<_> = disputed.iter().copied().collect();
     while let Some(subject) = to_follow.pop() {

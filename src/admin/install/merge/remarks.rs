@@ -1,4 +1,4 @@
-//! Keeping a remark after a statement, when the merge has chosen the other side's line for that statement.
+//! Keeps the `#` remark at the end of a line when the merge chooses the other side's version of that line.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -7,14 +7,15 @@ use crate::admin::install::settings::{InstallSettings, RequestedChanges};
 use crate::admin::workload::Variables;
 
 pub struct Merged {
-    /// Before the command's flags are applied.
+    /// The merged settings before the command's flags are applied.
     pub without_flags: InstallSettings,
-    /// In a conflict, this has the folder's value.
+    /// The merged settings with the flags applied. A setting that is in conflict has the folder's value.
     pub settings: InstallSettings,
     pub conflicts: Vec<Conflict>,
 }
 
-/// A flag counts as a change by the folder, even if the folder has that value already.
+/// Merges the folder's settings with the cluster's. A flag is treated like an edit of `settings.json`, even if that
+/// file already has the flag's value.
 pub fn merge(base: &Variables, folder: &InstallSettings, cluster: &Variables, flags: &RequestedChanges) -> Merged {
     let own = folder.values();
     let names: BTreeSet<_> = own.keys().chain(cluster.keys()).collect();

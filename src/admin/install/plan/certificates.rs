@@ -28,7 +28,7 @@ pub fn check_same_authority(folder: &Contents, found: &Found) -> Result<()> {
     Ok(())
 }
 
-/// The changes of the cluster's public keys that applying the folder's would undo.
+/// Describes each change to the cluster's public keys, since the `base`, that applying the folder's keys would undo.
 pub fn keys_in_dispute(base: &BTreeSet<String>, own: &BTreeSet<String>, found: &Found) -> Vec<String> {
     let cluster = &found.state.public_keys;
     let added = cluster.difference(base).filter(|key| !own.contains(*key));
@@ -37,7 +37,8 @@ pub fn keys_in_dispute(base: &BTreeSet<String>, own: &BTreeSet<String>, found: &
     added.chain(removed.map(|key| format!("the cluster no longer has {key}"))).collect()
 }
 
-/// What the run changes in the Secret of a cluster that has one.
+/// Describes the public keys that the run adds to or removes from the server's Secret. A first installation has no such
+/// changes.
 pub fn changes_of_keys(old: &BTreeSet<String>, new: &BTreeSet<String>) -> Vec<String> {
     if old.is_empty() {
         return Vec::new();

@@ -36,7 +36,7 @@ pub struct Plan {
     pub node_image: NodeImage,
     /// The cluster CAs that the server's certificate must name. If this is empty, the certificate stays as it is.
     pub cluster_cas: Vec<CaPin>,
-    /// The files of the cluster's Secret that the folder takes.
+    /// The files to copy from the cluster's Secret into the folder's `pki/`.
     pub from_secret: Vec<&'static str>,
     /// The folder's earlier runs, without those that the cluster has lost.
     pub seen: Seen,
@@ -52,7 +52,8 @@ struct CommonPast {
     has_gone_back: bool,
 }
 
-/// `cluster` is `None` for `--print`, which asks no cluster.
+/// Merges the folder, the cluster and the flags into a plan. `cluster` is `None` for `--print`, which contacts no
+/// cluster.
 pub fn decide(
     changes: &RequestedChanges,
     folder: &Contents,
@@ -106,7 +107,8 @@ pub fn decide(
 }
 
 fn check_same_cluster(folder: &Contents, found: &Found) -> Result<()> {
-    // Without `seen.json`, `kubeadm` still shows that the folder has been applied to some cluster.
+    // The setting `kubeadm` is filled in only by a run against a cluster. So even without `seen.json`, it shows that
+    // the folder has been applied before.
     let was_applied = folder.settings.as_ref().is_some_and(|own| own.kubeadm.is_some());
     let own = match folder.seen.cluster() {
         Some(own) if own.uid != found.id.uid => format!("{} at {}", own.uid, own.url),
@@ -169,7 +171,9 @@ fn own_state(folder: &Contents, found: &Found, notes: &mut Vec<String>) -> Insta
     state
 }
 
-/// Looks for bans that the folder's last run saw, that neither file has now, and that `unban` is not known to have lifted.
+/// Handles the bans that the folder's last run saw, that neither machines file has now, and that `unban` is not known
+/// to have lifted. If the cluster has lost runs, as in a restore of etcd, these bans are added to `own` again.
+/// Otherwise each causes only a warning.
 fn recall_missing_bans(
     own: &mut InstallState,
     folder: &Contents,
@@ -196,7 +200,8 @@ fn put_back_note(ban: &Ban, place: &str) -> String {
     format!("puts `ban {ban}` back into {place}, because only `node-authorizer unban {ban}` lifts a ban")
 }
 
-/// The folder's state with the cluster's changes, and then with the flags. A conflict is an error unless it is forced.
+/// Merges the cluster's changes into the folder's state, and then applies the flags. A conflict is an error, unless
+/// `--force` lets the folder win.
 fn merge_states(
     changes: &RequestedChanges,
     own: &InstallState,
@@ -247,7 +252,7 @@ fn merge_machines(
     let error_in_cluster = found.file.parse().err();
     let cluster_has_errors = error_in_cluster.is_some();
     let is_cluster_usable = !cluster_has_errors && !found.state.machines.trim().is_empty();
-    // A line that makes no sense may be a mistyped ban, so it is not dropped unasked.
+    // An invalid line may be a mistyped ban, so only `--force` drops it.
     if let Some(error) = error_in_cluster.filter(|_| !force) {
         bail!("{error:#}. Correct it with `kubectl edit`, or let --force drop the lines that have an error");
     }
@@ -258,7 +263,8 @@ fn merge_machines(
         folder: &own.machines,
         cluster: &found.state.machines,
         cluster_has_errors,
-        // A cluster that has gone back may remember an `unban`, and not the new ban that followed it.
+        // A cluster that was restored from a backup may have recorded an `unban` and lost a later ban of the same
+        // target, so its list of lifted bans is ignored.
         unbanned: if common.has_gone_back { &[] } else { &found.file.unbanned },
         order_of: if takes_order { Side::Cluster } else { Side::Folder },
     }))
