@@ -14,7 +14,7 @@ use crate::base::sync::Current;
 use crate::base::time::Deadline;
 use crate::kube::node::Node;
 use crate::kube::objects::NODES;
-use crate::kube::{Api, Part};
+use crate::kube::{Api, Part, Rejected};
 use crate::protocol::NodeName;
 
 pub struct ClusterView {
@@ -38,7 +38,11 @@ impl ClusterView {
     /// The bans that are in force. Fails if the server cannot confirm that it has the current ones.
     pub fn bans(&self, deadline: Deadline) -> Result<Bans> {
         let inventory = self.machines.current(deadline)?;
-        let shut_out = self.shut_outs.list(deadline)?;
+        let shut_out = match self.shut_outs.list(deadline) {
+            // With `bind-node-name` off, the server may run on the original's RBAC, which knows no shut-out list.
+            Err(error) if !self.features.bind_node_name && error.is::<Rejected>() => Arc::default(),
+            list => list?,
+        };
         Ok(Bans { inventory, shut_out })
     }
 }

@@ -130,7 +130,7 @@ impl NodeIndex {
         if self.nodes.get(name).is_some_and(|known| known.marks.iter().any(|(key, since)| shows_it(*key, *since))) {
             return;
         }
-        if self.unmarked.len() >= MAX_UNMARKED_NAMES {
+        if self.unmarked.len() >= MAX_UNMARKED_NAMES && !self.unmarked.contains_key(name) {
             self.forget_oldest_unmarked();
         }
         let unmarked = self.unmarked.entry(name.clone()).or_default();
@@ -257,6 +257,9 @@ mod tests {
         (0..=6001).for_each(|number| index.admit(&name(&format!("n{number}")), mark("aws:i-1", number), None));
         let remembered = [0, 1, 2, 6001].map(|number| index.unmarked(&name(&format!("n{number}"))).is_some());
         assert_eq!(remembered, [false, false, true, true]);
+
+        index.admit(&name("n6001"), mark("aws:i-2", 6002), None);
+        assert!(index.unmarked(&name("n2")).is_some(), "a name that is known already takes no more room");
     }
 
     #[test]
