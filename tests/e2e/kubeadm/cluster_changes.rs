@@ -15,9 +15,11 @@ fn announce(cluster: &KubeadmCluster, door: &Door, url: &str, bundle: &str) {
     let kubeconfig = json!({"apiVersion": "v1", "kind": "Config", "clusters": [entry]});
     cluster.must("PATCH", CLUSTER_INFO, json!({"data": {"kubeconfig": kubeconfig.to_string()}}));
     let expected = ClusterInfo { server: url.to_owned(), certificate_authority: bundle.to_owned() };
+    let (our_ca, cluster_url) = (door.lab.file("ca.pem"), format!("{}{CLUSTER_PATH}", door.server.url));
     until("the server knows the new cluster-info", || {
-        serde_json::from_str(&door.lab.get(&door.server, CLUSTER_PATH).body)
-            .is_ok_and(|info: ClusterInfo| info == expected)
+        let answer =
+            tool("curl", &["--silent", "--noproxy", "*", "--cacert", &our_ca, &cluster_url]).finish().succeeds();
+        serde_json::from_str(&answer.stdout).is_ok_and(|info: ClusterInfo| info == expected)
     });
 }
 
