@@ -4,14 +4,13 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::base::failure::{Failure, FailureKind};
 use crate::base::time::{Backoff, Deadline};
 use crate::kube::manifest::Object;
-use crate::kube::{Api, Deletion, JSON, OutcomeUnknown, Part, Rejected, accepted, stored_unless_conflict};
+use crate::kube::{Api, Deletion, JSON, OutcomeUnknown, Part, Rejected, stored_unless_conflict};
 use crate::net::Reply;
 
 /// Marks an error as a failed call to the API server, which may succeed later. An error without this mark is taken for
@@ -102,19 +101,5 @@ pub fn delete(api: &Api, path: &str) -> Result<bool> {
 /// Whether another user may do what these `resourceAttributes` describe.
 pub fn user_may(api: &Api, user: &str, groups: &[&str], attributes: Value) -> Result<bool> {
     let review = json!({"spec": {"user": user, "groups": groups, "resourceAttributes": attributes}});
-    let reply = api.ask("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review, deadline())?;
-    let answer: SubjectAccessReview = accepted(reply)?.json()?;
-    Ok(answer.status.allowed)
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct SubjectAccessReview {
-    status: SubjectAccessReviewStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct SubjectAccessReviewStatus {
-    allowed: bool,
+    api.review_access("subjectaccessreviews", &review, deadline())
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::base::lines::lines_with_ends;
+use crate::base::lines::{line_end_of, lines_with_ends};
 use crate::identity::check_identity;
 use crate::inventory::Machines;
 use crate::protocol::Ban;
@@ -24,7 +24,7 @@ pub fn bans(text: &str) -> Vec<Ban> {
 
 pub fn add(text: &str, new: &[Ban]) -> String {
     let present = bans(text);
-    let line_end = if text.contains("\r\n") { "\r\n" } else { "\n" };
+    let line_end = line_end_of(text);
     let mut text = text.to_owned();
     for ban in new.iter().filter(|ban| !present.contains(ban)) {
         if !text.is_empty() && !text.ends_with('\n') {

@@ -20,6 +20,11 @@ pub fn lines_with_ends(text: &str) -> impl Iterator<Item = &str> {
     })
 }
 
+/// The line end to use for lines that are added to this text.
+pub fn line_end_of(text: &str) -> &'static str {
+    if text.contains("\r\n") { "\r\n" } else { "\n" }
+}
+
 /// Whether this is one of the lines that git puts around the two sides of a conflict.
 pub fn is_conflict_marker(line: &str) -> bool {
     let first_word = line.split_ascii_whitespace().next().unwrap_or_default();

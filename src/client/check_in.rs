@@ -56,7 +56,7 @@ pub fn run(config: &Config) -> Result<Outcome, Failure> {
 
 fn must_step_aside(config: &Config) -> bool {
     let reason =
-        reason_to_step_aside(&config.kubelet).or(is_kubeadm_running().then(|| "kubeadm is running".to_owned()));
+        reason_to_step_aside(&config.kubelet).or_else(|| is_kubeadm_running().then(|| "kubeadm is running".to_owned()));
     reason.inspect(|why| debug!("skipped: {why}")).is_some()
 }
 

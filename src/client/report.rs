@@ -17,6 +17,7 @@ use super::tls_files::TlsPaths;
 use crate::base::files;
 use crate::base::text::from_json;
 use crate::base::time::{rfc3339, time_since_boot};
+use crate::kube::objects::NODES;
 use crate::kube::{Api, Part, accepted};
 use crate::pki::{Certificate, pem};
 use crate::protocol::{NodeName, NodeReport};
@@ -81,7 +82,7 @@ fn describe(joined: &Joined, tls: &TlsPaths) -> NodeReport {
 }
 
 fn put_on_node(api: &Api, name: &NodeName, report: &NodeReport, wait: Wait) -> Result<()> {
-    let (path, text) = (format!("/api/v1/nodes/{name}"), serde_json::to_string(report)?);
+    let (path, text) = (format!("{NODES}/{name}"), serde_json::to_string(report)?);
     let (node, _) = api.read::<Node>(&path, Part::Metadata, wait.deadline)?.context("kubelet has not registered it")?;
     if node.metadata.annotations.get(NodeReport::ANNOTATION) != Some(&text) {
         let patch = json!({"metadata": {"annotations": {NodeReport::ANNOTATION: text}}});

@@ -7,7 +7,7 @@ use super::details::Details;
 use super::rows::{Row, is_separator};
 use super::serial::Serial;
 use super::statement::{Enrolment, IdentityCheck, Statement};
-use crate::base::lines::lines_with_ends;
+use crate::base::lines::{line_end_of, lines_with_ends};
 use crate::protocol::{Identity, NodeName};
 
 const LINE_END: [char; 2] = ['\r', '\n'];
@@ -41,7 +41,7 @@ impl Editor {
     pub fn new(text: &str, check: IdentityCheck) -> Self {
         let mut editor = Self {
             lines: lines_with_ends(text).map(str::to_owned).collect(),
-            line_end: if text.contains("\r\n") { "\r\n" } else { "\n" },
+            line_end: line_end_of(text),
             enrolments: BTreeMap::new(),
             names_by_identity: BTreeMap::new(),
             names_by_serial: BTreeMap::new(),

@@ -19,6 +19,7 @@ use crate::pki::{Certificate, HostName};
 
 pub const JSON: &str = "application/json";
 
+pub(super) const APPLY_PATCH: &str = "application/apply-patch+yaml";
 pub const MERGE_PATCH: &str = "application/merge-patch+json";
 pub(super) const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
@@ -60,7 +61,7 @@ struct UserInfo {
     username: String,
 }
 
-/// The reply to a SelfSubjectAccessReview.
+/// The reply to a SubjectAccessReview or a SelfSubjectAccessReview.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct AccessReview {
@@ -219,7 +220,12 @@ impl Api {
     /// Whether we may do what these `resourceAttributes` describe.
     pub fn may(&self, attributes: Value, deadline: Deadline) -> Result<bool> {
         let question = json!({"spec": {"resourceAttributes": attributes}});
-        let reply = self.ask("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &question, deadline)?;
+        self.review_access("selfsubjectaccessreviews", &question, deadline)
+    }
+
+    /// Posts a question to this `resource` of `authorization.k8s.io`, and returns whether the access is allowed.
+    pub fn review_access(&self, resource: &str, question: &Value, deadline: Deadline) -> Result<bool> {
+        let reply = self.ask(&format!("/apis/authorization.k8s.io/v1/{resource}"), question, deadline)?;
         let review: AccessReview = accepted(reply)?.json()?;
         Ok(review.status.allowed)
     }

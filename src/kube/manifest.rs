@@ -6,13 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::api::APPLY_PATCH;
 use super::{Api, Rejected, accepted};
 use crate::base::secret::Secret;
 use crate::base::time::Deadline;
 use crate::net::encode;
 
 const FIELD_MANAGER: &str = "node-authorizer";
-const APPLY_PATCH: &str = "application/apply-patch+yaml";
 const APPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A kind of object, with what is needed to build its URL.

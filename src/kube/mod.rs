@@ -30,4 +30,4 @@ pub use status::{
 };
 pub use stream::each_entry;
 pub use streamed_calls::Part;
-pub use writes::Deletion;
+pub use writes::{Deletion, already_has};

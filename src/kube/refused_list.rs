@@ -12,6 +12,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::api::APPLY_PATCH;
 use super::records::MANAGED_BY;
 use super::{Api, Part, accepted, stored_unless_conflict};
 use crate::base::time::{Deadline, parse_http_date, unix_seconds};
@@ -121,7 +122,7 @@ impl RefusedList {
         let metadata = json!({"name": NAME, "labels": {MANAGED_BY.0: MANAGED_BY.1}});
         let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
         let path = format!("{PATH}?fieldManager={NAME}");
-        accepted(api.send("PATCH", &path, "application/apply-patch+yaml", &object, deadline)?).map(drop)
+        accepted(api.send("PATCH", &path, APPLY_PATCH, &object, deadline)?).map(drop)
     }
 
     /// Returns false if somebody else has changed the list since it was read.

@@ -142,7 +142,7 @@ fn settle<T>(attempts: Attempts<T>) -> Result<Answer<T>> {
 }
 
 /// Whether this merge patch would leave `stored` as it is.
-fn already_has(stored: &Value, patch: &Value) -> bool {
+pub fn already_has(stored: &Value, patch: &Value) -> bool {
     match patch {
         Value::Object(fields) => fields.iter().all(|(name, value)| already_has(&stored[name], value)),
         _ => stored == patch,

@@ -6,7 +6,6 @@ use anyhow::Result;
 
 use super::admission::Bans;
 use super::config::Features;
-use super::inventory::Inventory;
 use super::machines::MachinesSource;
 use super::nodes::{Nodes, ShutOuts};
 use super::ops::Readiness;
@@ -19,9 +18,8 @@ use crate::protocol::NodeName;
 
 pub struct ClusterView {
     pub api: Current<Api>,
+    /// Its `inventory` may be out of date unless [`Self::bans`] has just been called.
     pub machines: Arc<MachinesSource>,
-    /// The machines file as it was loaded last. It may be out of date unless [`Self::bans`] has just been called.
-    pub inventory: Current<Inventory>,
     pub nodes: Arc<Nodes>,
     pub shut_outs: ShutOuts,
     pub readiness: Arc<Readiness>,

@@ -117,7 +117,6 @@ fn serve(
 ) -> Result<()> {
     let Loaded { mut kubernetes, machines, mut tls, mut tls_files, sources, socket } = loaded;
     let api = kubernetes.api.clone();
-    let inventory = machines.inventory.clone();
     let features = config.features;
     let binds_names = features.bind_node_name;
     let readiness = Arc::new(Readiness::new(binds_names));
@@ -147,8 +146,7 @@ fn serve(
         if needs_addresses { Part::Whole } else { Part::Metadata },
     )?;
     let shut_outs = ShutOuts::start(api.clone(), machines.clone(), nodes.clone(), metrics.clone())?;
-    let cluster =
-        Arc::new(ClusterView { api: api.clone(), machines, inventory, nodes, shut_outs, readiness, features });
+    let cluster = Arc::new(ClusterView { api: api.clone(), machines, nodes, shut_outs, readiness, features });
     let refusals = Refusals::start(api.clone(), cluster.nodes.clone())?;
     let tokens = Arc::new(Tokens::new(api.clone(), metrics.clone(), refusals.clone(), config.token_ttl, binds_names));
     let client_csrs =

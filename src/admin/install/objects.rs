@@ -12,9 +12,9 @@ use crate::admin::cluster_file::ClusterFile;
 use crate::admin::stored::ConfigMap;
 use crate::admin::workload::{self, NAME};
 use crate::admin::{Say, calls};
-use crate::kube::Api;
 use crate::kube::grant::{Grant, Options};
 use crate::kube::manifest::{ADMISSION, Object};
+use crate::kube::{Api, already_has};
 
 /// The server's rights and policies. `users` are those of servers that run outside the DaemonSet.
 pub fn grant(plan: &Plan, users: &[String]) -> Result<Vec<Object>> {
@@ -86,16 +86,9 @@ fn is_up_to_date(stored: &Value, wanted: &Value) -> bool {
         "apiVersion" | "kind" => true,
         "status" => true,
         // The stored object may have more labels and annotations than ours. The shut-out list is such an annotation.
-        "metadata" => has_all_of(&stored[field], &wanted[field]),
+        "metadata" => already_has(&stored[field], &wanted[field]),
         _ => stored[field] == wanted[field],
     })
-}
-
-fn has_all_of(stored: &Value, wanted: &Value) -> bool {
-    match wanted.as_object() {
-        Some(fields) => fields.iter().all(|(name, value)| has_all_of(&stored[name], value)),
-        None => stored == wanted,
-    }
 }
 
 /// Applies the objects in order. Stops as soon as a later run has recorded another `setup`, so as not to undo that

@@ -203,7 +203,7 @@ impl ServingCsrs {
 
     /// Checks that the node is not banned, and that every name and address that it asks for is its own.
     fn judge(&self, name: &NodeName, asked: &[HostName], deadline: Deadline) -> Result<(), Refusal> {
-        let ClusterView { api, inventory, nodes, .. } = &*self.cluster;
+        let ClusterView { api, machines, nodes, .. } = &*self.cluster;
         let node = self.cluster.node(name, deadline)?;
         let node =
             node.ok_or(Reason::UnprovenName.because(format!("there is no Node {name}; wait for it to register")))?;
@@ -220,7 +220,7 @@ impl ServingCsrs {
         check_not_banned(machine_in_cloud.map(|holder| holder.key))?;
 
         let api_server = api.get().server_names();
-        let inventory = inventory.get();
+        let inventory = machines.inventory.get();
         let index = nodes.index();
         if api_server.is_empty() {
             return Err(anyhow!("the names in the API server's certificate are not known").into());

@@ -97,7 +97,7 @@ impl Join {
         let Gate { cluster, tokens, .. } = &*self.gate;
         let name = machine.name();
         let bans = cluster.bans(self.deadline)?;
-        let inventory = cluster.inventory.get();
+        let inventory = cluster.machines.inventory.get();
         let request = Request::Token { machine, peer: self.facts.peer, inventory: &inventory };
         admission::check(request, &bans, cluster.features, || self.find_node(name, answerer))?;
 

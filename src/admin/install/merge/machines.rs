@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::conflict::Conflict;
 use super::layout::{Subject, arrange, subjects};
 use super::remarks::with_new_remarks;
+use crate::base::lines::line_end_of;
 use crate::identity::check_identity;
 use crate::inventory::{self, Line, Meaning};
 use crate::protocol::Ban;
@@ -90,7 +91,7 @@ pub fn merge(versions: &Versions) -> Merged {
         Side::Cluster => arrange(&cluster_lines, &folder_lines, &wanted, &base_lines),
     };
     let lines = with_new_remarks(&lines, [&folder_lines, &cluster_lines], &base_lines);
-    let line_end = if versions.folder.contains("\r\n") { "\r\n" } else { "\n" };
+    let line_end = line_end_of(versions.folder);
     let mut text: String = lines.iter().flat_map(|line| [line.as_str(), line_end]).collect();
     // A server takes an empty file for a failed write.
     if text.trim().is_empty() {
